@@ -1,0 +1,129 @@
+"""Compile once: machine code kept on disk, private to the user.
+
+numba's own cache misses edits in other files, cannot hold generated code or closures, and
+shares an index between processes. Here every compiled signature is one checksummed file, written
+atomically, in a folder named after all the kernel sources.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import pickle
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import llvmlite
+import numba
+from numba.core import caching, ccallback, compiler, serialize, sigutils
+from numba.core.compiler_lock import global_compiler_lock
+from numba.extending import register_jitable
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Kernels allocate nothing, so they need no reference counts.
+OPTIONS = {"error_model": "numpy", "_nrt": False}
+CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+if hasattr(os, "register_at_fork"):
+    # A child forked while another thread compiles would wait for that thread for ever.
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+def root_folder() -> Path:
+    if chosen := os.environ.get("LODTENSOR_CACHE_DIR"):
+        return Path(chosen)
+    shared = numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME")
+    return Path(shared or Path.home() / ".cache") / "lodtensor"
+
+
+@functools.cache
+def folder() -> Path | None:
+    """Where this build keeps its code, or None if there is no safe place for it."""
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
+    build = digest(repr((sources, numba.__version__, llvmlite.__version__, sys.version)))
+    try:
+        path = root_folder() / build
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = path.stat()
+    except (OSError, RuntimeError):  # RuntimeError: the user has no home folder
+        return None
+    # The files are code that we run, so nobody else may be able to replace them.
+    if os.name == "posix" and (status.st_uid not in (0, os.getuid()) or status.st_mode & 0o022):
+        return None
+    return path
+
+
+class DiskCache(caching.NullCache):  # type: ignore[misc]
+    """The cache of one function. Its name must differ whenever its code does."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def file(self, signature: Any, codegen: Any) -> Path | None:
+        settings = numba.config.BOUNDSCHECK, int(numba.config.OPT)
+        key = digest(repr((self.name, str(signature), codegen.magic_tuple(), settings)))
+        return (place := folder()) and place / f"{key}.bin"
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        path = self.file(signature, context.codegen())
+        try:
+            stored = path.read_bytes() if path else b""
+        except OSError:
+            return None
+        checksum, payload = stored[:CHECKSUM_BYTES], stored[CHECKSUM_BYTES:]
+        if checksum != hashlib.sha256(payload).digest():
+            return None
+        return compiler.CompileResult._rebuild(context, *pickle.loads(payload))
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        path = self.file(signature, result.codegen)
+        if path is None or result.library.has_dynamic_globals:
+            return
+        payload = serialize.dumps(result._reduce())
+        with contextlib.suppress(OSError):  # a full or read-only disk only costs a later compile
+            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
+                draft.write(hashlib.sha256(payload).digest() + payload)
+            os.replace(draft.name, path)
+
+
+def helper(function: Function) -> Function:
+    """Make a plain function callable from kernels, which inline it."""
+    register_jitable(forceinline=True, **OPTIONS)(function)
+    return function
+
+
+def cache_for(function: Callable[..., Any]) -> DiskCache:
+    return DiskCache(f"{function.__module__}.{function.__qualname__}")
+
+
+def compile_entry(function: Callable[..., Any], *argument_types: Any) -> Callable[..., Any]:
+    """Compile a function that Python calls. It releases the GIL and trusts its arguments' types."""
+    dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **OPTIONS)(function)
+    dispatcher._cache = cache_for(function)
+    entry: Callable[..., Any] = dispatcher.compile(argument_types)
+    return entry
+
+
+_callbacks: list[Any] = []  # an address is valid only while its owner lives
+
+
+def compile_address(function: Callable[..., Any], words: int) -> int:
+    """Compile a function of `words` int64 arguments that kernels call by its address."""
+    signature = sigutils.normalize_signature(numba.void(*[numba.int64] * words))
+    callback = ccallback.CFunc(function, signature, locals={}, options=OPTIONS)
+    callback._cache = cache_for(function)
+    callback.compile()
+    _callbacks.append(callback)
+    return int(callback.address)

@@ -1,0 +1,175 @@
+"""What kernels need from the machine and numba does not offer: addresses, atomics, modes."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import extending, types
+from numba.core import cgutils
+
+from lodtensor.jit.lanes import call_llvm
+
+I8, I32, I64, VOID = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.VoidType()
+WORD = 8
+
+# Takes a typing function that returns a signature and its lowering.
+intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = extending.intrinsic
+
+
+def on_words(count: int, result: Any = types.void) -> Any:
+    """The signature of an intrinsic whose arguments are all int64."""
+    return result(*[types.int64] * count)
+
+
+def word_at(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, I64.as_pointer())
+
+
+def is_arm(builder: Any) -> bool:
+    return bool(builder.module.triple.startswith(("aarch64", "arm64")))
+
+
+@intrinsic
+def pointer(typing: Any, address: Any, dtype: Any) -> Any:
+    """An address as a pointer to `dtype`, which can be indexed."""
+    result = types.CPointer(dtype.instance_type)
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[0], context.get_value_type(result))
+
+    return result(types.int64, dtype), lower
+
+
+@intrinsic
+def words(typing: Any, address: Any) -> Any:
+    """An address as a pointer to int64."""
+    return on_words(1, types.CPointer(types.int64)), lambda _, b, __, v: word_at(b, v[0])
+
+
+@intrinsic
+def address_of(typing: Any, array: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.ptrtoint(context.make_array(array)(context, builder, values[0]).data, I64)
+
+    return types.int64(array), lower
+
+
+@intrinsic
+def reserve(typing: Any, count: Any) -> Any:
+    """The address of a constant number of words on the stack, aligned to a cache line."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        room = cgutils.alloca_once(builder, I64, size=count.literal_value)
+        room.align = 64
+        return builder.ptrtoint(room, I64)
+
+    return types.int64(count), lower
+
+
+@intrinsic
+def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        target, source = (builder.inttoptr(value, I8.as_pointer()) for value in values[:2])
+        cgutils.raw_memcpy(builder, target, source, values[2], 1)
+
+    return on_words(3), lower
+
+
+@intrinsic
+def call(typing: Any, function: Any, arguments: Any) -> Any:
+    """Call the function at an address with a tuple of integers."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        target = builder.inttoptr(
+            values[0], ir.FunctionType(VOID, [I64] * len(arguments)).as_pointer()
+        )
+        builder.call(target, cgutils.unpack_tuple(builder, values[1]))
+
+    return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), lower
+
+
+@intrinsic
+def observe(typing: Any, address: Any) -> Any:
+    """Read a word that another thread publishes, and see all that it wrote before."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load_atomic(word_at(builder, values[0]), "acquire", WORD)
+
+    return on_words(1, types.int64), lower
+
+
+@intrinsic
+def publish(typing: Any, address: Any, value: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store_atomic(values[1], word_at(builder, values[0]), "release", WORD)
+
+    return on_words(2), lower
+
+
+@intrinsic
+def fetch_add(typing: Any, address: Any, amount: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.atomic_rmw("add", word_at(builder, values[0]), values[1], "acq_rel")
+
+    return on_words(2, types.int64), lower
+
+
+@intrinsic
+def swap_if(typing: Any, address: Any, expected: Any, new: Any) -> Any:
+    """Replace a word if it holds the expected value, and say whether it did."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        outcome = builder.cmpxchg(word_at(builder, values[0]), *values[1:], "acq_rel", "acquire")
+        return builder.extract_value(outcome, 1)
+
+    return on_words(3, types.boolean), lower
+
+
+@intrinsic
+def wait_a_moment(typing: Any, attempt: Any) -> Any:
+    """One turn of a spin loop. Now and then it offers the core to a thread that has work."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        if is_arm(builder):
+            call_llvm(builder, "llvm.aarch64.hint", VOID, I32(1))
+        else:
+            call_llvm(builder, "llvm.x86.sse2.pause", VOID)
+        with builder.if_then(builder.icmp_signed("==", builder.trunc(values[0], I8), I8(-1))):
+            call_llvm(builder, "SwitchToThread" if sys.platform == "win32" else "sched_yield", I32)
+
+    return on_words(1), lower
+
+
+@intrinsic
+def float_mode(typing: Any) -> Any:
+    """This thread's floating-point control register."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if is_arm(builder):
+            return call_llvm(builder, "llvm.aarch64.get.fpcr", I64)
+        register = cgutils.alloca_once(builder, I32)
+        call_llvm(builder, "llvm.x86.sse.stmxcsr", VOID, builder.bitcast(register, I8.as_pointer()))
+        return builder.zext(builder.load(register), I64)
+
+    return on_words(0, types.int64), lower
+
+
+@intrinsic
+def set_float_mode(typing: Any, mode: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        if is_arm(builder):
+            call_llvm(builder, "llvm.aarch64.set.fpcr", VOID, values[0])
+            return
+        register = cgutils.alloca_once_value(builder, builder.trunc(values[0], I32))
+        call_llvm(builder, "llvm.x86.sse.ldmxcsr", VOID, builder.bitcast(register, I8.as_pointer()))
+
+    return on_words(1), lower
+
+
+@intrinsic
+def flush_to_zero(typing: Any) -> Any:
+    """The bits of the control register that treat subnormal numbers as zero."""
+    return on_words(0, types.int64), lambda _, b, __, ___: I64(1 << 24 if is_arm(b) else 0x8040)

@@ -1,0 +1,69 @@
+"""x.T @ d, summed over all rows: the gradient of a weight matrix."""
+
+import numpy as np
+
+from lodtensor.jit.arrays import Array
+from lodtensor.jit.cache import helper
+from lodtensor.jit.cpu import frame, product, target, threads
+from lodtensor.jit.cpu.machine import address_of, call, copy_bytes, reserve, words
+from lodtensor.jit.cpu.packing import aligned, copy_panel
+from lodtensor.jit.cpu.tile import PANEL_BYTES
+from lodtensor.jit.kernel import Kernel
+
+CHUNK = 192  # rows summed in one pass over the result
+BLOCK_PANELS = product.BLOCK_BYTES // (CHUNK * PANEL_BYTES) // 2 * 2
+WORK_PER_THREAD = 1 << 20  # multiply-adds
+
+
+@helper
+def describe(views: int, view: int, address: int, stride: int, width: int) -> None:
+    record = words(views)
+    record[view + frame.ADDRESS], record[view + frame.STRIDE] = address, stride
+    record[view + frame.PLACE], record[view + frame.WIDTH] = 0, width
+
+
+@Kernel
+def sum_part(
+    part: int, task: int, x: Array, d: Array, rows: Array, panels: Array, out: Array
+) -> None:
+    """Add up one part of the rows. The tile's rows are the columns of x, and its depth is rows."""
+    size, parts, width = x.itemsize, len(out), d.shape[1]
+    panel_width = PANEL_BYTES // size
+    job_at, views = reserve(8), reserve(16)
+    job = words(job_at)
+    job[frame.VIEWS], job[frame.TABLE], job[frame.COUNT] = views, 0, x.shape[1]
+    job[frame.SHARES], job[frame.BACKWARDS], job[frame.X_STEP] = 1, 0, rows.strides[1]
+    start, stop = len(x) * part // parts, len(x) * (part + 1) // parts
+    for first in range(start, stop, CHUNK):
+        depth = min(CHUNK, stop - first)
+        for row in range(depth):
+            copy_bytes(address_of(rows[part, row]), address_of(x[first + row]), x.shape[1] * size)
+        describe(views, product.X, address_of(rows[part]), size, depth)
+        describe(views, product.WEIGHTS, address_of(panels[part]), 0, 0)
+        for column in range(0, width, BLOCK_PANELS * panel_width):
+            count = min(BLOCK_PANELS * panel_width, width - column)
+            for col in range(0, count, panel_width):
+                copy_panel(d, first, depth, column + col, panels[part], col * depth)
+            sums = address_of(out[part]) + column * size
+            describe(views, product.OUT, sums, width * size, count)
+            if first == start:
+                describe(views, product.START, 0, 0, 0)
+            else:
+                describe(views, product.START, sums, width * size, count)
+            call(task, (job_at, 0, 1))
+
+
+def outer(x: Array, d: Array) -> Array:
+    """(N, K) and (N, M) -> (K, M)."""
+    shape, dtype = (x.shape[1], d.shape[1]), x.dtype
+    if not len(x):
+        return np.zeros(shape, dtype)
+    work = x.size * d.shape[1]
+    parts = max(1, min(threads.get_num_threads(), work // WORK_PER_THREAD, len(x) // 64))
+    # An odd number of lines per row spreads a column of x over all sets of the cache.
+    line = target.CACHE_LINE // dtype.itemsize
+    rows = aligned((parts, min(CHUNK, len(x)), (-(-shape[0] // line) | 1) * line), dtype)
+    panels = aligned((parts, BLOCK_PANELS * CHUNK * PANEL_BYTES // dtype.itemsize), dtype)
+    out = np.empty((parts, *shape), dtype)
+    sum_part(parts, product.product_address(dtype), x, d, rows, panels, out, work=work)
+    return out[0] if parts == 1 else out.sum(axis=0)

@@ -1,0 +1,59 @@
+"""Laying weights out as the panels that the tile reads."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from lodtensor.jit.arrays import Array
+from lodtensor.jit.cache import helper
+from lodtensor.jit.cpu import target
+from lodtensor.jit.cpu.simd import lanes, load, store
+from lodtensor.jit.cpu.tile import PANEL_BYTES, PANEL_VECTORS
+from lodtensor.jit.kernel import Kernel
+
+
+def aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """An uninitialised array that starts on a cache line."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + target.CACHE_LINE, np.uint8)
+    skip = -raw.ctypes.data % target.CACHE_LINE
+    return raw[skip : skip + size].view(dtype).reshape(shape)
+
+
+@helper
+def copy_panel(matrix: Array, first_row: int, depth: int, column: int, out: Any, at: int) -> None:
+    """Pack `depth` rows of a matrix, from one column on, into `out` from index `at`."""
+    width, step = matrix.shape[1], lanes(matrix)
+    for row in range(first_row, first_row + depth):
+        for col in range(column, column + PANEL_VECTORS * step, step):
+            store(out, at, step, load(matrix, row * width + col, max(width - col, 0)))
+            at += step
+
+
+@Kernel
+def pack_columns(panel: int, weights: Array, out: Array) -> None:
+    _, depth, width = out.shape
+    copy_panel(weights, 0, depth, panel * width, out, panel * depth * width)
+
+
+@Kernel
+def pack_rows(panel: int, transposed: Array, out: Array) -> None:
+    _, depth, width = out.shape
+    real = min(width, len(transposed) - panel * width)
+    for start in range(0, depth, 64):  # in blocks, so that the lines being filled stay in cache
+        for col in range(width):
+            for k in range(start, min(start + 64, depth)):
+                out[panel, k, col] = transposed[panel * width + col, k] if col < real else 0
+
+
+def pack(weights: Array) -> Array:
+    """(depth, width) -> (panels, depth, panel width), filled up with zeros."""
+    depth, width = weights.shape
+    panel_width = PANEL_BYTES // weights.itemsize
+    out = aligned((-(-width // panel_width), depth, panel_width), weights.dtype)
+    if weights.flags.f_contiguous and not weights.flags.c_contiguous:
+        pack_rows(len(out), weights.T, out)
+    else:
+        pack_columns(len(out), weights, out)
+    return out

@@ -1,0 +1,82 @@
+"""The loops around the tile: a product as a task of the time loop."""
+
+import functools
+from typing import Any
+
+import numba
+import numpy as np
+
+from lodtensor.jit import cache
+from lodtensor.jit.cpu import tile
+from lodtensor.jit.cpu.frame import (
+    ADDRESS,
+    BACKWARDS,
+    COUNT,
+    ENTRY_BYTES,
+    PLACE,
+    SHARES,
+    STRIDE,
+    TABLE,
+    VIEW_WORDS,
+    VIEWS,
+    WIDTH,
+    X_STEP,
+)
+from lodtensor.jit.cpu.machine import WORD, copy_bytes, reserve, words
+from lodtensor.jit.cpu.tile import MOST_ROWS, PANEL_BYTES, sweep
+
+# The first word of each of a product's views. With no start, that view's address is zero.
+OUT, X, WEIGHTS, START = (at * VIEW_WORDS for at in range(4))
+
+# All rows pass over this many bytes of weights before the next, so that they stay in cache.
+BLOCK_BYTES = 128 * 1024
+ROWS_WORDS = 3 * MOST_ROWS
+EDGE_WORDS = MOST_ROWS * PANEL_BYTES // WORD
+
+
+@functools.cache
+def product_address(dtype: np.dtype[Any]) -> int:
+    real, size = numba.from_dtype(dtype), dtype.itemsize
+
+    def product(frame: int, start: int, stop: int) -> None:
+        job = words(frame)
+        views, table, count = words(job[VIEWS]), job[TABLE], job[COUNT]
+        depth, weights, x_step = views[X + WIDTH], views[WEIGHTS + ADDRESS], job[X_STEP]
+        whole, edge_bytes = divmod(views[OUT + WIDTH] * size, PANEL_BYTES)
+        panels = whole + (edge_bytes > 0)
+        first, last = panels * start // job[SHARES], panels * stop // job[SHARES]
+        block = max(4, BLOCK_BYTES // (4 * PANEL_BYTES * max(depth, 1)) * 4)
+        blocks = (last - first + block - 1) // block
+        rows_at, edge = reserve(ROWS_WORDS), reserve(EDGE_WORDS)
+        rows, edge_rows_at = words(rows_at), reserve(ROWS_WORDS)
+        for turn in range(blocks):
+            # Every other step runs backwards, and so begins with the weights that are still warm.
+            low = first + block * (blocks - 1 - turn if job[BACKWARDS] else turn)
+            high = min(low + block, last)
+            done = 0
+            while done < count:
+                left = count - done
+                height = (left + 1) // 2 if MOST_ROWS < left < 10 else min(left, MOST_ROWS)
+                for row in range(height):
+                    entry = words(table + (done + row) * ENTRY_BYTES)
+                    for kind, view in ((tile.OUT, OUT), (tile.START, START), (tile.X, X)):
+                        index = entry[views[view + PLACE]] if table else done + row
+                        rows[kind + row] = views[view + ADDRESS] + views[view + STRIDE] * index
+                sweep(real, (height, rows_at, x_step, weights, depth, low, min(high, whole)))
+                if high > whole:  # the last panel would overrun the rows, so it goes through `edge`
+                    edge_rows, offset = words(edge_rows_at), whole * PANEL_BYTES
+                    for row in range(height):
+                        spare = edge + row * PANEL_BYTES
+                        edge_rows[tile.OUT + row], edge_rows[tile.START + row] = spare - offset, 0
+                        edge_rows[tile.X + row] = rows[tile.X + row]
+                        if rows[tile.START]:
+                            copy_bytes(spare, rows[tile.START + row] + offset, edge_bytes)
+                            edge_rows[tile.START + row] = spare - offset
+                    sweep(real, (height, edge_rows_at, x_step, weights, depth, whole, high))
+                    for row in range(height):
+                        spare = edge + row * PANEL_BYTES
+                        copy_bytes(rows[tile.OUT + row] + offset, spare, edge_bytes)
+                done += height
+
+    product.__qualname__ = f"product_{dtype}"
+    return cache.compile_address(product, 3)

@@ -1,0 +1,181 @@
+"""Running a Plan on the CPU: its code for the time loop, and how the work is divided."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lodtensor.jit.arrays import Array
+from lodtensor.jit.cpu import target, threads, time_loop
+from lodtensor.jit.cpu.frame import ENTRY_BYTES
+from lodtensor.jit.cpu.machine import WORD
+from lodtensor.jit.cpu.product import product_address
+from lodtensor.jit.cpu.stages import stage_address
+from lodtensor.jit.cpu.tile import MOST_ROWS, PANEL_BYTES
+from lodtensor.jit.cpu.time_loop import RECORD
+from lodtensor.jit.plan import Buffer, Place, Plan, Product, Stage, Walk
+
+# Work is counted in multiply-adds.
+WORK_PER_THREAD = 600_000
+STATEMENT_WORK = 4
+INTERRUPTIBLE_WORK = 4_000_000_000  # about a tenth of a second
+WINDOW_BYTES = 128 * 1024
+
+
+def padded(size: int) -> int:
+    """An odd number of cache lines, so that consecutive rows fall into different sets."""
+    return (-(-size // target.CACHE_LINE) | 1) * target.CACHE_LINE
+
+
+def work_of(instruction: Product | Stage, positions: int = 1) -> int:
+    if isinstance(instruction, Product):
+        return instruction.x.width * instruction.out.width
+    return STATEMENT_WORK * sum(
+        max(loop.width, 8) * len(loop.statements) * (positions if loop.ragged else 1)
+        for loop in instruction.loops
+    )
+
+
+class Runner:
+    def __init__(self, plan: Plan) -> None:
+        self.itemsize = plan.dtype.itemsize
+        instructions = [*plan.ahead, *plan.step]
+        self.users = Counter(b for each in instructions for b in {v.buffer for v in each.views})
+        buffers = list(dict.fromkeys([*self.users, *(memory.buffer for memory in plan.memories)]))
+        self.code = self.encode(plan, buffers)
+        self.entry = time_loop.entry()
+
+        scratch = [buffer for buffer in buffers if buffer.operand is None]
+        size = {place: sum(self.stride(b) for b in scratch if b.place is place) for place in Place}
+        self.fixed_bytes = int(self.code[time_loop.AHEAD]) * WORD + target.CACHE_LINE
+        self.slot_bytes = size[Place.SLOT] + 2 * size[Place.PREVIOUS] + time_loop.RUN_WORDS * WORD
+        self.window_bytes = size[Place.WINDOW] + ENTRY_BYTES + WORD
+        self.ragged_buffers = sum(buffer.ragged for buffer in scratch)
+        self.window = min(max(WINDOW_BYTES // self.window_bytes, 48), 192) // MOST_ROWS * MOST_ROWS
+
+        self.row_work = sum(map(work_of, instructions))
+        self.position_work = sum(work_of(each, 2) for each in instructions) - self.row_work
+        step_weights = sum(work_of(each) for each in plan.step if isinstance(each, Product))
+        self.is_heavy = step_weights * self.itemsize > target.WEIGHT_CACHE_BYTES
+        self.most_slots = 96 if self.is_heavy or not plan.step else 48
+
+    def stride(self, buffer: Buffer) -> int:
+        return 0 if buffer.ragged else padded(buffer.width * self.itemsize)
+
+    def encode(self, plan: Plan, buffers: list[Buffer]) -> Array:
+        header = 2 * RECORD
+        at = {buffer: header + index * RECORD for index, buffer in enumerate(buffers)}
+        instructions = [*plan.ahead, *plan.step]
+        in_products = {v.buffer for i in instructions if isinstance(i, Product) for v in i.views}
+        buffer_records = []
+        for buffer in buffers:
+            is_private = self.users[buffer] == 1 and buffer not in in_products
+            is_private &= buffer.place is not Place.PREVIOUS
+            index = -1 if buffer.operand is None else buffer.operand
+            buffer_records.append((index, buffer.place, self.stride(buffer), is_private))
+        views: list[tuple[int, ...]] = []
+        tasks = []
+        for each in instructions:
+            first_view = header + (len(buffers) + len(views)) * RECORD
+            views += [
+                (at[v.buffer], v.offset * self.itemsize, v.place, v.width) for v in each.views
+            ]
+            if isinstance(each, Product):
+                views += [] if each.start else [(0, 0, 0, 0)]
+                shares = max(1, each.out.width * self.itemsize // (2 * PANEL_BYTES))
+                tasks.append((product_address(plan.dtype), first_view, work_of(each), shares))
+            else:
+                tasks.append((stage_address(each, plan.dtype), first_view, work_of(each), 0))
+        memories = [
+            (at[each.buffer], each.boot, each.final, each.buffer.width * self.itemsize)
+            for each in plan.memories
+        ]
+        ahead, step = tasks[: len(plan.ahead)], tasks[len(plan.ahead) :]
+        sections: list[list[Any]] = [buffer_records, views, ahead, step, memories]
+        bounds = np.cumsum([header, *(len(section) * RECORD for section in sections)])
+        records = [word for section in sections for record in section for word in record]
+        return np.array([*bounds, self.itemsize, 0, *records], np.int64)
+
+    def divide(self, batch: int, rows: int, longest: int, work: int) -> tuple[int, int, int]:
+        """(threads that take sequences, threads that share one's instructions, slots of each).
+
+        There are just enough slots for the others to finish while the longest sequence runs, so
+        that every step has about as many rows to spread the cost of reading the weights over.
+        """
+        count = threads.get_num_threads()
+        parts = min(count, max(1, work // WORK_PER_THREAD))
+        abreast = rows / longest
+        # With few rows each, threads would do better to keep a share of the weights in cache.
+        if abreast < parts * (8 if self.is_heavy else 0.8) or batch < count:
+            parts, helpers = 1, count if work > 2 * time_loop.SHARED_WORK else 1
+        else:
+            helpers = 1
+        needed = -(-rows // (longest * parts))
+        slots = -(-needed // -(-needed // self.most_slots))
+        if batch >= 2 * parts * slots or parts == 1:
+            slots = -(-slots // MOST_ROWS) * MOST_ROWS
+        return parts, helpers, min(slots, batch)
+
+    def __call__(
+        self, walk: Walk, reverse: bool, operands: tuple[Array, ...], source: Array | None = None
+    ) -> None:
+        """Fill in the outputs among `operands`, all of which must have contiguous rows."""
+        batch, longest, offsets, time_major = walk
+        rows, order = batch * longest, None
+        if batch == 0:
+            return
+        if offsets is not None:
+            rows = longest = int(offsets[-1])
+            if batch > 1:
+                shortfalls = offsets[:-1] - offsets[1:]
+                order = shortfalls.argsort()
+                longest = -int(shortfalls[order[0]])
+        work, slot_bytes, source_bytes = rows * self.row_work, self.slot_bytes, 0
+        if source is not None:
+            positions = int(np.diff(source).max())
+            work += rows * positions * self.position_work
+            source_bytes = padded(positions * self.itemsize)
+            slot_bytes += self.ragged_buffers * source_bytes
+        if work <= 2 * time_loop.SHARED_WORK and batch <= MOST_ROWS:
+            parts, helpers, slots = 1, 1, batch
+        else:
+            parts, helpers, slots = self.divide(batch, rows or 1, longest or 1, work)
+        window = slots if rows <= slots else max(slots, min(self.window, rows))
+        part_bytes = (self.fixed_bytes + slots * slot_bytes + window * self.window_bytes) | 127
+        scratch = np.empty(time_loop.HEADER_BYTES + parts * (part_bytes + 1), np.uint8)
+        board = threads.board_for(parts * helpers) if parts * helpers > 1 else 0
+        settings = (
+            id(operands),
+            0 if offsets is None else id(offsets),
+            0 if order is None else id(order),
+            0 if source is None else id(source),
+            id(scratch),
+            id(self.code),
+            *(board, batch, longest, time_major, reverse),
+            *(parts, helpers, slots, window, part_bytes + 1, source_bytes),
+        )
+        if work < INTERRUPTIBLE_WORK:
+            self.entry(settings)
+        else:
+            owned = operands, offsets, order, source, scratch, self  # the thread keeps them alive
+            _interruptibly(lambda: (self.entry(settings), owned), scratch)
+
+
+def _interruptibly(job: Callable[[], object], scratch: Array) -> None:
+    """Python sees Ctrl-C only between native calls, so let another thread make a long one."""
+    done = threading.Event()
+
+    def run() -> None:
+        job()
+        done.set()
+
+    thread = threading.Thread(target=run, name="lodtensor-long")
+    try:
+        thread.start()
+        done.wait()
+    finally:
+        while thread.is_alive() and not done.is_set():
+            scratch[time_loop.CANCELLED] = 1
+            done.wait(0.001)

@@ -1,0 +1,146 @@
+"""How threads share a task without returning to Python.
+
+A task is a function `task(frame, start, stop)` over a range of items. The caller posts it on the
+board, works on it too, and takes back the part of any worker that has not started. So it waits
+only for work in progress, never for a thread that is late, asleep or gone.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from lodtensor.jit.cache import helper
+from lodtensor.jit.cpu.machine import (
+    I64,
+    VOID,
+    WORD,
+    call,
+    fetch_add,
+    float_mode,
+    intrinsic,
+    observe,
+    publish,
+    set_float_mode,
+    swap_if,
+    wait_a_moment,
+    word_at,
+    words,
+)
+
+# The board is made of lines of words, far enough apart that no two share a cache line.
+LINE = 16
+# The first line belongs to callers: the address of `share`, its lock, and how many of them are
+# between two tasks of one kernel, where they could not wake a worker.
+SHARE, LOCK, DEMAND = range(3)
+# The second holds the next unclaimed item, and each later one is the mailbox of a part.
+NEXT_ITEM = LINE
+STATE, TASK, FRAME, COUNT, CHUNK, FLOAT_MODE, HAS_REST = range(7)
+IDLE, POSTED, TAKEN = range(3)
+
+CHUNKS_PER_PART = 8
+# Waking a thread costs about 100 microseconds, so one stays alert for a few times that.
+IDLE_TURNS = 16_000
+
+
+@helper
+def mailbox_of(board: int, part: int) -> int:
+    return board + (2 + part) * LINE * WORD
+
+
+@helper
+def work(board: int, job: Any, part: int) -> None:
+    """Run the part's own chunk, which keeps its data in its cache, then claim what is left."""
+    start, count, chunk = part * job[CHUNK], job[COUNT], job[CHUNK]
+    while start < count:
+        call(job[TASK], (job[FRAME], start, min(start + chunk, count)))
+        start = fetch_add(board + NEXT_ITEM * WORD, chunk) if job[HAS_REST] else count
+
+
+def share(board: int, parts: int, task: int, frame: int, count: int) -> None:
+    """Run a task over `count` items on up to `parts` threads."""
+    if not swap_if(board + LOCK * WORD, 0, 1):  # the workers are serving another caller
+        call(task, (frame, 0, count))
+        return
+    chunk = max(1, count // (parts * CHUNKS_PER_PART))
+    words(board)[NEXT_ITEM] = parts * chunk
+    for part in range(parts):
+        job = words(mailbox_of(board, part))
+        job[TASK], job[FRAME], job[COUNT], job[CHUNK] = task, frame, count, chunk
+        job[FLOAT_MODE], job[HAS_REST] = float_mode(), parts * chunk < count
+        if part:
+            publish(mailbox_of(board, part), POSTED)
+    own = words(mailbox_of(board, 0))
+    work(board, own, 0)
+    for part in range(1, parts):
+        mailbox, turn = mailbox_of(board, part), 0
+        if observe(mailbox) == POSTED and swap_if(mailbox, POSTED, IDLE):
+            work(board, own, part)
+        while observe(mailbox) != IDLE:
+            wait_a_moment(turn)
+            turn += 1
+    publish(board + LOCK * WORD, 0)
+
+
+def serve(board: int, part: int) -> None:
+    """Do what is posted for one part, and return when nothing has come for a while."""
+    mailbox = mailbox_of(board, part)
+    turn = 0
+    while turn < IDLE_TURNS or observe(board + DEMAND * WORD):
+        if observe(mailbox) == POSTED and swap_if(mailbox, POSTED, TAKEN):
+            set_float_mode(words(mailbox)[FLOAT_MODE])
+            work(board, words(mailbox), part)
+            publish(mailbox, IDLE)
+            turn = 0
+        wait_a_moment(turn)
+        turn += 1
+
+
+@intrinsic
+def run_task(typing: Any, board: Any, parts: Any, task: Any, frame: Any, count: Any) -> Any:
+    """Call `share`, or with one part the task itself, in which case there need be no board."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        board, parts, task, frame, count = values
+
+        def invoke(address: Any, *arguments: Any) -> None:
+            function = ir.FunctionType(VOID, [I64] * len(arguments))
+            builder.call(builder.inttoptr(address, function.as_pointer()), arguments)
+
+        with builder.if_else(builder.icmp_signed(">", parts, I64(1))) as (shared, alone):
+            with shared:
+                invoke(builder.load(word_at(builder, board)), *values)
+            with alone:
+                invoke(task, frame, I64(0), count)
+
+    return types.void(*[types.int64] * 5), lower
+
+
+@intrinsic
+def as_task(typing: Any, body: Any, arguments: Any) -> Any:
+    """(task, frame) that call the jitted `body(item, *arguments)` for each item."""
+    body_signature = typing.resolve_function_type(body, (types.int64, *arguments), {})
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        frame = cgutils.alloca_once_value(builder, values[1])
+        name = builder.module.get_unique_name("task")
+        task = ir.Function(builder.module, ir.FunctionType(VOID, [I64] * 3), name)
+        task.linkage = "internal"
+        inner = ir.IRBuilder(task.append_basic_block())
+        unpacked = cgutils.unpack_tuple(inner, inner.load(inner.inttoptr(task.args[0], frame.type)))
+        compiled = body.dispatcher.overloads[body_signature.args]
+        context.add_linking_libs([compiled.library])
+        with cgutils.for_range_slice(inner, *task.args[1:], I64(1)) as (item, _):
+            status, _ = context.call_internal_no_propagate(
+                inner, compiled.fndesc, compiled.signature, [item, *unpacked]
+            )
+            # A body can fail only under NUMBA_BOUNDSCHECK, and a worker has nowhere to raise.
+            with inner.if_then(status.is_error, likely=False):
+                message = f"index out of bounds in {compiled.fndesc.qualname}"
+                context.get_python_api(inner).fatal_error(message)
+        inner.ret_void()
+        addresses = [builder.ptrtoint(task, I64), builder.ptrtoint(frame, I64)]
+        return context.make_tuple(builder, signature.return_type, addresses)
+
+    return types.UniTuple(types.int64, 2)(body, arguments), lower

@@ -1,0 +1,145 @@
+"""Explicit vectors in numba code: loads, stores and reductions. `jit.math` computes on them.
+
+`memory` is a pointer or a contiguous array, indexed as if it were flat. `count` is how many
+elements remain: when they do not fill a vector, nothing past them is touched.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import lower_builtin, type_callable
+
+from lodtensor.jit import lanes as ir_lanes
+from lodtensor.jit import math
+from lodtensor.jit.cpu import target
+from lodtensor.jit.cpu.machine import I32, I64, VOID, intrinsic
+from lodtensor.jit.lanes import Lanes, Vector, call_llvm, mangled
+
+
+def vector_of(memory: Any) -> Vector:
+    return Vector(memory.dtype, target.VECTOR_BYTES * 8 // memory.dtype.bitwidth)
+
+
+def element_at(context: Any, builder: Any, kind: Any, memory: Any, index: Any) -> Any:
+    if isinstance(kind, types.Array):
+        memory = context.make_array(kind)(context, builder, memory).data
+    return builder.gep(memory, [index])
+
+
+def first_lanes(builder: Any, count: Any, size: int) -> Any:
+    """A mask of the lanes below `count`."""
+    count = builder.select(builder.icmp_signed("<", count, I64(size)), count, I64(size))
+    limit = ir_lanes.splat(builder, builder.trunc(count, I32), size)
+    return builder.icmp_signed("<", ir.VectorType(I32, size)(list(range(size))), limit)
+
+
+def is_full(builder: Any, count: Any, vector: Vector) -> Any:
+    return builder.icmp_signed(">=", count, I64(vector.count))
+
+
+@intrinsic
+def lanes(typing: Any, memory: Any) -> Any:
+    """How many of its elements fill a vector."""
+    return types.int64(memory), lambda *_: I64(vector_of(memory).count)
+
+
+@intrinsic
+def load(typing: Any, memory: Any, index: Any, count: Any) -> Any:
+    """The vector that starts at `index`; lanes past `count` are zero."""
+    vector = vector_of(memory)
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        own = context.get_value_type(vector)
+        at = builder.bitcast(element_at(context, builder, memory, *values[:2]), own.as_pointer())
+        result = cgutils.alloca_once(builder, own)
+        with builder.if_else(is_full(builder, values[2], vector), likely=True) as (full, partial):
+            with full:
+                builder.store(builder.load(at, align=1), result)
+            with partial:
+                mask = first_lanes(builder, values[2], vector.count)
+                name = f"llvm.masked.load.{mangled(own)}.p0"
+                builder.store(call_llvm(builder, name, own, at, I32(1), mask, own(None)), result)
+        return builder.load(result)
+
+    return vector(memory, types.int64, types.int64), lower
+
+
+@intrinsic
+def store(typing: Any, memory: Any, index: Any, count: Any, value: Any) -> Any:
+    vector = vector_of(memory)
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        value = values[3]
+        at = element_at(context, builder, memory, *values[:2])
+        at = builder.bitcast(at, value.type.as_pointer())
+        with builder.if_else(is_full(builder, values[2], vector), likely=True) as (full, partial):
+            with full:
+                builder.store(value, at, align=1)
+            with partial:
+                mask = first_lanes(builder, values[2], vector.count)
+                name = f"llvm.masked.store.{mangled(value.type)}.p0"
+                call_llvm(builder, name, VOID, value, at, I32(1), mask)
+
+    return types.void(memory, types.int64, types.int64, vector), lower
+
+
+@intrinsic
+def spread(typing: Any, memory: Any, value: Any) -> Any:
+    """A number in every lane of a vector of `memory`'s type."""
+    vector = vector_of(memory)
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return ir_lanes.splat(builder, values[1], vector.count)
+
+    return vector(memory, vector.dtype), lower
+
+
+@intrinsic
+def keep(typing: Any, value: Any, count: Any, filler: Any) -> Any:
+    """The first `count` lanes of a vector, then `filler`."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        filled = ir_lanes.splat(builder, values[2], value.count)
+        return builder.select(first_lanes(builder, values[1], value.count), values[0], filled)
+
+    return value(value, types.int64, value.dtype), lower
+
+
+@intrinsic
+def first(typing: Any, value: Any) -> Any:
+    return value.dtype(value), lambda _, b, __, v: b.extract_element(v[0], I32(0))
+
+
+def folding(combine: Callable[[Lanes, Lanes], Lanes]) -> Callable[..., Any]:
+    """An intrinsic that combines the lanes of a vector into one number."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        total, size = values[0], signature.args[0].count
+        for distance in (size >> level for level in range(1, size.bit_length())):
+            order = ir.VectorType(I32, size)([lane ^ distance for lane in range(size)])
+            partner = builder.shuffle_vector(total, total, order)
+            total = combine(Lanes(builder, total), Lanes(builder, partner)).value
+        return builder.extract_element(total, I32(0))
+
+    return intrinsic(lambda typing, value: (value.dtype(value), lower))
+
+
+fold_add = folding(math.add)
+fold_maximum = folding(math.maximum)
+fold_minimum = folding(math.minimum)
+
+
+def _binary_type(a: Any, b: Any) -> Any:
+    return a if isinstance(a, Vector) else b if isinstance(b, Vector) else None
+
+
+for _name in ("add", "sub", "mul", "truediv"):
+    _lowering = ir_lanes.lowering(getattr(operator, _name))
+    for _operator in (getattr(operator, _name), getattr(operator, f"i{_name}")):
+        type_callable(_operator)(lambda context: _binary_type)
+        for _operands in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+            lower_builtin(_operator, *_operands)(_lowering)

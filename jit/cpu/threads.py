@@ -1,0 +1,133 @@
+"""The worker threads, and how many of them kernels use."""
+
+import atexit
+import functools
+import math
+import operator
+import os
+import queue
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+
+from lodtensor.jit import cache
+from lodtensor.jit.cpu import sharing
+
+MAX_THREADS = 256
+
+
+def container_limit(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The cores' worth of time that a container may use, under cgroup v2 or v1."""
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            quota, period = " ".join((cgroup / name).read_text() for name in files).split()
+        except OSError:
+            continue
+        if quota.isdigit():
+            return math.ceil(int(quota) / int(period))
+    return MAX_THREADS
+
+
+_count: int = min(numba.config.NUMBA_NUM_THREADS, container_limit(), MAX_THREADS)
+
+
+def get_num_threads() -> int:
+    """How many threads kernels use; at first, the cores that this process may use."""
+    return _count
+
+
+def set_num_threads(count: int) -> None:
+    """Use up to `count` threads, the caller's included. Other libraries are not affected."""
+    global _count
+    if not 1 <= operator.index(count) <= MAX_THREADS:
+        raise ValueError(f"set_num_threads: count must be from 1 to {MAX_THREADS}, not {count}.")
+    _count = int(count)
+
+
+@functools.cache
+def _native() -> tuple[int, Callable[..., Any]]:
+    serve = cache.compile_entry(sharing.serve, numba.int64, numba.int64)
+    return cache.compile_address(sharing.share, 5), serve
+
+
+class Worker(threading.Thread):
+    """Serves one part in native code, and sleeps when there has been no work for a while."""
+
+    def __init__(self, pool: "Pool", part: int) -> None:
+        super().__init__(name=f"lodtensor-{part}", daemon=True)
+        self.pool, self.part = pool, part
+        self.wanted, self.asleep = True, False
+        self.alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def run(self) -> None:
+        serve = _native()[1]
+        while not self.pool.closed:
+            self.wanted = False
+            serve(self.pool.address, self.part)
+            self.asleep = True
+            if not self.wanted:
+                self.alarm.get()
+            self.asleep = False
+
+    def wake(self) -> None:
+        self.wanted = True
+        if self.asleep:
+            self.asleep = False
+            self.alarm.put(None)
+
+
+class Pool:
+    """The board, and the workers that watch it."""
+
+    def __init__(self) -> None:
+        self.board = np.zeros((2 + MAX_THREADS) * sharing.LINE, np.int64)
+        self.address = self.board.ctypes.data
+        self.workers: list[Worker] = []
+        self.hiring = threading.Lock()
+        self.closed = False
+
+    def hire(self, count: int) -> None:
+        self.board[sharing.SHARE] = _native()[0]
+        with self.hiring:
+            while len(self.workers) < count and not self.closed:
+                worker = Worker(self, len(self.workers) + 1)
+                try:
+                    worker.start()
+                except RuntimeError:  # no more threads are allowed: the caller does their parts
+                    return
+                self.workers.append(worker)
+
+    def close(self) -> None:
+        """Stop the workers, before the interpreter frees the code that they run."""
+        self.closed = True
+        for worker in self.workers:
+            worker.alarm.put(None)
+        for worker in self.workers:
+            worker.join()
+
+
+_pool = Pool()
+
+
+def board_for(parts: int) -> int:
+    """Alert the workers for `parts` parts, and return the address of their board."""
+    pool = _pool
+    if len(pool.workers) < parts - 1:
+        pool.hire(parts - 1)
+    for worker in pool.workers[: parts - 1]:
+        worker.wake()
+    return pool.address
+
+
+def _start_afresh() -> None:
+    global _pool
+    _pool = Pool()
+
+
+atexit.register(lambda: _pool.close())
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh)

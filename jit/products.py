@@ -1,0 +1,42 @@
+"""Matrix products on whole arrays."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from lodtensor.jit import arrays
+from lodtensor.jit.arrays import Array
+from lodtensor.jit.cpu.outer import outer
+from lodtensor.jit.cpu.packing import pack
+from lodtensor.jit.cpu.runner import Runner
+from lodtensor.jit.plan import Buffer, Place, Plan, Product, Walk
+
+__all__ = ["as_rows", "multiply", "outer", "pack"]
+
+
+def as_rows(array: Array, axes: int = 1) -> Array:
+    """An array as a contiguous matrix whose rows are its last `axes` axes."""
+    split = array.ndim - axes
+    shape = math.prod(array.shape[:split]), math.prod(array.shape[split:])
+    return np.ascontiguousarray(array).reshape(shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _runner(depth: int, width: int, has_start: bool, dtype: np.dtype[Any]) -> Runner:
+    out, x, start = (
+        Buffer(w, Place.ROW, at).view for at, w in ((0, width), (1, depth), (3, width))
+    )
+    product = Product(out, x, Buffer(0, Place.SHARED, 2).view, start if has_start else None)
+    return Runner(Plan(dtype, [product], [], []))
+
+
+def multiply(x: Array, packed: Array, width: int, start: Array | None = None) -> Array:
+    """start + x @ weights, where start is one row or has a row for each of x."""
+    rows = as_rows(x)
+    out = arrays.empty(x, (len(rows), width))
+    operands = (out, rows, packed) if start is None else (out, rows, packed, as_rows(start))
+    # Each row is a sequence of one step.
+    _runner(rows.shape[1], width, start is not None, x.dtype)(Walk(len(rows)), False, operands)
+    return out.reshape(*x.shape[:-1], width)

@@ -1,0 +1,1 @@
+"""LoD, LoDTensor, Scope, the Op base, Program, tracing and autodiff. Knows no particular op."""

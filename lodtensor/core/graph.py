@@ -1,0 +1,168 @@
+"""Recording ops as a graph of variables, and cutting Programs out of that graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from lodtensor.core.op import Op, Trace, Tracer, listed, recorder, user_line
+from lodtensor.core.program import Program
+from lodtensor.core.tensor import LoDTensor, Spec
+
+
+@dataclass(eq=False)
+class Call:
+    """One use of an op."""
+
+    op: Op
+    operands: list[Variable]
+    line: str
+    results: list[Variable] = field(default_factory=list)
+
+
+class Variable(Tracer):
+    """A value in a graph: an input, or a result of a call. Compare variables with `is`."""
+
+    def __init__(self, trace: Recorder, spec: Spec, call: Call | None = None) -> None:
+        self.trace, self.spec, self.call = trace, spec, call
+
+    @property
+    def op(self) -> Op | None:
+        return self.call.op if self.call else None
+
+    @property
+    def operands(self) -> list[Variable]:
+        return self.call.operands if self.call else []
+
+
+class Recorder(Trace):
+    """Inside `with`, ops are recorded and not run. A repeated call is recorded once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.captured: dict[LoDTensor, Variable] = {}  # tensors from outside, and their stand-ins
+        self.random_calls: list[Call] = []
+        self.saw_values = False  # whether Python read a parameter, so that the graph depends on it
+        self._results: dict[Hashable, Any] = {}
+
+    def __enter__(self) -> Self:
+        self._token = recorder.set(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        recorder.reset(self._token)
+        super().__exit__()
+        if self.saw_values and (outer := recorder.get()):
+            outer.saw_values = True
+
+    def input(self, spec: Spec, is_parameter: bool = False) -> Variable:
+        variable = Variable(self, spec)
+        variable.is_parameter = is_parameter
+        return variable
+
+    def own(self, value: LoDTensor) -> Variable:
+        """The variable for a value, which becomes a captured input if it is from outside."""
+        if value.trace is self:
+            return value  # type: ignore[return-value]
+        if value not in self.captured:
+            self.captured[value] = self.input(general_spec(value), value.is_parameter)
+        return self.captured[value]
+
+    def process(self, op: Op, inputs: Sequence[LoDTensor]) -> Any:
+        operands = [self.own(value) for value in inputs]
+        key = op.key, *map(id, operands)
+        if op.is_random or key not in self._results:
+            specs = op.infer(*operands)
+            call = Call(op, operands, user_line())
+            call.results = [Variable(self, spec, call) for spec in listed(specs)]
+            self._results[key] = call.results if type(specs) is list else call.results[0]
+            if op.is_random:
+                self.random_calls.append(call)
+        result = self._results[key]
+        return list(result) if type(result) is list else result
+
+    def program(self, inputs: Sequence[Variable], outputs: Sequence[LoDTensor]) -> Program:
+        """What was recorded. Captured tensors follow the inputs; random draws keep their order."""
+        results = [self.own(value) for value in outputs]
+        draws = [call.results[0] for call in self.random_calls]
+        return between([*inputs, *self.captured.values()], results, first=draws)
+
+
+def general_spec(value: LoDTensor) -> Spec:
+    """A value's spec, without the batch size if it is ragged."""
+    spec = value.spec
+    return spec._replace(shape=(None, *spec.shape[1:])) if spec.levels else spec
+
+
+def ancestry(
+    outputs: Iterable[Variable],
+    inputs: Iterable[Variable] = (),
+    resolve: Callable[[Variable], Variable] = lambda variable: variable,
+) -> list[Call]:
+    """The calls that lead from `inputs` to `outputs`, in an order in which they can run."""
+    given = set(inputs)
+    order: dict[Call, None] = {}
+    stack = [(resolve(variable), False) for variable in reversed(list(outputs))]
+    while stack:
+        variable, operands_done = stack.pop()
+        call = variable.call
+        if call is None or call in order or variable in given:
+            continue
+        if operands_done:
+            order[call] = None
+        else:
+            stack.append((variable, True))
+            stack += [(resolve(operand), False) for operand in reversed(call.operands)]
+    return list(order)
+
+
+def between(
+    inputs: Sequence[Variable],
+    outputs: Sequence[Variable],
+    first: Sequence[Variable] = (),
+    resolve: Callable[[Variable], Variable] = lambda variable: variable,
+) -> Program:
+    """The Program that computes `first`, then `outputs`, reading each variable via `resolve`."""
+    names = {variable: f"in{at}" for at, variable in enumerate(inputs)}
+    specs = {f"in{at}": variable.spec for at, variable in enumerate(inputs)}
+    ops = []
+    for call in ancestry([*first, *outputs], inputs, resolve):
+        written = [f"v{len(specs) - len(inputs) + at}" for at in range(len(call.results))]
+        ops.append(call.op.wired([names[resolve(each)] for each in call.operands], written))
+        for name, result in zip(written, call.results, strict=True):
+            names.setdefault(result, name)
+            specs[name] = result.spec
+    input_names = [f"in{at}" for at in range(len(inputs))]
+    return Program(ops, input_names, [names[resolve(each)] for each in outputs], specs)
+
+
+def record(function: Callable[..., Sequence[LoDTensor]], specs: Iterable[Spec]) -> Program:
+    """Trace a function that captures no tensors."""
+    with Recorder() as trace:
+        inputs = [trace.input(spec) for spec in specs]
+        return trace.program(inputs, function(*inputs))
+
+
+def dependants(sources: Iterable[Variable], calls: Iterable[Call]) -> set[Variable]:
+    """The sources, and every result of `calls` that is computed from one."""
+    found = set(sources)
+    for call in calls:
+        if not found.isdisjoint(call.operands):
+            found.update(call.results)
+    return found
+
+
+def crossing(outputs: Iterable[Variable], is_outside: Callable[[Variable], bool]) -> list[Variable]:
+    """The outside variables that the outputs reach first, going backwards."""
+    found: dict[Variable, None] = {}
+    seen: set[Variable] = set()
+    stack = list(outputs)[::-1]
+    while stack:
+        variable = stack.pop()
+        if is_outside(variable):
+            found[variable] = None
+        elif variable not in seen:
+            seen.add(variable)
+            stack += reversed(variable.operands)
+    return list(found)

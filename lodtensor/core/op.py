@@ -1,0 +1,254 @@
+"""The Op base class, and the one road by which ops are run, traced and differentiated."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import itertools
+import os
+import sys
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
+
+import numpy as np
+
+from lodtensor.core.scope import Scope, StepScopes
+from lodtensor.core.tensor import LoDTensor, Opaque, Shape, Spec, as_tensor
+from lodtensor.jit.arrays import Array
+
+if TYPE_CHECKING:
+    from lodtensor.core.graph import Recorder
+    from lodtensor.core.lod import LoD
+
+# While this thread records a Program, every op goes into it, even one on constants alone.
+recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+
+_depths = itertools.count()
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def user_line() -> str:
+    """File and line of the innermost caller outside this library."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}, line {frame.f_lineno}"
+
+
+class Trace:
+    """Intercepts the ops on its tracers. The trace that began last is asked first."""
+
+    def __init__(self) -> None:
+        self.depth = next(_depths)
+        self.is_open = True
+
+    def process(self, op: Op, inputs: Sequence[LoDTensor]) -> Any:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.is_open = False
+
+
+class Tracer(LoDTensor):
+    """Stands in for a tensor while a function is traced or differentiated."""
+
+    spec: Spec = None  # type: ignore[assignment]  # an attribute here, and not a property
+
+    def __new__(cls, *arguments: Any) -> Self:
+        return object.__new__(cls)
+
+    @property
+    def data(self) -> Array:
+        raise TypeError(
+            f"{user_line()}: this value is being traced or differentiated, and NumPy would cut it "
+            "off. Use lodtensor's functions on it; .rows() drops a LoD, and lt.stop_gradient "
+            "cuts a gradient on purpose."
+        )
+
+    @property
+    def lod(self) -> LoD:
+        if self.levels:
+            raise TypeError(
+                f"{user_line()}: a trace serves all lengths, so a traced value has no offsets. "
+                "Use lt.lod_reset(rows, like) to attach a LoD, and lt.sequence_lengths(x)."
+            )
+        return ()
+
+    @property
+    def shape(self) -> Shape:
+        return self.spec.shape
+
+    @property
+    def row_shape(self) -> Shape:
+        return self.spec.shape[self.spec.levels + 1 :]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.spec.dtype
+
+    @property
+    def levels(self) -> int:
+        return self.spec.levels
+
+    def __len__(self) -> int:
+        if self.shape[:1] == (None,):
+            raise TypeError(
+                f"{user_line()}: a trace serves all batches, so this value has no len(). "
+                "To average, use lt.mean or lt.sequence_pool."
+            )
+        return super().__len__()
+
+    def __bool__(self) -> bool:
+        raise TypeError(
+            f"{user_line()}: Python cannot branch on a traced value, because one trace serves "
+            "every step and sequence. Use lt.where(condition, a, b)."
+        )
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.spec})"
+
+
+def as_operand(value: Any) -> LoDTensor:
+    return (
+        Opaque(value) if isinstance(value, np.random.Generator | StepScopes) else as_tensor(value)
+    )
+
+
+def listed(result: Any) -> list[Any]:
+    """An op's results as a list, whether it has one or several."""
+    return result if type(result) is list else [result]
+
+
+@dataclass_transform(field_specifiers=(dataclasses.field,))
+@dataclasses.dataclass(eq=False)
+class Op:
+    """An operation and its attributes, which subclasses declare as dataclass fields.
+
+    Calling an op on tensors runs it, or records it while they are traced. Given the names of its
+    `inputs` and `outputs`, it also runs on a Scope. An op with several results returns a list.
+    """
+
+    inputs: Sequence[str] = dataclasses.field(default=(), kw_only=True)
+    outputs: Sequence[str] = dataclasses.field(default=(), kw_only=True)
+
+    classes: ClassVar[dict[str, type[Op]]] = {}
+    attribute_names: ClassVar[tuple[str, ...]] = ()
+    is_random: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(eq=False, repr=False)(cls)
+        cls.attribute_names = tuple(field.name for field in dataclasses.fields(cls))[2:]
+        Op.classes[cls.__name__] = cls
+
+    def infer(self, *inputs: Any) -> Spec | list[Spec]:
+        """Check shapes and dtypes, and describe the results. Sizes may be None in a trace."""
+        raise NotImplementedError
+
+    def forward(self, *inputs: Any) -> Any:
+        """Check what depends on offsets and values, then compute. `infer` has passed."""
+        raise NotImplementedError
+
+    def gradient(self, index: int, d_out: Any, out: Any, *inputs: Any) -> LoDTensor:
+        """The gradient of one input, made of ops. For an unused result `d_out` holds None."""
+        raise TypeError(f"{type(self).__name__} has no gradient for its input {index}.")
+
+    def gradients(
+        self, wanted: Sequence[bool], d_out: Any, out: Any, *inputs: Any
+    ) -> Sequence[LoDTensor | None]:
+        """All wanted gradients. Override this instead where they share work."""
+        return [
+            self.gradient(index, d_out, out, *inputs) if is_wanted else None
+            for index, is_wanted in enumerate(wanted)
+        ]
+
+    def expand(self, *inputs: Any) -> Any:
+        """The same results from simpler ops, which is how a fused op is differentiated."""
+        return NotImplemented
+
+    def reads(self, index: int) -> bool:
+        """Whether an input's values count, and not merely its shape and LoD."""
+        return True
+
+    def passes_gradient(self, index: int) -> bool:
+        return self.reads(index)
+
+    def is_weight(self, index: int) -> bool:
+        """Whether an input is one value for all sequences, with no axis for them."""
+        return False
+
+    def in_step(self, step: Any, *inputs: Any) -> Any:
+        """Apply the op to every sequence's own values at once. See `core.stepping`."""
+        return step.apply_batched(self, inputs)
+
+    def __call__(self, *inputs: LoDTensor) -> Any:
+        trace: Trace | None = recorder.get()
+        for value in inputs:
+            own = value.trace
+            if own is not None and (trace is None or own.depth > trace.depth):
+                trace = own
+        if trace is None:
+            self.infer(*inputs)
+            return self.forward(*inputs)
+        if not trace.is_open:
+            raise RuntimeError(
+                f"{user_line()}: this value escaped from a function that was traced or "
+                "differentiated. Return it from that function instead (see has_aux)."
+            )
+        return trace.process(self, inputs)
+
+    def infer_shape(self, scope: Scope) -> None:
+        """Put a placeholder with each output's shape and dtype into the scope."""
+        specs = listed(self.infer(*[as_operand(scope[name]) for name in self.inputs]))
+        for name, spec in self._named(specs):
+            scope[name] = placeholder = Tracer()
+            placeholder.spec, placeholder.trace = spec, _NEVER_RUN
+
+    def run(self, scope: Scope) -> None:
+        """Read the inputs from the scope or its parents, and write the outputs into it."""
+        results = listed(self(*[as_operand(scope[name]) for name in self.inputs]))
+        for name, result in self._named(results):
+            scope[name] = result.value if type(result) is Opaque else result
+
+    def _named(self, results: list[Any]) -> list[tuple[str, Any]]:
+        if len(results) != len(self.outputs):
+            raise ValueError(
+                f"{type(self).__name__} has {len(results)} results, but its outputs are named "
+                f"{list(self.outputs)}."
+            )
+        return list(zip(self.outputs, results, strict=True))
+
+    def wired(self, inputs: Sequence[str], outputs: Sequence[str]) -> Self:
+        """A copy that reads and writes these variables."""
+        op = copy.copy(self)
+        op.inputs, op.outputs = tuple(inputs), tuple(outputs)
+        return op
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.attribute_names}
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Equal for ops that compute the same function."""
+        # As text, NaN equals itself and -0.0 differs from 0.0.
+        values = self.attributes.values()
+        return type(self), *(repr(v) if isinstance(v, float | list) else v for v in values)
+
+    def __repr__(self) -> str:
+        attributes = ", ".join(f"{name}={value!r}" for name, value in self.attributes.items())
+        return f"{type(self).__name__}({attributes})"
+
+
+class _NeverRun(Trace):
+    def process(self, op: Op, inputs: Sequence[LoDTensor]) -> Any:
+        raise RuntimeError(
+            f"An input of {type(op).__name__} has only its shape, from infer_shape. "
+            "Run the op that writes it first."
+        )
+
+
+_NEVER_RUN = _NeverRun()

@@ -1,0 +1,103 @@
+"""Weights that cannot change unseen, so that what is derived from them can be kept."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from lodtensor.core.op import recorder
+from lodtensor.core.tensor import LoDTensor, as_array
+from lodtensor.jit.arrays import Array
+
+T = TypeVar("T")
+
+MOST_DERIVED = 32  # forms kept for one parameter
+_versions = itertools.count()
+
+
+class Parameter(LoDTensor):
+    """A dense tensor with a private, read-only copy of its data. See `parameter`."""
+
+    __slots__ = ("derived", "version")
+    derived: dict[Hashable, tuple[list[int | None], Any]]
+    is_parameter = True
+
+    def __new__(cls, data: Any) -> Parameter:
+        return cls.owning(np.array(as_array(data), order="C"))
+
+    @classmethod
+    def owning(cls, array: Array) -> Parameter:
+        """A parameter over a new C-contiguous array that nothing else refers to."""
+        self = object.__new__(cls)
+        self._lod = ()
+        self.adopt(array)
+        return self
+
+    @property
+    def data(self) -> Array:
+        if trace := recorder.get():
+            trace.saw_values = True
+        return self._data
+
+    def assign(self, value: Any) -> None:
+        """Replace the values with a copy of `value`, which must have the same shape."""
+        array = as_array(value)
+        if array.shape != self.shape:
+            raise ValueError(
+                f"assign: the parameter has shape {self.shape}, but the value has {array.shape}."
+            )
+        self.adopt(array.astype(self.dtype, order="C", casting="same_kind"))
+
+    def adopt(self, array: Array) -> None:
+        """Take over a new array with no copy. Earlier results keep the old one."""
+        array = array if array.flags.owndata else array.copy()
+        array.setflags(write=False)
+        self._data = array[...]  # unlike its owner, a view cannot be made writable again
+        # No two states of any parameters share a version, so it stands for identity too.
+        self.version, self.derived = next(_versions), {}
+
+    def assign_rows(self, index: Array, rows: Array) -> None:
+        """Replace some rows, at a cost that does not grow with the others."""
+        # Two references are ours and the argument's; more are views that somebody still holds.
+        in_use = max(sys.getrefcount(self._data), sys.getrefcount(self._data.base)) > 2
+        array = self._data.copy() if in_use else self._data.base
+        array.setflags(write=True)
+        try:
+            array[index] = rows
+        finally:
+            self.adopt(array)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parameter, (self._data,)
+
+
+def parameter(data: Any) -> Parameter:
+    """Copy an array into a weight that only `assign` and optimizers can change.
+
+    Products pack such a weight once. A plain array may change at any time, so it is packed again
+    on every call.
+
+    >>> w = parameter([1.0, 2.0])
+    >>> w.assign(w * 2)
+    >>> w.data
+    array([2., 4.])
+    """
+    return Parameter(data)
+
+
+def derived(key: Hashable, sources: Sequence[LoDTensor], compute: Callable[..., T]) -> T:
+    """`compute(*sources)`, kept until one of them changes if all are parameters."""
+    versions = [source.version for source in sources]
+    if not versions or None in versions:
+        return compute(*sources)
+    kept = sources[0].derived  # type: ignore[attr-defined]
+    entry = kept.get(key)
+    if entry is None or entry[0] != versions:
+        if len(kept) >= MOST_DERIVED:
+            kept.clear()
+        entry = kept[key] = versions, compute(*sources)
+    return entry[1]

@@ -1,0 +1,127 @@
+"""Program: ops in running order, joined by the names of their variables."""
+
+from __future__ import annotations
+
+import functools
+import textwrap
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+from lodtensor.core.op import Op, as_operand, listed
+from lodtensor.core.scope import Scope
+from lodtensor.core.tensor import LoDTensor, Spec
+
+
+class Program:
+    """A list of wired ops. Call it like a function, or run it on a Scope.
+
+    `inputs` defaults to the variables that are read before they are written. Programs with the
+    same ops, names and specs are equal.
+    """
+
+    def __init__(
+        self,
+        ops: Iterable[Op],
+        inputs: Iterable[str] | None = None,
+        outputs: Iterable[str] = (),
+        specs: Mapping[str, Spec] | None = None,
+    ) -> None:
+        self.ops = tuple(ops)
+        self.outputs = tuple(outputs)
+        self.inputs = tuple(self._free_variables() if inputs is None else inputs)
+        self.specs = dict(specs or {})
+
+    def _free_variables(self) -> list[str]:
+        free: dict[str, None] = {}
+        written: set[str] = set()
+        for op in self.ops:
+            free.update((name, None) for name in op.inputs if name not in written)
+            written.update(op.outputs)
+        free.update((name, None) for name in self.outputs if name not in written)
+        return list(free)
+
+    def infer_shape(self, scope: Scope) -> None:
+        """Check every op, and leave a placeholder for each variable in the scope."""
+        for op in self.ops:
+            op.infer_shape(scope)
+
+    def run(self, scope: Scope) -> None:
+        """Run every op, and leave all variables in the scope."""
+        for op in self.ops:
+            op.run(scope)
+
+    @functools.cached_property
+    def _spent(self) -> list[list[str]]:
+        """For each op, the variables that nothing needs after it."""
+        last = {name: at for at, op in enumerate(self.ops) for name in (*op.inputs, *op.outputs)}
+        spent: list[list[str]] = [[] for _ in self.ops]
+        for name in last.keys() - self.outputs:
+            spent[last[name]].append(name)
+        return spent
+
+    def __call__(self, *inputs: Any) -> list[LoDTensor]:
+        """The outputs for these inputs. Each value is freed after its last use."""
+        if len(inputs) != len(self.inputs):
+            raise TypeError(f"The program reads {list(self.inputs)}, but got {len(inputs)} values.")
+        values = dict(zip(self.inputs, map(as_operand, inputs), strict=True))
+        for op, spent in zip(self.ops, self._spent, strict=True):
+            results = listed(op(*[values[name] for name in op.inputs]))
+            values.update(zip(op.outputs, results, strict=True))
+            del results
+            for name in spent:
+                del values[name]
+        return [values[name] for name in self.outputs]
+
+    @property
+    def input_specs(self) -> list[Spec]:
+        return [self.specs[name] for name in self.inputs]
+
+    @functools.cached_property
+    def _key(self) -> tuple[int, Hashable]:
+        ops = tuple((op.key, tuple(op.inputs), tuple(op.outputs)) for op in self.ops)
+        key = ops, self.inputs, self.outputs, tuple(map(self.specs.get, self.inputs))
+        return hash(key), key
+
+    def __hash__(self) -> int:
+        return self._key[0]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._key == other._key
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Program, (self.ops, self.inputs, self.outputs, self.specs)
+
+    def __repr__(self) -> str:
+        return f"<Program of {len(self.ops)} ops>"
+
+    def _declared(self, names: Iterable[str]) -> str:
+        return ", ".join(f"{n}: {self.specs[n]}" if n in self.specs else n for n in names)
+
+    def __str__(self) -> str:
+        lines = [f"inputs {self._declared(self.inputs)}"]
+        for op in self.ops:
+            lines.append(f"{self._declared(op.outputs)} = {op} <- {', '.join(op.inputs)}")
+            nets = [value for value in op.attributes.values() if isinstance(value, Program)]
+            lines += [textwrap.indent(str(net), "    | ") for net in nets]
+        return "\n".join([*lines, f"outputs {', '.join(self.outputs)}"])
+
+    def to_dot(self) -> str:
+        """The graph in Graphviz's language, with fused ops filled in."""
+        lines = ["digraph {", "  node [shape=box];"]
+        writers = {}
+        for at, name in enumerate(self.inputs):
+            writers[name] = f"in{at}"
+            lines.append(f"  in{at} [shape=ellipse, label={_quoted(self._declared([name]))}];")
+        for at, op in enumerate(self.ops):
+            mark = ", style=filled, fillcolor=gold" if getattr(op, "is_fused", False) else ""
+            lines.append(f"  op{at} [label={_quoted(type(op).__name__)}{mark}];")
+            lines += [f"  {writers[name]} -> op{at} [label={_quoted(name)}];" for name in op.inputs]
+            writers.update(dict.fromkeys(op.outputs, f"op{at}"))
+        for at, name in enumerate(self.outputs):
+            lines.append(f"  out{at} [shape=ellipse, label={_quoted(self._declared([name]))}];")
+            lines.append(f"  {writers[name]} -> out{at};")
+        return "\n".join([*lines, "}"])
+
+
+def _quoted(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'

@@ -1,0 +1,85 @@
+"""Running a function of one sequence on all live sequences at once.
+
+A step function sees values with no batch axis. Each wraps a tensor that has one, and an op on
+them becomes an op on those tensors. Op attributes count axes from the end, so most need no change.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from lodtensor.core.op import Op, Trace, Tracer, listed, user_line
+from lodtensor.core.tensor import LoDTensor, Shape, Spec, operators
+
+
+class _Live(int):
+    def __repr__(self) -> str:
+        return "B"
+
+
+# The size of the batch axis in a step net. It is an integer, so that shape rules need no special
+# case and know that all such axes are equal, but one that no real axis has.
+LIVE = _Live(2**41 - 1)
+
+
+def batched_spec(spec: Spec) -> Spec:
+    return spec._replace(shape=(LIVE, *spec.shape))
+
+
+def is_batched(value: LoDTensor) -> bool:
+    """Whether a value in a step net has an entry for each live sequence."""
+    return value.shape[:1] == (LIVE,)
+
+
+class PerSequence(Tracer):
+    """One sequence's value inside a step: (H,), or (None, D) for a sub-sequence."""
+
+    def __init__(self, trace: Stepping, batch: LoDTensor) -> None:
+        self.trace, self.batch = trace, batch
+        self.spec = batch.spec._replace(shape=batch.shape[1:])
+
+    @property
+    def row_shape(self) -> Shape:
+        return self.batch.row_shape
+
+
+class Stepping(Trace):
+    """The trace of one step. `anchor` is any tensor with an entry for each live sequence."""
+
+    def __init__(self, anchor: LoDTensor) -> None:
+        super().__init__()
+        self.anchor = anchor
+
+    def process(self, op: Op, inputs: Sequence[LoDTensor]) -> Any:
+        return op.in_step(self, *inputs)
+
+    def owns(self, value: LoDTensor) -> bool:
+        return value.trace is self
+
+    def wrap(self, result: Any) -> Any:
+        values = [PerSequence(self, batch) for batch in listed(result)]
+        return values if type(result) is list else values[0]
+
+    def unwrap(self, value: LoDTensor) -> LoDTensor:
+        """The tensor behind a per-sequence value; a shared one stays as it is."""
+        return value.batch if isinstance(value, PerSequence) and self.owns(value) else value
+
+    def batch(self, value: LoDTensor) -> LoDTensor:
+        """The tensor behind a per-sequence value; a shared one is repeated for each sequence."""
+        if self.owns(value):
+            return self.unwrap(value)
+        return operators["repeat"](value, self.anchor)
+
+    def apply_batched(self, op: Op, inputs: Sequence[LoDTensor]) -> Any:
+        """The default rule: weights stay shared, and every other input gets a batch axis."""
+        operands = []
+        for index, value in enumerate(inputs):
+            if op.is_weight(index) and self.owns(value):
+                raise TypeError(
+                    f"{user_line()}: input {index} of {type(op).__name__} must be the same for "
+                    "all sequences, but it depends on this step's own values. An inner cell "
+                    "takes such values as context=."
+                )
+            operands.append(value if op.is_weight(index) else self.batch(value))
+        return self.wrap(op(*operands))

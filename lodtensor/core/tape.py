@@ -1,0 +1,124 @@
+"""Reverse-mode differentiation: note each op as it runs, then apply the rules backwards."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from lodtensor.core.lod import LoD
+from lodtensor.core.op import Op, Trace, Tracer, listed
+from lodtensor.core.tensor import LoDTensor, operators
+
+
+class Record(NamedTuple):
+    """An op that ran. A key names a value that carries a gradient; the others have None."""
+
+    op: Op
+    inputs: Sequence[LoDTensor]
+    input_keys: Sequence[Hashable]
+    out: Any
+    output_keys: Sequence[Hashable]
+
+
+def is_float(value: LoDTensor) -> bool:
+    return value.dtype.kind == "f"
+
+
+def accumulate(gradients: dict[Any, LoDTensor], key: Hashable, term: LoDTensor) -> None:
+    gradients[key] = operators["accumulate"](gradients[key], term) if key in gradients else term
+
+
+def backpropagate(records: Sequence[Record], gradients: dict[Any, LoDTensor]) -> None:
+    """Turn the gradients of results, by key, into those of the values they came from."""
+    for op, inputs, input_keys, out, output_keys in reversed(records):
+        d_out = [gradients.pop(key, None) for key in output_keys]
+        if all(each is None for each in d_out):
+            continue
+        wanted = [key is not None for key in input_keys]
+        terms = op.gradients(wanted, d_out if type(out) is list else d_out[0], out, *inputs)
+        for key, term in zip(input_keys, terms, strict=True):
+            if key is not None and term is not None:
+                accumulate(gradients, key, term)
+
+
+class Watched(Tracer):
+    """A value whose gradient is wanted, or that depends on one."""
+
+    def __init__(self, trace: Tape, value: LoDTensor) -> None:
+        self.trace, self.value, self.spec = trace, value, value.spec
+        self.key, self.is_parameter = next(trace.keys), value.is_parameter
+
+    @property
+    def lod(self) -> LoD:
+        return self.value.lod
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+
+class Tape(Trace):
+    """The ops that ran on watched values."""
+
+    def __init__(self, snapshots: bool = False) -> None:
+        super().__init__()
+        self.records: list[Record] = []
+        self.keys = itertools.count()
+        self.snapshots = snapshots  # copy plain arrays, for a pullback that outlives the call
+        self.versions: dict[LoDTensor, int] = {}
+        self.cut_by: Op | None = None  # the last op that made whole numbers of watched values
+
+    def watch(self, value: LoDTensor) -> Watched:
+        return Watched(self, self.hold(value))
+
+    def hold(self, value: LoDTensor) -> LoDTensor:
+        """A value from outside, in a form that is still true when the gradient is taken."""
+        if value.version is not None:
+            self.versions.setdefault(value, value.version)
+        return snapshot(value) if self.snapshots else value
+
+    def key_of(self, value: LoDTensor) -> int | None:
+        return value.key if isinstance(value, Watched) and value.trace is self else None
+
+    def unwrap(self, value: LoDTensor) -> LoDTensor:
+        return value.value if isinstance(value, Watched) and value.trace is self else value
+
+    def process(self, op: Op, inputs: Sequence[LoDTensor]) -> Any:
+        keys = [self.key_of(x) if op.passes_gradient(at) else None for at, x in enumerate(inputs)]
+        if all(key is None for key in keys):
+            return op(*map(self.unwrap, inputs))
+        if (expanded := op.expand(*inputs)) is not NotImplemented:
+            return expanded
+        values = [self.unwrap(x) if x.trace is self else self.hold(x) for x in inputs]
+        out = op(*values)
+        results = [Watched(self, each) if is_float(each) else each for each in listed(out)]
+        output_keys = [self.key_of(each) for each in results]
+        if all(key is None for key in output_keys):
+            self.cut_by = op
+        else:
+            self.records.append(Record(op, values, keys, out, output_keys))
+        return results if type(out) is list else results[0]
+
+    def pull_back(
+        self,
+        outputs: Sequence[LoDTensor],
+        d_outputs: Sequence[LoDTensor | None],
+        inputs: Sequence[LoDTensor],
+    ) -> list[LoDTensor | None]:
+        """The gradient of each input, or None where no output depends on it."""
+        if any(value.version != version for value, version in self.versions.items()):
+            raise RuntimeError(
+                "A parameter was changed after the forward pass, so this gradient would be "
+                "stale. Take the gradient first, or run the forward pass again."
+            )
+        gradients: dict[Any, LoDTensor] = {}
+        for output, d_output in zip(outputs, d_outputs, strict=True):
+            if d_output is not None and (key := self.key_of(output)) is not None:
+                accumulate(gradients, key, d_output)
+        backpropagate(self.records, gradients)
+        return [gradients.get(self.key_of(value)) for value in inputs]
+
+
+def snapshot(value: LoDTensor) -> LoDTensor:
+    """A copy of a tensor whose owner could change it unseen."""
+    return operators["copy"](value) if type(value) is LoDTensor else value

@@ -1,0 +1,283 @@
+"""LoDTensor: rows, plus zero or more levels of offsets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from lodtensor.core import lod as lods
+from lodtensor.core import nested
+from lodtensor.core.lod import LoD, Offsets
+from lodtensor.jit.arrays import Array
+
+if TYPE_CHECKING:
+    from lodtensor.core.op import Trace
+
+# None stands for a ragged axis, or in a trace for a size that is not known yet.
+Shape = tuple[int | None, ...]
+
+# The functions behind LoDTensor's operators and converters. The layers above fill this in.
+operators: dict[str, Callable[..., Any]] = {}
+
+
+class Spec(NamedTuple):
+    """What is known of a tensor without its rows and offsets."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    levels: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join('?' if n is None else repr(n) for n in self.shape)}]"
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[..., LoDTensor]:
+    if reflected:
+        return lambda self, other: operators[name](other, self)
+    return lambda self, *others: operators[name](self, *others)
+
+
+def as_array(data: Any) -> Array:
+    """Users' data as an array of numbers that kernels can read, shared where possible."""
+    array = np.asarray(data)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(
+            f"lodtensor computes on real numbers and booleans, but got dtype {array.dtype}. "
+            "For a list of sequences of unequal lengths, use LoDTensor.from_sequences."
+        )
+    if not (array.dtype.isnative and array.flags.aligned):
+        return array.astype(array.dtype.newbyteorder("="))
+    return array
+
+
+class LoDTensor:
+    """A batch of sequences of unequal lengths, stored with no padding.
+
+    `data` holds the rows of all sequences end to end, and is shared, not copied. `lod` is a list
+    of levels of offsets, outermost first; with none, the tensor is dense.
+
+    >>> x = LoDTensor(np.arange(6), lod=[[0, 2, 3], [0, 1, 3, 6]])
+    >>> x.shape, x.lengths().tolist(), x[1].to_sequences()
+    ((2, None, None), [1, 2, 3], [array([3, 4, 5])])
+    """
+
+    __slots__ = ("__weakref__", "_data", "_lod")
+    _data: Array
+    _lod: LoD
+
+    trace: Trace | None = None  # what intercepts ops on this value
+    version: int | None = None  # set where the data cannot change unseen
+    is_parameter = False  # true of a parameter, and of a tracer that stands for one
+
+    def __new__(cls, data: Any, lod: Iterable[Any] = ()) -> LoDTensor:
+        if isinstance(data, LoDTensor):
+            return operators["with_lod"](data, lod)
+        array = as_array(data)
+        levels = list(lod)
+        if levels and array.ndim == 0:
+            raise ValueError("LoDTensor: data is a scalar, but a LoD needs an axis of rows.")
+        return wrap(array, lods.validated(levels, len(array)) if levels else ())
+
+    @staticmethod
+    def from_sequences(sequences: Iterable[Any], levels: int = 1, dtype: Any = None) -> LoDTensor:
+        """Copy a list of sequences, or with `levels=2` a list of lists of them, and so on.
+
+        >>> LoDTensor.from_sequences([[1, 2], [], [3]]).lod
+        (array([0, 2, 2, 3]),)
+        """
+        data, lod = nested.join(sequences, levels, dtype)
+        return wrap(as_array(data), lod)
+
+    @staticmethod
+    def from_lengths(data: Any, lengths: Any) -> LoDTensor:
+        """Cut rows into sequences by their lengths, or by a list of lengths for each level."""
+        is_nested = len(lengths) > 0 and np.ndim(lengths[0]) > 0
+        levels = lengths if is_nested else [lengths]
+        lod = [lods.from_lengths(level, "lengths") for level in levels]
+        if np.ndim(data) and lod[-1][-1] != len(data):
+            raise ValueError(
+                f"from_lengths: the lengths add up to {lod[-1][-1]}, but data has {len(data)} rows."
+            )
+        return LoDTensor(data, lod)
+
+    @staticmethod
+    def from_absolute(data: Any, offsets: Iterable[Any]) -> LoDTensor:
+        """Cut rows by levels of offsets that all count rows."""
+        return LoDTensor(data, lods.relative(offsets))
+
+    @staticmethod
+    def from_padded(padded: Any, lengths: Any, batch_first: bool = True) -> LoDTensor:
+        """Copy the first `lengths[seq]` steps of each sequence of a (B, T, ...) array."""
+        array = as_array(padded)
+        return wrap(*nested.unpad(array if batch_first else array.swapaxes(0, 1), lengths))
+
+    @staticmethod
+    def from_resets(data: Any, resets: Any) -> LoDTensor:
+        """Start a sequence at the first row and at every flagged one."""
+        flags = as_array(resets).astype(bool)
+        if flags.shape != (len(data),):
+            raise ValueError(
+                f"from_resets: resets has shape {flags.shape}, but needs a flag for each of "
+                f"{len(data)} rows."
+            )
+        flags[:1] = True
+        return LoDTensor(data, [np.append(np.flatnonzero(flags), len(flags))])
+
+    @property
+    def data(self) -> Array:
+        """The rows of all sequences, end to end."""
+        return self._data
+
+    @property
+    def lod(self) -> LoD:
+        """Read-only relative offsets, outermost level first; `()` for a dense tensor."""
+        return self._lod
+
+    @property
+    def levels(self) -> int:
+        return len(self._lod)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._data.dtype
+
+    @property
+    def shape(self) -> Shape:
+        """(B, None, D), with one None for each level."""
+        lod, shape = self._lod, self._data.shape
+        return (len(lod[0]) - 1, *[None] * len(lod), *shape[1:]) if lod else shape
+
+    @property
+    def row_shape(self) -> Shape:
+        """The shape of one row."""
+        return self._data.shape[1:]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.shape, self.dtype, self.levels)
+
+    def lengths(self, level: int = -1) -> Offsets:
+        """The length of each sequence of a level, by default the innermost."""
+        if not -self.levels <= level < self.levels:
+            raise ValueError(f"lengths: there is no level {level} in a LoD of {self.levels}.")
+        return lods.lengths_of(self.lod[level])
+
+    def absolute_lod(self) -> LoD:
+        """Every level as offsets of rows."""
+        return lods.absolute(self.lod)
+
+    def to_sequences(self) -> list[Any]:
+        """Nested lists, one per level, of views of the rows."""
+        return nested.cut(self.data, self.lod)
+
+    def to_padded(self, value: Any = 0) -> Array:
+        """A (B, longest, ...) array filled up with `value`; every level is padded."""
+        return nested.pad(self.data, self.lod, value)
+
+    def rows(self) -> LoDTensor:
+        """The rows as a dense tensor. Unlike `.data`, this can be traced and differentiated."""
+        return operators["rows"](self)
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        return np.asarray(self).item()
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of a tensor with no axes.")
+        return self.shape[0]  # type: ignore[return-value]
+
+    def __iter__(self) -> Iterator[LoDTensor]:
+        return (self[index] for index in range(len(self)))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        data = self.data
+        if self._lod:
+            raise TypeError(
+                f"A ragged tensor of shape {self.shape} is not one array. "
+                "Use .data for its rows, or .to_padded()."
+            )
+        return np.array(data, dtype, copy=copy)
+
+    def __bool__(self) -> bool:
+        return bool(np.asarray(self))
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __format__(self, layout: str) -> str:
+        return format(self.item(), layout) if layout else str(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LoDTensor, (self.data, self.lod)
+
+    def __repr__(self) -> str:
+        text = f"{type(self).__name__}(shape={self.shape}, dtype={self.dtype}"
+        if self._lod:
+            lengths = [_brief(lods.lengths_of(offsets)) for offsets in self._lod]
+            text += (
+                f", lengths={lengths[0] if len(lengths) == 1 else '[' + ', '.join(lengths) + ']'}"
+            )
+        data = _brief(self._data)
+        return f"{text},\n{data})" if "\n" in data else f"{text}, data={data})"
+
+    # NumPy then leaves `array @ x` and `array + x` to the reflected operators below.
+    __array_ufunc__ = None
+    __hash__ = object.__hash__
+
+    astype = _operator("cast")
+    reshape = _operator("reshape")
+    T = property(_operator("transpose"))
+    __getitem__ = _operator("index")
+    __neg__, __abs__ = _operator("negative"), _operator("absolute")
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __pow__, __rpow__ = _operator("power"), _operator("power", reflected=True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
+    __lt__, __gt__ = _operator("less"), _operator("less", reflected=True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", reflected=True)
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
+    __and__ = __rand__ = _operator("logical_and")
+    __or__ = __ror__ = _operator("logical_or")
+    __invert__ = _operator("logical_not")
+
+
+def _brief(array: Array) -> str:
+    return np.array2string(array, separator=", ", threshold=24, precision=4)
+
+
+def wrap(data: Array, lod: LoD = ()) -> LoDTensor:
+    """A tensor from an array and a sealed LoD that are known to fit."""
+    tensor = object.__new__(LoDTensor)
+    tensor._data = data
+    tensor._lod = lod
+    return tensor
+
+
+class Opaque(LoDTensor):
+    """An operand that is not numbers: a random generator, or the scopes of a recurrence."""
+
+    __slots__ = ("value",)
+    value: Any
+    SPEC = Spec((), np.dtype(object))
+
+    def __new__(cls, value: Any) -> Opaque:
+        self = object.__new__(cls)
+        self._data, self._lod, self.value = np.empty((), object), (), value
+        return self
+
+
+def as_tensor(value: Any) -> LoDTensor:
+    """A tensor as it is, or an array as a dense one."""
+    return value if isinstance(value, LoDTensor) else wrap(as_array(value))

@@ -1,0 +1,134 @@
+"""Trees of tensors: tuples, lists, dicts, named tuples, dataclasses, namespaces and modules."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from lodtensor.core.tensor import LoDTensor
+
+# A tree without its tensors. It is hashable: LEAF, a Fixed, or (type, keys, children).
+Structure = Any
+LEAF = None
+PLAIN = (type(None), bool, int, float, str, bytes)
+
+
+class Node:
+    """A base for classes whose attributes are branches of a tree."""
+
+
+class Fixed:
+    """A part of a tree that is no tensor. Plain values compare by value, others by identity."""
+
+    __slots__ = ("key", "value")
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self.key = repr(value) if type(value) in PLAIN else id(value)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Fixed and self.key == other.key
+
+
+def is_leaf(value: Any) -> bool:
+    return isinstance(value, LoDTensor | np.random.Generator) or hasattr(type(value), "__array__")
+
+
+def flatten(tree: Any, floats: bool = False) -> tuple[list[Any], Structure]:
+    """The tensors of a tree, and the rest. With `floats`, those outside modules count too."""
+    leaves: list[Any] = []
+    return leaves, _flatten(tree, leaves, floats)
+
+
+def _flatten(tree: Any, leaves: list[Any], floats: bool) -> Structure:
+    kind = type(tree)
+    if isinstance(tree, tuple | list):
+        return kind, None, tuple([_flatten(child, leaves, floats) for child in tree])
+    if is_leaf(tree) or (floats and kind is float):
+        leaves.append(tree)
+        return LEAF
+    if isinstance(tree, dict):
+        branches = tree
+    elif isinstance(tree, Node | SimpleNamespace):
+        branches, floats = vars(tree), floats and kind is SimpleNamespace
+    elif dataclasses.is_dataclass(kind):
+        branches = {field.name: getattr(tree, field.name) for field in dataclasses.fields(kind)}
+    else:
+        return Fixed(tree)
+    return kind, tuple(branches), tuple([_flatten(v, leaves, floats) for v in branches.values()])
+
+
+def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+    return _unflatten(structure, iter(leaves))
+
+
+def _unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
+    if structure is LEAF:
+        return next(leaves)
+    if type(structure) is Fixed:
+        return structure.value
+    kind, keys, branches = structure
+    children = [_unflatten(branch, leaves) for branch in branches]
+    if keys is None:
+        return kind(*children) if hasattr(kind, "_fields") else kind(children)
+    tree = kind.__new__(kind)
+    for key, child in zip(keys, children, strict=True):
+        if isinstance(tree, dict):
+            tree[key] = child
+        else:
+            object.__setattr__(tree, key, child)
+    return tree
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    leaves, structure = flatten(tree)
+    return unflatten(structure, map(function, leaves))
+
+
+def walk(structure: Structure, path: str = "") -> Iterator[tuple[str, Structure]]:
+    """Every leaf and fixed value in order, with its dotted path."""
+    if structure is LEAF or type(structure) is Fixed:
+        yield path, structure
+        return
+    kind, keys, branches = structure
+    for key, branch in zip(keys or getattr(kind, "_fields", range(len(branches))), branches):  # noqa: B905
+        yield from walk(branch, f"{path}.{key}" if path else str(key))
+
+
+def paths(structure: Structure, root: str = "") -> list[str]:
+    """The dotted path of each leaf."""
+    return [path for path, part in walk(structure, root) if part is LEAF]
+
+
+def leaves_like(structure: Structure, tree: Any, what: str) -> list[Any]:
+    """The parts of `tree` that lie where `structure` has its leaves. Dicts match by key."""
+    if structure is LEAF:
+        return [tree]
+    if type(structure) is Fixed:
+        return []
+    kind, keys, branches = structure
+    try:
+        if keys is None:
+            children = list(tree) if isinstance(tree, tuple | list) else None
+        elif isinstance(tree, dict):
+            children = [tree[key] for key in keys] if len(tree) == len(keys) else None
+        else:
+            children = [getattr(tree, key) for key in keys]
+    except (KeyError, AttributeError, TypeError):
+        children = None
+    if children is None or len(children) != len(branches):
+        expected = f"{len(branches)} items" if keys is None else list(keys)
+        found = f" of {len(tree)}" if isinstance(tree, tuple | list) else ""
+        raise ValueError(
+            f"{what} must be a {kind.__name__} of {expected}, but is a "
+            f"{type(tree).__name__}{f' of {list(tree)}' if isinstance(tree, dict) else found}."
+        )
+    pairs = zip(branches, children, strict=True)
+    return [leaf for branch, child in pairs for leaf in leaves_like(branch, child, what)]

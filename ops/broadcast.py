@@ -1,0 +1,90 @@
+"""Repeating values along axes, and the sums that undo it."""
+
+from typing import Any
+
+from lodtensor.core.op import Op
+from lodtensor.core.tensor import LoDTensor, Shape, Spec, operators, wrap
+from lodtensor.jit import arrays
+from lodtensor.jit.arrays import Array
+from lodtensor.ops.rowwise import RowWiseOp
+
+
+def filled(x: Array, shape: tuple[int, ...]) -> Array:
+    out = arrays.empty(x, shape)
+    out[...] = x
+    return out
+
+
+class BroadcastOp(RowWiseOp):
+    """x, repeated to the shape and LoD of `like`."""
+
+    def shape(self, x: LoDTensor, like: LoDTensor) -> Shape:
+        return like.shape
+
+    def compute(self, x: Array, like: Array) -> Array:
+        return filled(x, like.shape)
+
+    def reads(self, index: int) -> bool:
+        return index == 0
+
+    def gradient(
+        self, index: int, d_out: LoDTensor, out: Any, x: LoDTensor, like: Any
+    ) -> LoDTensor:
+        return unbroadcast(d_out, x)
+
+
+class SumToOp(Op):
+    """The sum of x over all the axes along which `like` would be repeated to match it."""
+
+    def infer(self, x: LoDTensor, like: LoDTensor) -> Spec:
+        return Spec(like.shape, x.dtype, like.levels)
+
+    def forward(self, x: LoDTensor, like: LoDTensor) -> LoDTensor:
+        data, shape = x.data, like.data.shape
+        aligned = (1,) * (data.ndim - len(shape)) + shape
+        axes = tuple(axis for axis, size in enumerate(aligned) if size != data.shape[axis])
+        return wrap((data.sum(axes, keepdims=True) if axes else data).reshape(shape), like.lod)
+
+    def reads(self, index: int) -> bool:
+        return index == 0
+
+    def gradient(
+        self, index: int, d_out: LoDTensor, out: Any, x: LoDTensor, like: Any
+    ) -> LoDTensor:
+        return broadcast(d_out, x)
+
+
+class RepeatOp(Op):
+    """A copy of the dense x for each entry of `like`: (len(like), *x.shape)."""
+
+    def infer(self, x: LoDTensor, like: LoDTensor) -> Spec:
+        if x.levels:
+            raise ValueError(
+                "A ragged tensor cannot be shared by all sequences of a step. Pass it as context=."
+            )
+        return Spec((like.shape[0], *x.shape), x.dtype)
+
+    def forward(self, x: LoDTensor, like: LoDTensor) -> LoDTensor:
+        return wrap(filled(x.data, (len(like), *x.data.shape)))
+
+    def reads(self, index: int) -> bool:
+        return index == 0
+
+    def gradient(
+        self, index: int, d_out: LoDTensor, out: Any, x: LoDTensor, like: Any
+    ) -> LoDTensor:
+        return unbroadcast(d_out, x)
+
+
+def broadcast(x: LoDTensor, like: LoDTensor) -> LoDTensor:
+    return BroadcastOp()(x, like)
+
+
+def unbroadcast(d_out: LoDTensor, x: LoDTensor) -> LoDTensor:
+    """The gradient of x, given that of a result in which it was repeated."""
+    if x.shape == d_out.shape and x.levels == d_out.levels and (x.levels or None not in x.shape):
+        return d_out
+    return SumToOp()(d_out, x)
+
+
+operators["repeat"] = RepeatOp()

@@ -1,0 +1,233 @@
+"""Arithmetic, comparisons and activations, with broadcasting."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from lodtensor.core.op import user_line
+from lodtensor.core.stepping import Stepping
+from lodtensor.core.tensor import LoDTensor, Shape, as_tensor, operators
+from lodtensor.jit import elementwise
+from lodtensor.jit.arrays import Array
+from lodtensor.ops.broadcast import unbroadcast
+from lodtensor.ops.rowwise import RowWiseOp, own_axes
+from lodtensor.ops.shape import with_axes
+from lodtensor.ops.values import as_floats, cast, promoted, require_floats
+
+KERNELS = {"exp", "expm1", "log", "log1p", "relu", "sigmoid", "softplus", "tanh"}
+LOGIC = {"logical_and", "logical_or", "logical_not"}
+PREDICATES = {"less", "less_equal", "equal", "not_equal", *LOGIC}
+BOOL = np.dtype(bool)
+
+
+class ElementwiseOp(RowWiseOp):
+    """A function of `jit.math` or NumPy's of the same name, on each element."""
+
+    function: str
+
+    def shape(self, *inputs: LoDTensor) -> Shape:
+        shape = inputs[0].shape
+        for each in inputs[1:]:
+            if (other := each.shape) != shape and other:
+                shape = self.broadcast_shapes(shape, other)
+        if row_axes := [own_axes(each) for each in inputs if each.levels]:
+            self.require_row_shapes(inputs, row_axes)
+        return shape
+
+    def require_row_shapes(self, inputs: Sequence[LoDTensor], row_axes: list[int]) -> None:
+        if any(own_axes(each) > min(row_axes) for each in inputs):
+            raise ValueError(
+                f"{user_line()}: {self}: a dense operand broadcasts against a ragged one's row "
+                f"shape only, but the shapes are {' and '.join(str(x.shape) for x in inputs)}. "
+                "To give each sequence its own value, use sequence_expand_as."
+            )
+
+    def broadcast_shapes(self, a: Shape, b: Shape) -> Shape:
+        rank, shape = max(len(a), len(b)), []
+        for m, n in zip((1,) * (rank - len(a)) + a, (1,) * (rank - len(b)) + b, strict=True):
+            if m != n and m not in (1, None) and n not in (1, None):
+                raise ValueError(
+                    f"{user_line()}: {self}: shapes {a} and {b} do not broadcast. Ragged operands "
+                    "must have the same LoD; to repeat a value per sequence, use "
+                    "sequence_expand_as."
+                )
+            shape.append(n if m == 1 or (m is None and n != 1) else m)
+        return tuple(shape)
+
+    def dtype(self, *inputs: LoDTensor) -> np.dtype[Any]:
+        if self.function in PREDICATES:
+            return BOOL
+        if len(inputs) != len(GRADIENTS.get(self.function, ())):
+            raise ValueError(f"There is no function {self.function!r} of {len(inputs)} arguments.")
+        if self.function in KERNELS or self.function in ("divide", "sqrt"):
+            return require_floats(self, *inputs)
+        return np.result_type(*[each.dtype for each in inputs[-2:]])
+
+    def compute(self, *arrays: Array) -> Array:
+        if self.function in KERNELS:
+            return elementwise.evaluate(self.function, *arrays)
+        return getattr(np, self.function)(*arrays)
+
+    def gradient(self, index: int, d_out: LoDTensor, out: LoDTensor, *inputs: Any) -> LoDTensor:
+        rule = GRADIENTS[self.function][index]
+        if rule is None:
+            return super().gradient(index, d_out, out, *inputs)
+        return unbroadcast(rule(d_out, out, *inputs), inputs[index])
+
+    def in_step(self, step: Stepping, *inputs: LoDTensor) -> Any:
+        ragged = next((each for each in inputs if each.levels), None)
+        rank = own_axes(ragged) if ragged is not None else max(each.ndim for each in inputs)
+        operands = []
+        for each in inputs:
+            # One sequence's (1, D) may meet its (S, D), as in NumPy.
+            fits = each.ndim <= rank or each.shape[: each.ndim - rank] == (1,) * (each.ndim - rank)
+            if not each.levels and fits and (step.owns(each) or each.ndim > rank):
+                each = with_axes(each, rank)
+            operand = step.unwrap(each)
+            if ragged is not None and step.owns(each) and not each.levels:
+                operand = operators["expand_to"](operand, step.unwrap(ragged))
+            operands.append(operand)
+        return step.wrap(self(*operands))
+
+    def __repr__(self) -> str:
+        return self.function
+
+
+def _apply(function: str, *operands: LoDTensor) -> LoDTensor:
+    # Ragged operands broadcast row against row, so their rows need equally many axes.
+    ranks = {own_axes(each) for each in operands if each.levels}
+    if len(ranks) > 1:
+        operands = tuple(with_axes(x, max(ranks)) if x.levels else x for x in operands)
+    return ElementwiseOp(function)(*operands)
+
+
+def _arithmetic(function: str, doc: str = "") -> Callable[..., LoDTensor]:
+    def call(*operands: Any) -> LoDTensor:
+        return _apply(function, *promoted(*operands))
+
+    call.__name__ = call.__qualname__ = function
+    call.__doc__ = doc
+    return call
+
+
+def _activation(function: str, doc: str) -> Callable[[Any], LoDTensor]:
+    def call(x: Any) -> LoDTensor:
+        return _apply(function, *as_floats(x))
+
+    call.__name__ = call.__qualname__ = function
+    call.__doc__ = doc
+    return call
+
+
+maximum = _arithmetic("maximum", "The larger of two values. A tie shares the gradient equally.")
+minimum = _arithmetic("minimum", "The smaller of two values. A tie shares the gradient equally.")
+absolute = _arithmetic("absolute", "The magnitude of each element.")
+sign = _arithmetic("sign", "-1, 0 or 1.")
+exp = _activation("exp", "e to the power of each element.")
+expm1 = _activation("expm1", "exp(x) - 1, accurate near zero.")
+log = _activation("log", "The natural logarithm.")
+log1p = _activation("log1p", "log(1 + x), accurate near zero.")
+relu = _activation("relu", "max(x, 0), whose gradient at zero is zero.")
+sigmoid = _activation("sigmoid", "1 / (1 + exp(-x)).")
+softplus = _activation("softplus", "log(1 + exp(x)), without overflow.")
+sqrt = _activation("sqrt", "The square root.")
+tanh = _activation("tanh", "The hyperbolic tangent.")
+
+
+def divide(a: Any, b: Any) -> LoDTensor:
+    return _apply("divide", *as_floats(*promoted(a, b)))
+
+
+def power(base: Any, exponent: Any) -> LoDTensor:
+    """base ** exponent. Small whole and half exponents become products and roots, which fuse."""
+    if type(exponent) in (int, float) and exponent in (0.5, 1, 2, 3, 4, -0.5, -1, -2):
+        result = base = as_tensor(base) if exponent in (1, 2, 3, 4) else as_floats(base)[0]
+        if type(exponent) is float:
+            result = base = as_floats(base)[0]
+        for _ in range(math.ceil(abs(exponent)) - 1):
+            result = result * base
+        result = sqrt(result) if abs(exponent) == 0.5 else result
+        return result if exponent > 0 else 1 / result
+    return _apply("power", *promoted(base, exponent))
+
+
+def where(condition: Any, a: Any, b: Any) -> LoDTensor:
+    """a where the condition holds and b elsewhere. This is how a traced function branches."""
+    return _apply("where", cast(condition, BOOL), *promoted(a, b))
+
+
+def clip(x: Any, low: Any = None, high: Any = None) -> LoDTensor:
+    """x limited to [low, high]. On a limit, the gradient goes to x."""
+    x = as_tensor(x)
+    x = x if low is None else where(x < low, low, x)
+    return x if high is None else where(x > high, high, x)
+
+
+def log_sigmoid(x: Any) -> LoDTensor:
+    """log(sigmoid(x)), without underflow."""
+    return -softplus(-as_floats(x)[0])
+
+
+def silu(x: Any) -> LoDTensor:
+    """x * sigmoid(x)."""
+    return sigmoid(x) * x
+
+
+def _if_greater(d: LoDTensor, a: LoDTensor, b: LoDTensor) -> LoDTensor:
+    return where(a > b, d, where(a == b, d * 0.5, 0.0))
+
+
+# For each function, one rule per argument: (d_out, out, *arguments) -> gradient.
+GRADIENTS: dict[str, list[Callable[..., LoDTensor] | None]] = {
+    "add": [lambda d, y, a, b: d, lambda d, y, a, b: d],
+    "subtract": [lambda d, y, a, b: d, lambda d, y, a, b: -d],
+    "multiply": [lambda d, y, a, b: d * b, lambda d, y, a, b: d * a],
+    "divide": [lambda d, y, a, b: d / b, lambda d, y, a, b: -(d / b * y)],
+    "power": [
+        lambda d, y, a, b: d * b * power(a, where(b == 0, 1.0, b - 1)),
+        lambda d, y, a, b: d * y * log(where(a == 0, 1.0, a)),
+    ],
+    "maximum": [lambda d, y, a, b: _if_greater(d, a, b), lambda d, y, a, b: _if_greater(d, b, a)],
+    "minimum": [lambda d, y, a, b: _if_greater(d, b, a), lambda d, y, a, b: _if_greater(d, a, b)],
+    "where": [None, lambda d, y, c, a, b: where(c, d, 0.0), lambda d, y, c, a, b: where(c, 0.0, d)],
+    "negative": [lambda d, y, x: -d],
+    "absolute": [lambda d, y, x: d * sign(x)],
+    "sign": [lambda d, y, x: d * 0.0],
+    "sqrt": [lambda d, y, x: d * 0.5 / y],
+    "exp": [lambda d, y, x: d * y],
+    "expm1": [lambda d, y, x: d * exp(x)],
+    "log": [lambda d, y, x: d / x],
+    "log1p": [lambda d, y, x: d / (x + 1)],
+    "relu": [lambda d, y, x: where(y > 0, d, 0.0)],
+    "sigmoid": [lambda d, y, x: d * (y * (1 - y))],
+    "softplus": [lambda d, y, x: d * sigmoid(x)],
+    "tanh": [lambda d, y, x: d * (1 - y * y)],
+}
+
+
+def _logic(function: str) -> Callable[..., LoDTensor]:
+    def call(*operands: Any) -> LoDTensor:
+        tensors = promoted(*operands)
+        if tensors[0].dtype != BOOL:
+            raise TypeError(f"&, | and ~ need booleans, but got {tensors[0].dtype}. Compare first.")
+        return _apply(function, *tensors)
+
+    return call
+
+
+def _equality(function: str) -> Callable[[Any, Any], Any]:
+    compare = _arithmetic(function)
+    return lambda a, b: NotImplemented if b is None or isinstance(b, str) else compare(a, b)
+
+
+operators.update(
+    {name: _arithmetic(name) for name in ("add", "subtract", "multiply", "negative")},
+    **{name: _arithmetic(name) for name in ("less", "less_equal")},
+    **{name: _equality(name) for name in ("equal", "not_equal")},
+    **{name: _logic(name) for name in LOGIC},
+    absolute=absolute,
+    divide=divide,
+    power=power,
+)

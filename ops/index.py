@@ -1,0 +1,182 @@
+"""Indexing: `x[2]`, `x[1:]` and `x[order]` pick sequences; later axes pick within rows."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from lodtensor.core.op import user_line
+from lodtensor.core.stepping import PerSequence
+from lodtensor.core.tensor import LoDTensor, Shape, as_tensor, operators
+from lodtensor.jit import arrays
+from lodtensor.jit.arrays import Array
+from lodtensor.ops.rowwise import RowWiseOp, own_axes
+from lodtensor.ops.select import select
+
+# A key as attributes hold it: an integer, None for a new axis, or (start, stop, step).
+Key = tuple[int | tuple[int | None, ...] | None, ...]
+EVERYTHING = (None, None, None)
+
+
+def numpy_key(key: Key) -> tuple[Any, ...]:
+    return ..., *(slice(*each) if isinstance(each, tuple) else each for each in key)
+
+
+class IndexOp(RowWiseOp):
+    """Basic indexing of the last axes."""
+
+    index: Key
+
+    def shape(self, x: LoDTensor) -> Shape:
+        count = len(self.index) - self.index.count(None)
+        self.require_axes(x, count)
+        shape, sizes = list(x.shape[: x.ndim - count]), iter(x.shape[x.ndim - count :])
+        for each in self.index:
+            size = 1 if each is None else next(sizes)
+            if not isinstance(each, int):
+                shape.append(size and len(range(size)[slice(*each or EVERYTHING)]))
+            elif size is not None and not -size <= each < size:
+                raise IndexError(f"Index {each} is out of range for an axis of size {size}.")
+        return tuple(shape)
+
+    def compute(self, x: Array) -> Array:
+        return x[numpy_key(self.index)]
+
+    def gradient(self, index: int, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> LoDTensor:
+        return UnindexOp(self.index)(d_out, x)
+
+
+class UnindexOp(RowWiseOp):
+    """Zeros in the shape of `like`, with x at the index."""
+
+    index: Key
+
+    def shape(self, x: LoDTensor, like: LoDTensor) -> Shape:
+        return like.shape
+
+    def compute(self, x: Array, like: Array) -> Array:
+        out = arrays.zeros(x, like.shape)
+        out[numpy_key(self.index)] = x
+        return out
+
+    def reads(self, index: int) -> bool:
+        return index == 0
+
+    def gradient(self, index: int, d_out: LoDTensor, *others: Any) -> LoDTensor:
+        return IndexOp(self.index)(d_out)
+
+
+class TakeOp(RowWiseOp):
+    """The entries at a flat list of indices along an axis."""
+
+    axis: int
+
+    def shape(self, x: LoDTensor, indices: LoDTensor) -> Shape:
+        self.require_axes(x, -self.axis)
+        return *x.shape[: self.axis], *indices.shape, *x.shape[x.ndim + self.axis + 1 :]
+
+    def compute(self, x: Array, indices: Array) -> Array:
+        return np.take(x, indices, self.axis)
+
+    def is_weight(self, index: int) -> bool:
+        return index == 1
+
+    def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
+        return UntakeOp(self.axis)(d_out, *inputs)
+
+
+class UntakeOp(RowWiseOp):
+    """Zeros in the shape of `like`, with x added at the indices."""
+
+    axis: int
+
+    def shape(self, x: LoDTensor, like: LoDTensor, indices: LoDTensor) -> Shape:
+        return like.shape
+
+    def compute(self, x: Array, like: Array, indices: Array) -> Array:
+        out = arrays.zeros(x, like.shape)
+        key: Any = ..., indices, *[slice(None)] * (-self.axis - 1)
+        np.add.at(out, key, x)
+        return out
+
+    def reads(self, index: int) -> bool:
+        return index != 1
+
+
+def _entry(each: Any) -> Any:
+    """One entry of a key: as `Key` holds it, or a tensor of indices."""
+    if each is None:
+        return None
+    if isinstance(each, slice):
+        bounds = each.start, each.stop, each.step
+        return tuple(None if bound is None else operator.index(bound) for bound in bounds)
+    if isinstance(each, int | np.integer):
+        return int(each)
+    indices = as_tensor(np.zeros(0, np.int64) if isinstance(each, list) and not each else each)
+    if indices.dtype.kind == "f":
+        raise IndexError(f"Indices must be integers or booleans, not {indices.dtype}.")
+    return int(indices) if indices.trace is None and indices.shape == () else indices
+
+
+def _as_positions(indices: LoDTensor, size: int | None) -> LoDTensor:
+    if indices.dtype != bool:
+        return indices
+    if indices.shape != (size,):
+        raise IndexError(f"A mask of shape {indices.shape} does not fit an axis of size {size}.")
+    return as_tensor(np.flatnonzero(indices.data))
+
+
+def _entries(x: LoDTensor, key: Any) -> list[Any]:
+    """The key with an entry for every axis."""
+    given = key if isinstance(key, tuple) else (key,)
+    missing = x.ndim - sum(each is not None and each is not ... for each in given)
+    gaps = [at for at, each in enumerate(given) if each is ...]
+    if missing < 0 or len(gaps) > 1:
+        raise IndexError(f"Too many indices for shape {x.shape}.")
+    gap = gaps[0] if gaps else len(given)
+    return [*map(_entry, given[:gap]), *[EVERYTHING] * missing, *map(_entry, given[gap + 1 :])]
+
+
+def _is_everything(entry: Any) -> bool:
+    return isinstance(entry, tuple) and entry == EVERYTHING
+
+
+def index(x: LoDTensor, key: Any) -> LoDTensor:
+    entries = _entries(x, key)
+    if isinstance(entries[0] if entries else None, LoDTensor) and not x.levels:
+        ids = _as_positions(entries[0], x.shape[0])
+        if ids.ndim != 1 or isinstance(ids, PerSequence):
+            table = _index_rows(x, [EVERYTHING, *entries[1:]])
+            return operators["embedding"](ids, table)
+    if x.levels and not isinstance(x, PerSequence) and entries[0] is not None:
+        first, entries[0] = entries[0], EVERYTHING
+        if isinstance(first, int):
+            return index(select(x, first), numpy_key(tuple(entries[1:]))[1:])
+        if not _is_everything(first):
+            x = select(x, first if isinstance(first, tuple) else _as_positions(first, x.shape[0]))
+    outer = x.ndim - own_axes(x)
+    if not all(map(_is_everything, entries[:outer])):
+        raise IndexError(
+            f"{user_line()}: the ragged axes of shape {x.shape} can only be indexed with ':'. Use "
+            "sequence_slice, sequence_reverse, or sequence_pool with 'first' or 'last'."
+        )
+    return _index_rows(x, entries[outer:])
+
+
+def _index_rows(x: LoDTensor, entries: list[Any]) -> LoDTensor:
+    lists = [at for at, each in enumerate(entries) if isinstance(each, LoDTensor)]
+    if lists:
+        at = lists[0]
+        # NumPy would pair several lists up, and move their axis first if they are not adjacent.
+        apart = any(isinstance(e, int) and abs(k - at) > 1 for k, e in enumerate(entries))
+        if len(lists) > 1 or entries[at].ndim != 1 or apart:
+            raise IndexError("Index with one flat list at a time, as in x[rows][:, columns].")
+        axis = -sum(each is not None for each in entries[at:])
+        x = TakeOp(axis)(x, _as_positions(entries[at], x.shape[axis]))
+        entries[at] = EVERYTHING
+    while entries and _is_everything(entries[0]):
+        entries = entries[1:]
+    return IndexOp(tuple(entries))(x) if entries else x
+
+
+operators["index"] = index

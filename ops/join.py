@@ -1,0 +1,124 @@
+"""Joining and splitting along an axis of the rows."""
+
+import itertools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from lodtensor.core.op import Op, user_line
+from lodtensor.core.tensor import LoDTensor, Shape, Spec, as_tensor, wrap
+from lodtensor.jit.arrays import Array
+from lodtensor.ops.rowwise import RowWiseOp, own_axes, row_axis, shapes_agree
+from lodtensor.ops.shape import insert_axis
+from lodtensor.ops.values import promoted, zeros_like
+
+
+def resized(shape: Shape, axis: int, size: int | None) -> Shape:
+    return *shape[:axis], size, *shape[len(shape) + axis + 1 :]
+
+
+class ConcatOp(RowWiseOp):
+    axis: int = -1
+
+    def shape(self, *inputs: LoDTensor) -> Shape:
+        first = inputs[0]
+        for each in inputs:
+            self.require_axes(each, -self.axis)
+            others = resized(each.shape, self.axis, 0), resized(first.shape, self.axis, 0)
+            if each.levels != first.levels or not shapes_agree(*others):
+                raise ValueError(
+                    f"{user_line()}: concat: shapes {first.shape} and {each.shape} must agree "
+                    f"except on axis {self.axis}, and ragged operands must have the same LoD."
+                )
+        sizes: list[Any] = [each.shape[self.axis] for each in inputs]
+        return resized(first.shape, self.axis, None if None in sizes else sum(sizes))
+
+    def dtype(self, *inputs: LoDTensor) -> np.dtype[Any]:
+        return np.result_type(*[each.dtype for each in inputs])
+
+    def compute(self, *arrays: Array) -> Array:
+        return np.concatenate(arrays, self.axis)
+
+    def gradients(self, wanted: Any, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> Any:
+        sizes: Any = tuple(each.shape[self.axis] for each in inputs)
+        if None in sizes:
+            return SplitOp((), self.axis)(d_out, *inputs)
+        return SplitOp(sizes, self.axis)(d_out)
+
+
+class SplitOp(Op):
+    """Pieces of the given sizes along an axis, or else of the sizes of the other inputs."""
+
+    sizes: tuple[int, ...]
+    axis: int = -1
+
+    def infer(self, x: LoDTensor, *likes: LoDTensor) -> list[Spec]:
+        sizes: Any = self.sizes or [like.shape[self.axis] for like in likes]
+        total = x.shape[self.axis] if 0 < -self.axis <= own_axes(x) else -1
+        if total is not None and None not in sizes and (sum(sizes) != total or min(sizes) < 0):
+            raise ValueError(
+                f"{user_line()}: split: axis {self.axis} of shape {x.shape} cannot be cut into "
+                f"pieces of sizes {list(sizes)}."
+            )
+        return [x.spec._replace(shape=resized(x.shape, self.axis, size)) for size in sizes]
+
+    def forward(self, x: LoDTensor, *likes: LoDTensor) -> list[LoDTensor]:
+        sizes = self.sizes or [like.data.shape[self.axis] for like in likes]
+        bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        after = (slice(None),) * (-self.axis - 1)
+        return [wrap(x.data[..., start:stop, *after], x.lod) for start, stop in bounds]
+
+    def reads(self, index: int) -> bool:
+        return index == 0
+
+    def gradient(self, index: int, d_out: list[Any], out: list[LoDTensor], *inputs: Any) -> Any:
+        pieces = [zeros_like(y) if d is None else d for d, y in zip(d_out, out, strict=True)]
+        return ConcatOp(self.axis)(*pieces)
+
+
+def concat(tensors: Iterable[Any], axis: int = -1) -> LoDTensor:
+    """Join tensors along an axis that is not ragged, by default the last.
+
+    >>> concat([np.zeros((2, 3)), np.ones((2, 1))]).shape
+    (2, 4)
+    """
+    parts = promoted(*_at_least_one(tensors, "concat"))
+    axis = row_axis(parts[0], axis, "concat", "sequence_concat")
+    return ConcatOp(axis)(*parts) if len(parts) > 1 else parts[0]
+
+
+def stack(tensors: Iterable[Any], axis: int = 0) -> LoDTensor:
+    """Join tensors of one shape along a new axis."""
+    parts = promoted(*_at_least_one(tensors, "stack"))
+    rank = parts[0].ndim + 1
+    if not -rank <= axis < rank or rank - axis % rank > own_axes(parts[0]) + 1:
+        raise ValueError(f"stack: a new axis cannot go at {axis} in shape {parts[0].shape}.")
+    axis = axis % rank - rank
+    return concat([insert_axis(part, axis) for part in parts], axis)
+
+
+def _at_least_one(tensors: Iterable[Any], who: str) -> list[Any]:
+    if not (parts := list(tensors)):
+        raise ValueError(f"{who} needs at least one tensor.")
+    return parts
+
+
+def split(x: Any, pieces: int | Sequence[int], axis: int = -1) -> list[LoDTensor]:
+    """Cut an axis, by default the last, into a number of equal pieces or into given sizes.
+
+    >>> [piece.shape for piece in split(np.zeros((5, 6)), [4, 2])]
+    [(5, 4), (5, 2)]
+    """
+    x = as_tensor(x)
+    axis = row_axis(x, axis, "split", "sequence_slice, or index the batch")
+    if isinstance(pieces, Sequence):
+        return SplitOp(tuple(map(operator.index, pieces)), axis)(x)
+    size = x.shape[axis]
+    if size is None or pieces < 1 or size % pieces:
+        raise ValueError(
+            f"{user_line()}: split: axis {axis} of shape {x.shape} does not divide into {pieces} "
+            "equal pieces. Pass a list of sizes."
+        )
+    return SplitOp((size // int(pieces),) * pieces, axis)(x)

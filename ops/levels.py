@@ -1,0 +1,94 @@
+"""Dropping and attaching levels of a LoD. The rows stay as they are."""
+
+from typing import Any
+
+from lodtensor.core import lod as lods
+from lodtensor.core.op import Op
+from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, operators, wrap
+
+
+class DropLevelsOp(Op):
+    """x without its `count` outermost levels."""
+
+    count: int
+
+    def infer(self, x: LoDTensor) -> Spec:
+        if not 0 < self.count <= x.levels:
+            raise ValueError(f"Cannot drop {self.count} levels from shape {x.shape}.")
+        return Spec((None, *x.shape[self.count + 1 :]), x.dtype, x.levels - self.count)
+
+    def forward(self, x: LoDTensor) -> LoDTensor:
+        return wrap(x.data, x.lod[self.count :])
+
+    def gradient(self, index: int, d_out: LoDTensor, out: Any, x: LoDTensor) -> LoDTensor:
+        return AddLevelsOp(self.count)(d_out, x)
+
+    def in_step(self, step: Any, x: LoDTensor) -> Any:
+        raise TypeError("A step cannot drop the LoD of its sub-sequence, whose length varies.")
+
+
+class AddLevelsOp(Op):
+    """x under the `count` outermost levels of `like`, which must group all its entries."""
+
+    count: int
+
+    def infer(self, x: LoDTensor, like: LoDTensor) -> Spec:
+        if not (0 < self.count <= like.levels and x.ndim):
+            raise ValueError(f"Cannot put {self.count} levels of {like.shape} over {x.shape}.")
+        return Spec((*like.shape[: self.count + 1], *x.shape[1:]), x.dtype, x.levels + self.count)
+
+    def forward(self, x: LoDTensor, like: LoDTensor) -> LoDTensor:
+        outer = like.lod[: self.count]
+        if outer[-1][-1] != len(x):
+            raise ValueError(f"The LoD ends at {outer[-1][-1]}, but there are {len(x)} rows.")
+        return wrap(x.data, outer + x.lod)
+
+    def reads(self, index: int) -> bool:
+        return index == 0
+
+    def gradient(self, index: int, d_out: LoDTensor, *others: Any) -> LoDTensor:
+        return DropLevelsOp(self.count)(d_out)
+
+
+class OffsetsOp(Op):
+    """A tensor of empty rows whose LoD is given by the values of its inputs, one per level."""
+
+    def infer(self, rows: LoDTensor, *levels: LoDTensor) -> Spec:
+        return Spec((None, *[None] * len(levels), 0), rows.dtype, len(levels))
+
+    def forward(self, rows: LoDTensor, *levels: LoDTensor) -> LoDTensor:
+        lod = lods.validated([level.data for level in levels], len(rows))
+        return wrap(rows.data.reshape(len(rows), -1 if rows.data.size else 0)[:, :0], lod)
+
+    def reads(self, index: int) -> bool:
+        return index > 0
+
+
+def drop_levels(x: LoDTensor, count: int) -> LoDTensor:
+    return DropLevelsOp(count)(x) if count else x
+
+
+def add_levels(x: LoDTensor, like: LoDTensor, count: int) -> LoDTensor:
+    return AddLevelsOp(count)(x, like) if count else x
+
+
+def rows(x: LoDTensor) -> LoDTensor:
+    return drop_levels(x, x.levels)
+
+
+def lod_reset(x: Any, lod: Any) -> LoDTensor:
+    """The rows of x under another LoD: a list of levels of offsets, or that of a tensor.
+
+    >>> lod_reset(np.arange(3), [[0, 1, 3]]).lengths()
+    array([1, 2])
+    """
+    data = rows(as_tensor(x))
+    if not isinstance(lod, LoDTensor):
+        levels = [as_tensor(level) for level in lod]
+        if not levels:
+            return data
+        lod = OffsetsOp()(data, *levels)
+    return add_levels(data, lod, lod.levels)
+
+
+operators.update(rows=rows, with_lod=lod_reset)

@@ -1,0 +1,130 @@
+"""Matrix products. Forward ones use our own tile, so a row's result is the same in any batch."""
+
+from typing import Any
+
+import numpy as np
+
+from lodtensor.core.op import Op, user_line
+from lodtensor.core.parameter import derived
+from lodtensor.core.stepping import PerSequence
+from lodtensor.core.tensor import LoDTensor, Shape, Spec, operators, wrap
+from lodtensor.jit import products
+from lodtensor.jit.arrays import Array
+from lodtensor.ops import reduce
+from lodtensor.ops.broadcast import unbroadcast
+from lodtensor.ops.rowwise import RowWiseOp, agree, common_lod, own_axes, shapes_agree
+from lodtensor.ops.shape import Transposed, drop_axis, insert_axis, transpose
+from lodtensor.ops.values import as_floats, require_floats
+
+
+def packed(weights: LoDTensor, transposed: bool) -> Array:
+    """A matrix in the layout that products read; a parameter is packed only once."""
+    return derived(
+        ("packed", transposed),
+        [weights],
+        lambda w: products.pack(w.data.T if transposed else w.data),
+    )
+
+
+class MatMulOp(RowWiseOp):
+    """x @ w, or x @ w.T, added to an optional third input: a bias, or a tensor like the result."""
+
+    transposed: bool = False
+
+    def shape(self, x: LoDTensor, w: LoDTensor, *start: LoDTensor) -> Shape:
+        matrix = w.shape[::-1] if self.transposed else w.shape
+        if w.levels or len(matrix) != 2 or not own_axes(x) or not agree(x.shape[-1], matrix[0]):
+            raise ValueError(
+                f"{user_line()}: cannot multiply shape {x.shape} by {matrix}: the width of the "
+                "rows must be the height of a dense matrix."
+            )
+        shape = *x.shape[:-1], matrix[1]
+        for each in start:
+            if not shapes_agree(each.shape, shape if each.ndim > 1 else shape[-1:]):
+                raise ValueError(f"Cannot add shape {each.shape} to a product of shape {shape}.")
+        return shape
+
+    def dtype(self, *inputs: LoDTensor) -> np.dtype[Any]:
+        return require_floats("matmul", *inputs)
+
+    def forward(self, x: LoDTensor, w: LoDTensor, *start: LoDTensor) -> LoDTensor:
+        lod = common_lod((x, *start), "matmul")
+        width = w.data.shape[0 if self.transposed else 1]
+        if start and start[0].levels != x.levels and start[0].ndim > 1:
+            raise ValueError("matmul: a ragged product can only be added to a ragged tensor.")
+        starts = [each.data for each in start]
+        return wrap(products.multiply(x.data, packed(w, self.transposed), width, *starts), lod)
+
+    def is_weight(self, index: int) -> bool:
+        return index == 1
+
+    def in_step(self, step: Any, x: LoDTensor, w: LoDTensor, *start: LoDTensor) -> Any:
+        if start:  # the passes put the two together again, in the best order
+            return self(x, w) + start[0]
+        if step.owns(w):
+            return _multiply_and_sum(x, transpose(w) if self.transposed else w)
+        return super().in_step(step, x, w)
+
+    def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> Any:
+        x, w = inputs[:2]
+        if index == 0:
+            return MatMulOp(not self.transposed)(d_out, w)
+        if index == 1:
+            return OuterOp()(d_out, x) if self.transposed else OuterOp()(x, d_out)
+        return unbroadcast(d_out, inputs[2])
+
+
+class OuterOp(Op):
+    """a.T @ b over all rows."""
+
+    def infer(self, a: LoDTensor, b: LoDTensor) -> Spec:
+        if not shapes_agree(a.shape[:-1], b.shape[:-1]):
+            raise ValueError(f"OuterOp: shapes {a.shape} and {b.shape} have different rows.")
+        return Spec((a.shape[-1], b.shape[-1]), require_floats(self, a, b))
+
+    def forward(self, a: LoDTensor, b: LoDTensor) -> LoDTensor:
+        common_lod((a, b), self)
+        return wrap(products.outer(products.as_rows(a.data), products.as_rows(b.data)))
+
+    def gradient(self, index: int, d_out: LoDTensor, out: Any, a: LoDTensor, b: LoDTensor) -> Any:
+        return MatMulOp(True)(b, d_out) if index == 0 else MatMulOp()(a, d_out)
+
+
+def _multiply_and_sum(a: LoDTensor, b: LoDTensor) -> LoDTensor:
+    """A product whose right side differs from row to row, so that there is nothing to pack."""
+    if not (a.ndim and b.ndim and agree(a.shape[-1], b.shape[max(b.ndim - 2, 0)])):
+        raise ValueError(f"{user_line()}: cannot multiply shape {a.shape} by {b.shape}.")
+    if b.ndim == 1:
+        return reduce.sum(a * b, -1)
+    b = insert_axis(b, -3) if a.ndim > 1 and b.ndim > 2 else b
+    return reduce.sum(insert_axis(a, -1) * b, -2)
+
+
+def matmul(a: Any, b: Any) -> LoDTensor:
+    """a @ b as in NumPy. A ragged a keeps its LoD.
+
+    >>> matmul(lt.LoDTensor.from_lengths(np.ones((3, 2)), [1, 2]), np.ones((2, 5))).shape
+    (2, None, 5)
+    """
+    if isinstance(a, Transposed) or isinstance(b, Transposed):
+        vector, matrix = (b, a) if isinstance(a, Transposed) else (a, b)
+        if np.ndim(vector) != 1:
+            raise ValueError(f"{user_line()}: a sub-sequence's transpose multiplies only a vector.")
+        return matmul(vector, matrix.matrix) if matrix is a else matmul(matrix.matrix, vector)
+    a, b = as_floats(a, b)
+    if isinstance(b, PerSequence):
+        if b.ndim == 1 and a.ndim == 2 and not (isinstance(a, PerSequence) or b.levels):
+            return MatMulOp(transposed=True)(b, a)
+        return _multiply_and_sum(a, b)
+    if b.ndim == 1:
+        return drop_axis(MatMulOp()(a, insert_axis(b, -1)), -1)
+    return _multiply_and_sum(a, b) if b.ndim > 2 and not b.levels else MatMulOp()(a, b)
+
+
+def linear(x: Any, weight: Any, bias: Any = None) -> LoDTensor:
+    """x @ weight.T + bias, for a weight of shape (outputs, inputs) as PyTorch keeps it."""
+    operands = as_floats(x, weight) if bias is None else as_floats(x, weight, bias)
+    return MatMulOp(transposed=True)(*operands)
+
+
+operators["matmul"] = matmul

@@ -1,0 +1,98 @@
+"""Ops that treat every row alike, and so pass their input's LoD on."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lodtensor.core import lod as lods
+from lodtensor.core.lod import LoD
+from lodtensor.core.op import Op, user_line
+from lodtensor.core.stepping import PerSequence
+from lodtensor.core.tensor import LoDTensor, Shape, Spec, wrap
+from lodtensor.jit.arrays import Array
+
+
+class RowWiseOp(Op):
+    """Subclasses see only shapes and arrays. Their attributes count axes from the end."""
+
+    def shape(self, *inputs: Any) -> Shape:
+        return inputs[0].shape
+
+    def dtype(self, *inputs: Any) -> np.dtype[Any]:
+        return inputs[0].dtype
+
+    def compute(self, *arrays: Array) -> Array:
+        raise NotImplementedError
+
+    def infer(self, *inputs: Any) -> Spec:
+        levels = common_levels(inputs, self)
+        return Spec(self.shape(*inputs), self.dtype(*inputs), levels)
+
+    def forward(self, *inputs: Any) -> LoDTensor:
+        lod = common_lod(inputs, self)
+        result = self.compute(*[each.data for each in inputs])
+        return wrap(np.asarray(result) if isinstance(result, np.generic) else result, lod)
+
+    def require_axes(self, x: LoDTensor, count: int) -> None:
+        if count > own_axes(x):
+            raise ValueError(f"{self} needs {count} axes that are not ragged, but got {x.spec}.")
+
+
+def common_levels(inputs: Sequence[LoDTensor], who: object) -> int:
+    levels = 0
+    for each in inputs:
+        if (own := each.levels) and levels and own != levels:
+            raise ValueError(
+                f"{who}: ragged operands must have the same LoD, but one has {levels} levels and "
+                f"another {own}."
+            )
+        levels = levels or own
+    return levels
+
+
+def common_lod(inputs: Sequence[LoDTensor], who: object) -> LoD:
+    """The LoD that all ragged inputs must share."""
+    lod: LoD = ()
+    for each in inputs:
+        if (own := each.lod) and lod and not lods.same(lod, own):
+            lods.require_same(lod, own, str(who))
+        lod = lod or own
+    return lod
+
+
+def own_axes(x: LoDTensor) -> int:
+    """How many axes, counted from the end, a row-wise op may work on."""
+    return len(x.row_shape if x.levels else x.shape)
+
+
+def from_end(x: LoDTensor, axis: int, who: str) -> int:
+    """An axis of `x.shape` as a negative number."""
+    if not -x.ndim <= operator.index(axis) < x.ndim:
+        raise ValueError(f"{who}: there is no axis {axis} in shape {x.shape}.")
+    return int(axis) % x.ndim - x.ndim
+
+
+def row_axis(x: LoDTensor, axis: int, who: str, instead: str) -> int:
+    """Like `from_end`, for an axis that must not be ragged."""
+    axis = from_end(x, axis, who)
+    if -axis > own_axes(x):
+        raise ValueError(
+            f"{user_line()}: {who}: axis {axis + x.ndim} of shape {x.shape} runs over sequences "
+            f"or their rows. Use {instead}."
+        )
+    return axis
+
+
+def is_position_axis(x: LoDTensor, axis: int) -> bool:
+    """Whether a negative axis runs over the rows of a step's sub-sequence."""
+    return isinstance(x, PerSequence) and x.levels > 0 and -axis == own_axes(x) + 1
+
+
+def agree(a: int | None, b: int | None) -> bool:
+    return a == b or a is None or b is None
+
+
+def shapes_agree(a: Shape, b: Shape) -> bool:
+    return a == b or (len(a) == len(b) and all(map(agree, a, b)))

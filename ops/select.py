@@ -1,0 +1,92 @@
+"""Picking outermost sequences from a batch."""
+
+from typing import Any
+
+import numpy as np
+
+from lodtensor.core import lod as lods
+from lodtensor.core.lod import LoD, Offsets
+from lodtensor.core.op import Op
+from lodtensor.core.tensor import LoDTensor, Spec, operators, wrap
+from lodtensor.jit import arrays, ranges
+
+# One sequence, a slice as (start, stop, step), or None when the indices are an input.
+Choice = int | tuple[int | None, ...] | None
+
+
+def gather(lod: LoD, picked: Offsets) -> tuple[LoD, Offsets]:
+    """The LoD of the picked outermost entries, and the indices of their rows."""
+    levels = []
+    for offsets in lod:
+        starts = offsets[picked]
+        levels.append(lods.from_counts(offsets[picked + 1] - starts))
+        picked = np.empty(levels[-1][-1], np.int64)
+        ranges.count_up(len(starts), starts, levels[-1], picked)
+    return tuple(levels), picked
+
+
+def take(x: LoDTensor, picked: Offsets) -> LoDTensor:
+    """The entries of a concrete tensor at indices that are known to be in range."""
+    lod, rows = gather(x.lod, picked)
+    return wrap(np.take(x.data, rows, axis=0), lod)
+
+
+def locate(x: LoDTensor, choice: Choice, indices: LoDTensor | None = None) -> tuple[LoD, Any]:
+    """The LoD of a choice of sequences, and their rows as a slice or as indices."""
+    count = len(x)
+    if isinstance(choice, tuple):
+        chosen = range(count)[slice(*choice)]
+        if chosen.step == 1:
+            return lods.window(x.lod, chosen.start, max(chosen.start, chosen.stop))
+        return gather(x.lod, np.array(chosen, np.int64))
+    picked = np.array([choice]) if indices is None else indices.data
+    if (stray := (picked < -count) | (picked >= count)).any():
+        raise IndexError(f"Index {picked[stray][0]} is out of range for {count} sequences.")
+    if choice is None:
+        return gather(x.lod, picked.astype(np.int64) % max(count, 1))
+    lod, rows = lods.window(x.lod, choice % count, choice % count + 1)
+    return lod[1:], rows
+
+
+class SelectOp(Op):
+    choice: Choice = None
+
+    def infer(self, x: LoDTensor, indices: LoDTensor | None = None) -> Spec:
+        if not x.levels or (indices is not None and (indices.ndim != 1 or indices.levels)):
+            raise IndexError("Sequences are picked from a ragged tensor by a flat list of indices.")
+        if isinstance(self.choice, int):
+            return Spec(x.shape[1:], x.dtype, x.levels - 1)
+        return x.spec._replace(shape=(None if indices is None else indices.shape[0], *x.shape[1:]))
+
+    def forward(self, x: LoDTensor, *indices: LoDTensor) -> LoDTensor:
+        lod, rows = locate(x, self.choice, *indices)
+        return wrap(x.data[rows] if isinstance(rows, slice) else np.take(x.data, rows, axis=0), lod)
+
+    def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
+        return UnselectOp(self.choice)(d_out, *inputs)
+
+
+class UnselectOp(Op):
+    """Zeros in the shape of `like`, with x added to the chosen sequences."""
+
+    choice: Choice = None
+
+    def infer(self, x: LoDTensor, like: LoDTensor, *indices: LoDTensor) -> Spec:
+        return like.spec._replace(dtype=x.dtype)
+
+    def forward(self, x: LoDTensor, like: LoDTensor, *indices: LoDTensor) -> LoDTensor:
+        rows = locate(like, self.choice, *indices)[1]
+        if not isinstance(rows, slice):
+            return wrap(operators["sum_rows_by_id"](rows, x.data, len(like.data)), like.lod)
+        out = arrays.zeros(x.data, like.data.shape)
+        out[rows] = x.data
+        return wrap(out, like.lod)
+
+    def reads(self, index: int) -> bool:
+        return index != 1
+
+
+def select(x: LoDTensor, choice: Choice | LoDTensor) -> LoDTensor:
+    if isinstance(choice, LoDTensor):
+        return SelectOp()(x, choice)
+    return SelectOp(choice)(x)

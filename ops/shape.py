@@ -1,0 +1,123 @@
+"""Reshaping and transposing."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lodtensor.core.stepping import PerSequence
+from lodtensor.core.tensor import LoDTensor, Shape, as_tensor, operators
+from lodtensor.jit.arrays import Array
+from lodtensor.ops.rowwise import RowWiseOp, own_axes, row_axis
+
+
+class ReshapeOp(RowWiseOp):
+    """Replace the last `axes` axes by `sizes`, of which one may be -1."""
+
+    axes: int
+    sizes: tuple[int, ...]
+
+    def shape(self, x: LoDTensor) -> Shape:
+        self.require_axes(x, self.axes)
+        return self.reshaped(x.shape)
+
+    def reshaped(self, shape: Shape) -> Shape:
+        kept, old = shape[: len(shape) - self.axes], shape[len(shape) - self.axes :]
+        if None in old:
+            return *kept, *(None if size == -1 else size for size in self.sizes)
+        total, known = math.prod(old), math.prod(size for size in self.sizes if size != -1)  # type: ignore[arg-type]
+        new = tuple(total // max(known, 1) if size == -1 else size for size in self.sizes)
+        if math.prod(new) != total or self.sizes.count(-1) > 1 or min(new, default=0) < 0:
+            raise ValueError(f"reshape: {old} of shape {shape} cannot become {self.sizes}.")
+        return *kept, *new
+
+    def compute(self, x: Array) -> Array:
+        return x.reshape(self.reshaped(x.shape))
+
+    def gradient(self, index: int, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> LoDTensor:
+        return ReshapeOp(len(self.sizes), last_sizes(x, self.axes))(d_out)
+
+
+class TransposeOp(RowWiseOp):
+    """Reorder the last axes; `order` holds negative axes."""
+
+    order: tuple[int, ...]
+
+    def shape(self, x: LoDTensor) -> Shape:
+        self.require_axes(x, len(self.order))
+        if sorted(self.order) != list(range(-len(self.order), 0)):
+            raise ValueError(f"transpose: the axes of shape {x.shape} must each appear once.")
+        return tuple(x.shape[axis] for axis in self.all_axes(x.ndim))
+
+    def all_axes(self, rank: int) -> tuple[int, ...]:
+        return *range(rank - len(self.order)), *self.order
+
+    def compute(self, x: Array) -> Array:
+        return x.transpose(self.all_axes(x.ndim))
+
+    def gradient(self, index: int, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> LoDTensor:
+        inverse = tuple((np.argsort(self.order) - len(self.order)).tolist())
+        return TransposeOp(inverse)(d_out)
+
+
+def last_sizes(x: LoDTensor, axes: int) -> tuple[int, ...]:
+    """The sizes of the last axes, with -1 for an unknown one."""
+    return tuple(-1 if size is None else size for size in x.shape[x.ndim - axes :])
+
+
+def insert_axis(x: LoDTensor, axis: int) -> LoDTensor:
+    """x with a new axis of size 1, which ends up at the negative index `axis`."""
+    return ReshapeOp(-axis - 1, (1, *last_sizes(x, -axis - 1)))(x)
+
+
+def drop_axis(x: LoDTensor, axis: int) -> LoDTensor:
+    """x without its axis of size 1 at the negative index `axis`."""
+    return ReshapeOp(-axis, last_sizes(x, -axis - 1))(x)
+
+
+def with_axes(x: LoDTensor, rank: int) -> LoDTensor:
+    """x with leading axes of size 1 added or dropped, so that it has `rank` of its own."""
+    own = own_axes(x)
+    sizes = (1,) * (rank - own) + last_sizes(x, min(own, rank))
+    return x if own == rank else ReshapeOp(own, sizes)(x)
+
+
+def reshape(x: Any, *shape: int | Sequence[int]) -> LoDTensor:
+    """Reshape a dense tensor, or each row of a ragged one. One size may be -1.
+
+    >>> reshape(lt.LoDTensor.from_lengths(np.zeros((5, 6)), [2, 3]), (2, -1)).shape
+    (2, None, 2, 3)
+    """
+    x = as_tensor(x)
+    sizes: Any = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
+    if x.levels and None in sizes:  # the whole shape, as x.shape writes it
+        sizes = sizes[x.ndim - own_axes(x) :]
+    sizes = tuple(-1 if size is None else operator.index(size) for size in sizes)
+    return ReshapeOp(own_axes(x), sizes)(x)
+
+
+class Transposed(NamedTuple):
+    """The transpose of a step's (S, D) sub-sequence, which exists only to be multiplied."""
+
+    matrix: LoDTensor
+
+    def __matmul__(self, other: Any) -> LoDTensor:
+        return operators["matmul"](self, other)
+
+
+def transpose(x: Any, axes: Sequence[int] | None = None) -> Any:
+    """Reorder the axes, by default reversing them. Of a ragged tensor, only the row's can move."""
+    x = as_tensor(x)
+    if axes is None and isinstance(x, PerSequence) and x.levels == 1 and x.ndim == 2:
+        return Transposed(x)
+    axes = list(range(x.ndim)[::-1] if axes is None else axes)
+    if len(axes) != x.ndim:
+        raise ValueError(f"transpose: shape {x.shape} needs {x.ndim} axes, but got {axes}.")
+    staying = next((at for at, axis in enumerate(axes) if axis % x.ndim != at), x.ndim)
+    order = tuple(row_axis(x, axis, "transpose", "sequence_pad first") for axis in axes[staying:])
+    return TransposeOp(order)(x) if order else x
+
+
+operators.update(reshape=reshape, transpose=transpose)

@@ -1,0 +1,141 @@
+"""Ops that make, copy or convert values without looking at their shape."""
+
+import functools
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from lodtensor.core.op import Op
+from lodtensor.core.sparse import SparseRows
+from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, operators, wrap
+from lodtensor.jit import arrays
+from lodtensor.jit.arrays import Array
+from lodtensor.ops.rowwise import RowWiseOp
+
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+
+# The dtype of a fraction that no operand gives one to. A cell sets it to its own.
+default_float: ContextVar[np.dtype[Any]] = ContextVar("default_float", default=FLOAT64)
+
+
+class ConstantOp(Op):
+    """One number, in an array of a fixed shape."""
+
+    value: float
+    dtype: str
+    shape: tuple[int, ...] = ()
+
+    def infer(self) -> Spec:
+        return Spec(self.shape, np.dtype(self.dtype))
+
+    def forward(self) -> LoDTensor:
+        return wrap(np.full(self.shape, self.value, self.dtype))
+
+
+class ZerosLikeOp(RowWiseOp):
+    def compute(self, x: Array) -> Array:
+        return arrays.zeros(x, x.shape)
+
+    def reads(self, index: int) -> bool:
+        return False
+
+
+class CastOp(RowWiseOp):
+    """A copy in the given dtype."""
+
+    to: str
+
+    def dtype(self, x: LoDTensor) -> np.dtype[Any]:
+        return np.dtype(self.to)
+
+    def compute(self, x: Array) -> Array:
+        return x.astype(self.to, order="C")
+
+    def gradient(self, index: int, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> LoDTensor:
+        return cast(d_out, x.dtype)
+
+
+class StopGradientOp(RowWiseOp):
+    def compute(self, x: Array) -> Array:
+        return x
+
+    def passes_gradient(self, index: int) -> bool:
+        return False
+
+
+def constant(value: float, dtype: Any, shape: tuple[int, ...] = ()) -> LoDTensor:
+    return ConstantOp(value, np.dtype(dtype).name, shape)()
+
+
+def zeros_like(x: Any) -> LoDTensor:
+    """Zeros with the shape, dtype and LoD of x."""
+    return ZerosLikeOp()(as_tensor(x))
+
+
+def cast(x: Any, dtype: Any) -> LoDTensor:
+    """x in another dtype, or x itself if it has that one."""
+    x = as_tensor(x)
+    if x.dtype == dtype:
+        return x
+    if np.dtype(dtype).kind not in "biuf":
+        raise TypeError(f"cast: dtype must be a real number or bool, not {np.dtype(dtype)}.")
+    return CastOp(np.dtype(dtype).name)(x)
+
+
+def stop_gradient(x: Any) -> LoDTensor:
+    """The same values, which gradients treat as constant."""
+    return StopGradientOp()(as_tensor(x))
+
+
+def float_type(*dtypes: np.dtype[Any]) -> np.dtype[Any]:
+    """What kernels compute in: the widest float present, as float32 or float64."""
+    size = max((dtype.itemsize for dtype in dtypes if dtype.kind == "f"), default=0)
+    return FLOAT64 if size > 4 else FLOAT32 if size else default_float.get()
+
+
+def as_floats(*values: Any) -> list[LoDTensor]:
+    """The values as tensors of one dtype, float32 or float64."""
+    tensors = [as_tensor(value) for value in values]
+    dtype = float_type(*[tensor.dtype for tensor in tensors])
+    return [cast(tensor, dtype) for tensor in tensors]
+
+
+def require_floats(who: object, *inputs: LoDTensor) -> np.dtype[Any]:
+    """The dtype that the inputs of a kernel share."""
+    dtype = inputs[0].dtype
+    if (dtype != FLOAT32 and dtype != FLOAT64) or any(each.dtype != dtype for each in inputs):
+        found = ", ".join(str(each.dtype) for each in inputs)
+        raise TypeError(f"{who} needs all float32 or all float64, but got {found}. Use .astype.")
+    return dtype
+
+
+def promoted(*values: Any) -> list[LoDTensor]:
+    """The values as tensors of one dtype. Python numbers and integers never widen a float."""
+    tensors = [None if type(v) in (bool, int, float) else as_tensor(v) for v in values]
+    dtypes = [tensor.dtype for tensor in tensors if tensor is not None]
+    if floats := [dtype for dtype in dtypes if dtype.kind == "f"]:
+        dtype = functools.reduce(np.promote_types, floats)
+    elif any(type(value) is float for value in values):
+        dtype = default_float.get()
+    else:
+        numbers = [v for v, tensor in zip(values, tensors, strict=True) if tensor is None]
+        dtype = np.result_type(*dtypes, *numbers)
+    return [
+        constant(value, dtype) if tensor is None else cast(tensor, dtype)
+        for value, tensor in zip(values, tensors, strict=True)
+    ]
+
+
+def accumulate(a: LoDTensor, b: LoDTensor) -> LoDTensor:
+    """The sum of two gradients."""
+    return a.joined(b) if isinstance(a, SparseRows) and isinstance(b, SparseRows) else a + b
+
+
+operators.update(
+    accumulate=accumulate,
+    cast=cast,
+    constant=constant,
+    copy=lambda x: CastOp(x.dtype.name)(x),
+    zeros_like=zeros_like,
+)

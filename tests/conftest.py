@@ -1,0 +1,28 @@
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import lodtensor as lt
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def threads():
+    """Sets the number of threads for one test."""
+    before = lt.get_num_threads()
+    yield lt.set_num_threads
+    lt.set_num_threads(before)
