@@ -1,5 +1,6 @@
 """Run and train sequence models on batches of unequal lengths, with no padding."""
 
+from lodtensor.compiler.cell import Cell, cell
 from lodtensor.core.autodiff import grad, value_and_grad, vjp
 from lodtensor.core.op import Op
 from lodtensor.core.parameter import Parameter, parameter
@@ -35,5 +36,21 @@ from lodtensor.ops.matmul import linear, matmul
 from lodtensor.ops.reduce import amax as max
 from lodtensor.ops.reduce import amin as min
 from lodtensor.ops.reduce import argmax, argmin, logsumexp, mean, sum
+from lodtensor.ops.sequence import (
+    EmbeddingOp,
+    SequenceExpandAsOp,
+    SequencePoolOp,
+    SequenceScatterOp,
+    SequenceSoftmaxOp,
+    embedding,
+    sequence_expand_as,
+    sequence_pool,
+    sequence_scatter,
+    sequence_softmax,
+)
 from lodtensor.ops.shape import reshape, transpose
 from lodtensor.ops.values import stop_gradient, zeros_like
+from lodtensor.ops.recurrent import Link, Memory, RecurrentGradientOp, RecurrentOp
+from lodtensor import nn
+from lodtensor.compiler.attention import AttentionLSTMOp
+from lodtensor.nn.functions import cross_entropy, layer_norm, log_softmax, softmax, squared_error

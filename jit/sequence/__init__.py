@@ -1,0 +1,1 @@
+"""The kernels of the sequence ops. They see every tensor as a matrix of rows."""

@@ -1,0 +1,27 @@
+"""The views of an array that kernels take, so that few signatures serve all ranks and dtypes."""
+
+import math
+
+import numpy as np
+
+from lodtensor.jit.arrays import Array
+from lodtensor.jit.cpu import threads
+
+# Floats stand for the wide words because they are the common case, and then need no view.
+WORDS = {np.dtype(word).itemsize: np.dtype(word) for word in ("u1", "u2", "f4", "f8")}
+
+
+def as_matrix(array: Array) -> Array:
+    """(N, ...) -> (N, D)."""
+    return array if array.ndim == 2 else array.reshape(len(array), math.prod(array.shape[1:]))
+
+
+def as_words(array: Array) -> Array:
+    """(N, ...) of any dtype -> (N, D) machine words, for kernels that only move them."""
+    word = WORDS[array.itemsize]
+    return as_matrix(array if array.dtype is word else array.view(word))
+
+
+def part_count(items: int) -> int:
+    """Into how many parts to split items, where each part needs scratch memory of its own."""
+    return max(1, min(items, threads.get_num_threads()))

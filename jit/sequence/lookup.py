@@ -1,0 +1,53 @@
+"""Reading and adding rows by id. The ids have been checked."""
+
+from lodtensor.jit.arrays import Array
+from lodtensor.jit.cpu.simd import lanes, load, store
+from lodtensor.jit.kernel import Kernel
+from lodtensor.jit.sequence.move import copy
+
+
+@Kernel
+def take_rows(row: int, ids: Array, table: Array, padding: int, out: Array) -> None:
+    width, source = table.shape[1], ids[row]
+    if source == padding:
+        for col in range(width):
+            out[row, col] = 0
+    else:
+        copy(table, source * width, width, out, row * width)
+
+
+@Kernel
+def add_rows(part: int, parts: int, ids: Array, values: Array, out: Array) -> None:
+    """out[ids[k]] += values[k], in order, for the ids in one part of out's rows."""
+    height, width = out.shape
+    low, high = height * part // parts, height * (part + 1) // parts
+    for row in range(len(ids)):
+        if not low <= ids[row] < high:
+            continue
+        if width == 1:
+            out.flat[ids[row]] += values.flat[row]
+            continue
+        for col in range(0, width, lanes(out)):
+            at, left = ids[row] * width + col, width - col
+            store(out, at, left, load(out, at, left) + load(values, row * width + col, left))
+
+
+@Kernel
+def scatter(seq: int, offsets: Array, ids: Array, updates: Array, x: Array, out: Array) -> None:
+    """Row `seq` of x, with each of the sequence's updates added at its place."""
+    size, width = x.shape[1], updates.shape[1]
+    copy(x, seq * size, size, out, seq * size)
+    for row in range(offsets[seq], offsets[seq + 1]):
+        if width == 1:
+            out.flat[seq * size + ids[row]] += updates.flat[row]
+            continue
+        for col in range(width):
+            out.flat[seq * size + ids[row] * width + col] += updates[row, col]
+
+
+@Kernel
+def gather(seq: int, offsets: Array, ids: Array, x: Array, out: Array) -> None:
+    """The places of row `seq` of x that the sequence's ids name."""
+    size, width = x.shape[1], out.shape[1]
+    for row in range(offsets[seq], offsets[seq + 1]):
+        copy(x, seq * size + ids[row] * width, width, out, row * width)

@@ -1,0 +1,116 @@
+"""Copying and repeating rows of machine words. The helpers index arrays as if they were flat."""
+
+from lodtensor.jit.arrays import Array
+from lodtensor.jit.cache import helper
+from lodtensor.jit.cpu.machine import address_of, copy_bytes
+from lodtensor.jit.kernel import Kernel
+
+
+@helper
+def copy_in_pieces(target: int, source: int, size: int, piece: int) -> None:
+    """Copy at least one piece of a constant size, which needs no call. The last may overlap."""
+    for at in range(0, size - piece, piece):
+        copy_bytes(target + at, source + at, piece)
+    copy_bytes(target + size - piece, source + size - piece, piece)
+
+
+@helper
+def copy(x: Array, start: int, count: int, out: Array, at: int) -> None:
+    if count == 1:
+        out.flat[at] = x.flat[start]
+        return
+    size = count * x.itemsize
+    target, source = address_of(out) + at * x.itemsize, address_of(x) + start * x.itemsize
+    if 32 <= size <= 128:
+        copy_in_pieces(target, source, size, 32)
+    elif 8 <= size < 32:
+        copy_in_pieces(target, source, size, 8)
+    else:
+        copy_bytes(target, source, size)
+
+
+@helper
+def repeat(x: Array, start: int, count: int, times: int, out: Array, at: int) -> None:
+    if count == 1:
+        word = x.flat[start]
+        for time in range(times):
+            out.flat[at + time] = word
+    else:
+        for time in range(times):
+            copy(x, start, count, out, at + time * count)
+
+
+@Kernel
+def copy_ranges(
+    seq: int, offsets: Array, x: Array, sources: Array, out: Array, targets: Array
+) -> None:
+    """Copy as many rows as the sequence has, from row `sources[seq]` to row `targets[seq]`."""
+    width = x.shape[1]
+    count = offsets[seq + 1] - offsets[seq]
+    copy(x, sources[seq] * width, count * width, out, targets[seq] * width)
+
+
+@Kernel
+def surround(
+    seq: int, offsets: Array, x: Array, filler: Array, targets: Array, bounds: Array, out: Array
+) -> None:
+    """Copy a sequence to row `targets[seq]`, and fill what is left of its `bounds` with a row."""
+    width, start = x.shape[1], targets[seq]
+    stop = start + offsets[seq + 1] - offsets[seq]
+    repeat(filler, 0, width, start - bounds[seq], out, bounds[seq] * width)
+    copy(x, offsets[seq] * width, (stop - start) * width, out, start * width)
+    repeat(filler, 0, width, bounds[seq + 1] - stop, out, stop * width)
+
+
+@Kernel
+def repeat_rows(seq: int, offsets: Array, x: Array, out: Array) -> None:
+    """Fill a sequence of out with row `seq` of x."""
+    width = x.shape[1]
+    repeat(x, seq * width, width, offsets[seq + 1] - offsets[seq], out, offsets[seq] * width)
+
+
+@Kernel
+def repeat_sequences(seq: int, offsets: Array, x: Array, bounds: Array, out: Array) -> None:
+    """Fill the rows within `bounds` with copies of a sequence."""
+    width, length = x.shape[1], offsets[seq + 1] - offsets[seq]
+    if length:
+        times = (bounds[seq + 1] - bounds[seq]) // length
+        repeat(x, offsets[seq] * width, length * width, times, out, bounds[seq] * width)
+
+
+@Kernel
+def take_end(seq: int, offsets: Array, x: Array, last: bool, filler: Array, out: Array) -> None:
+    """The first or last row of a sequence, or `filler[0, 0]` all over if there is none."""
+    width, start, stop = x.shape[1], offsets[seq], offsets[seq + 1]
+    if start == stop:
+        repeat(filler, 0, 1, width, out, seq * width)
+    else:
+        copy(x, (stop - 1 if last else start) * width, width, out, seq * width)
+
+
+@Kernel
+def put_end(seq: int, offsets: Array, x: Array, last: bool, out: Array) -> None:
+    """Zeros, but for row `seq` of x in the first or last row of the sequence."""
+    width, start, stop = x.shape[1], offsets[seq], offsets[seq + 1]
+    if start < stop:
+        for at in range((stop - start - 1) * width):
+            out.flat[(start if last else start + 1) * width + at] = 0
+        copy(x, seq * width, width, out, (stop - 1 if last else start) * width)
+
+
+@Kernel
+def reverse(seq: int, offsets: Array, x: Array, out: Array) -> None:
+    width, start, last = x.shape[1], offsets[seq], offsets[seq + 1] - 1
+    if width == 1:
+        for t in range(last + 1 - start):
+            out.flat[start + t] = x.flat[last - t]
+    else:
+        for t in range(last + 1 - start):
+            copy(x, (last - t) * width, width, out, (start + t) * width)
+
+
+@Kernel
+def mask(seq: int, lengths: Array, one: Array, out: Array) -> None:
+    """Put ones at the start of a row of zeros."""
+    width = out.shape[1]
+    repeat(one, 0, 1, min(lengths[seq], width), out, seq * width)

@@ -1,0 +1,108 @@
+"""One row for each sequence."""
+
+from typing import Any
+
+from lodtensor.jit import math
+from lodtensor.jit.arrays import Array
+from lodtensor.jit.cache import helper
+from lodtensor.jit.cpu.simd import lanes, load, store
+from lodtensor.jit.kernel import Kernel
+from lodtensor.jit.lanes import formula
+from lodtensor.jit.sequence.columns import max_rows, min_rows, sum_rows
+
+SUM, MEAN, SQRT, MAX, MIN = range(5)
+
+# A NaN in x is what made the extreme NaN.
+is_extreme = formula(lambda x, extreme: x.equals(x).select(x.equals(extreme), 1))
+
+
+@helper
+def fill_row(out: Array, row: int, value: Any) -> None:
+    for col in range(out.shape[1]):
+        out[row, col] = value
+
+
+@helper
+def divide_row(kind: int, length: int, x: Array, row: int, out: Array) -> None:
+    width, count = x.shape[1], x.dtype.type(length)
+    divisor = math.sqrt(count) if kind == SQRT else count
+    if width == 1:
+        out.flat[row] = x.flat[row] / divisor
+        return
+    for col in range(0, width, lanes(x)):
+        at = row * width + col
+        store(out, at, width - col, load(x, at, width - col) / divisor)
+
+
+@Kernel
+def add_up(seq: int, offsets: Array, x: Array, kind: int, pad: float, out: Array) -> None:
+    width, length = x.shape[1], offsets[seq + 1] - offsets[seq]
+    if length == 0:
+        fill_row(out, seq, pad)
+        return
+    sum_rows(x, offsets[seq] * width, length, width, out, seq * width)
+    if kind != SUM and length > 1:
+        divide_row(kind, length, out, seq, out)
+
+
+@Kernel
+def extreme(seq: int, offsets: Array, x: Array, kind: int, pad: float, out: Array) -> None:
+    width, length = x.shape[1], offsets[seq + 1] - offsets[seq]
+    if length == 0:
+        fill_row(out, seq, pad)
+    elif kind == MAX:
+        max_rows(x, offsets[seq] * width, length, width, out, seq * width)
+    else:
+        min_rows(x, offsets[seq] * width, length, width, out, seq * width)
+
+
+@Kernel
+def pool_integers(seq: int, offsets: Array, x: Array, kind: int, pad: Any, out: Array) -> None:
+    start, stop = offsets[seq], offsets[seq + 1]
+    for col in range(x.shape[1]):
+        out[seq, col] = x[start, col] if start < stop else pad
+    for row in range(start + 1, stop):
+        for col in range(x.shape[1]):
+            value = out.dtype.type(x[row, col])
+            if kind == SUM:
+                out[seq, col] += value
+            elif (value > out[seq, col]) == (kind == MAX):
+                out[seq, col] = value
+
+
+@Kernel
+def divide(seq: int, offsets: Array, x: Array, kind: int, out: Array) -> None:
+    """Divide row `seq` as a pool of this kind divides its sum."""
+    divide_row(kind, offsets[seq + 1] - offsets[seq], x, seq, out)
+
+
+@Kernel
+def extreme_gradient(
+    seq: int, offsets: Array, x: Array, extremes: Array, unspent: Array, d_x: Array
+) -> None:
+    """Hand each column's gradient to the first row that holds its extreme, using it up."""
+    width, start, stop = x.shape[1], offsets[seq], offsets[seq + 1]
+    if width == 1:
+        first = start
+        for row in range(stop - 1, start - 1, -1):
+            d_x.flat[row] = 0
+            first = row if is_extreme(x.flat[row], extremes.flat[seq]) else first
+        if start < stop:
+            d_x.flat[first] = unspent.flat[seq]
+        return
+    for row in range(start, stop):
+        for col in range(0, width, lanes(x)):
+            at, own, left = row * width + col, seq * width + col, width - col
+            hit = is_extreme(load(x, at, left), load(extremes, own, left))
+            gradient = load(unspent, own, left)
+            store(d_x, at, left, math.where(hit, gradient, 0.0))
+            store(unspent, own, left, math.where(hit, 0.0, gradient))
+
+
+@Kernel
+def sum_copies(seq: int, offsets: Array, x: Array, bounds: Array, out: Array) -> None:
+    """Add up the copies of a sequence of out that fill the rows of x within `bounds`."""
+    width, length = x.shape[1], offsets[seq + 1] - offsets[seq]
+    if length:
+        times = (bounds[seq + 1] - bounds[seq]) // length
+        sum_rows(x, bounds[seq] * width, times, length * width, out, offsets[seq] * width)

@@ -1,0 +1,67 @@
+"""Softmax and logsumexp down the columns of each sequence. `peaks` and `totals` are scratch."""
+
+from math import inf
+
+from lodtensor.jit import math
+from lodtensor.jit.arrays import Array
+from lodtensor.jit.cache import helper
+from lodtensor.jit.cpu.simd import lanes, load, store
+from lodtensor.jit.kernel import Kernel
+from lodtensor.jit.lanes import formula
+from lodtensor.jit.sequence.columns import map_rows, max_rows, sum_rows
+from lodtensor.jit.sequence.pool import fill_row
+
+COST = 4  # of one element, relative to copying it
+
+# exp(x - peak), but an infinite peak counts as 1, and a column of -inf as zeros.
+weight = formula(lambda x, _, peak: x.equals(peak).select(peak > -inf, math.exp(x - peak)))
+share = formula(lambda weight, _, total: weight / (total < 1).select(1, total))
+product = formula(lambda y, d_y, _: y * d_y)
+centred = formula(lambda y, d_y, total: y * (d_y - total))
+
+
+@helper
+def weigh(seq: int, offsets: Array, x: Array, peaks: Array, totals: Array, out: Array) -> None:
+    width, length = x.shape[1], offsets[seq + 1] - offsets[seq]
+    max_rows(x, offsets[seq] * width, length, width, peaks, seq * width)
+    map_rows(weight, seq, offsets, x, x, peaks, out)
+    sum_rows(out, offsets[seq] * width, length, width, totals, seq * width)
+
+
+@Kernel
+def softmax(seq: int, offsets: Array, x: Array, totals: Array, out: Array) -> None:
+    if x.shape[1] == 1 and offsets[seq + 1] - offsets[seq] == 1:
+        value = x.flat[offsets[seq]]
+        out.flat[offsets[seq]] = value > -inf if value == value else value
+        return
+    weigh(seq, offsets, x, totals, totals, out)
+    map_rows(share, seq, offsets, out, out, totals, out)
+
+
+@Kernel
+def logsumexp(
+    seq: int, offsets: Array, x: Array, pad: float, totals: Array, weights: Array, out: Array
+) -> None:
+    width, length = x.shape[1], offsets[seq + 1] - offsets[seq]
+    if length == 0:
+        fill_row(out, seq, pad)
+    elif width == 1 and length == 1:
+        out.flat[seq] = x.flat[offsets[seq]]
+    else:
+        weigh(seq, offsets, x, out, totals, weights)
+        for col in range(0, width, lanes(x)):
+            at, left = seq * width + col, width - col
+            store(out, at, left, load(out, at, left) + math.log(load(totals, at, left)))
+
+
+@Kernel
+def softmax_gradient(
+    seq: int, offsets: Array, d_y: Array, y: Array, totals: Array, d_x: Array
+) -> None:
+    width, start, length = y.shape[1], offsets[seq], offsets[seq + 1] - offsets[seq]
+    if width == 1 and length == 1:
+        d_x.flat[start] = centred(y.flat[start], d_y.flat[start], y.flat[start] * d_y.flat[start])
+        return
+    map_rows(product, seq, offsets, y, d_y, totals, d_x)
+    sum_rows(d_x, start * width, length, width, totals, seq * width)
+    map_rows(centred, seq, offsets, y, d_y, totals, d_x)

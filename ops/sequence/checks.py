@@ -1,0 +1,127 @@
+"""The rules that sequence ops share. The `require_` ones need only shapes, and suit a trace."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from lodtensor.core import lod as lods
+from lodtensor.core.lod import LoD
+from lodtensor.core.tensor import LoDTensor, Shape, Spec, as_tensor
+from lodtensor.jit.arrays import Array
+from lodtensor.ops.values import FLOAT32, FLOAT64, as_floats
+
+INT64 = np.dtype(np.int64)
+
+
+def as_float(x: Any) -> LoDTensor:
+    x = as_tensor(x)
+    return x if x.dtype is FLOAT32 or x.dtype is FLOAT64 else as_floats(x)[0]
+
+
+def as_number(value: Any, who: str, name: str) -> float:
+    """A Python number, as an op's attributes must be."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if not isinstance(value, int | float):
+        raise TypeError(f"{who}: {name} must be one number, but is a {type(value).__name__}.")
+    return value
+
+
+def require_ragged(x: LoDTensor, who: str, name: str = "x") -> int:
+    """The number of levels, which must not be zero."""
+    if not (levels := x.levels):
+        raise ValueError(
+            f"{who}: {name} is dense, with shape {x.shape}, but must hold sequences. "
+            "Build it with LoDTensor.from_sequences or LoDTensor.from_lengths."
+        )
+    return levels
+
+
+def require_level(x: LoDTensor, level: int, who: str, name: str) -> int:
+    """A level of x, counted from the outermost."""
+    levels = require_ragged(x, who, name)
+    if not -levels <= operator.index(level) < levels:
+        raise ValueError(
+            f"{who}: level is {level}, but {name} has only the levels 0 to {levels - 1}."
+        )
+    return level % levels
+
+
+def require_ids(ids: LoDTensor, who: str, name: str) -> np.dtype[Any]:
+    """Their integer dtype. Where there are none, as in an all-empty batch, any dtype will do."""
+    if ids.dtype.kind in "iu":
+        return ids.dtype
+    if ids.trace is None and ids.data.size:
+        raise TypeError(
+            f"{who}: {name} has dtype {ids.dtype}, but must be integers. Use .astype(np.int64)."
+        )
+    return INT64
+
+
+def require_tokens(ids: LoDTensor, who: str, name: str) -> np.dtype[Any]:
+    """Like `require_ids`, for sequences with one id in each row."""
+    require_ragged(ids, who, name)
+    if ids.row_shape:
+        raise ValueError(
+            f"{who}: {name} has rows of shape {ids.row_shape}, but needs one id in each row. "
+            "For a column, use .reshape(())."
+        )
+    return require_ids(ids, who, name)
+
+
+def require_holds(dtype: np.dtype[Any], value: float, who: str) -> None:
+    """Refuse a pad value that an integer dtype would change."""
+    if value and dtype.kind != "f":
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        if not low <= value <= high or value != int(value):
+            raise ValueError(
+                f"{who}: pad_value is {value}, which {dtype} cannot hold. "
+                "Choose another, or convert x with .astype."
+            )
+
+
+def per_sequence(x: LoDTensor, row_shape: Shape, dtype: np.dtype[Any]) -> Spec:
+    """The spec of one row for each innermost sequence of x, under its outer levels."""
+    levels = x.levels
+    return Spec(x.shape[:levels] + row_shape, dtype, levels - 1)
+
+
+def per_row(x: LoDTensor, row_shape: Shape, dtype: np.dtype[Any]) -> Spec:
+    """The spec of other rows under the LoD of x."""
+    levels = x.levels
+    return Spec(x.shape[: levels + 1] + row_shape, dtype, levels)
+
+
+def checked_ids(ids: LoDTensor, limit: int, who: str, name: str, reason: str) -> Array:
+    """The ids as a flat int64 array, if all are below `limit` and none is negative."""
+    require_ids(ids, who, name)
+    flat = ids.data.ravel().astype(INT64, copy=False)
+    # Read as unsigned, a negative id is larger than any other.
+    if flat.size and not 0 <= flat[at := flat.view(np.uint64).argmax()] < limit:
+        raise IndexError(
+            f"{who}: {name} holds {ids.data.flat[at]} at position {at}, but must be in "
+            f"[0, {limit}), because {reason}."
+        )
+    return flat
+
+
+def check_one_each(x: LoDTensor, lod: LoD, who: str, name: str, other: str) -> None:
+    """x needs a row for each innermost sequence of a LoD, and no levels or that LoD's outer ones."""
+    if len(x.data) != len(lod[-1]) - 1:
+        raise ValueError(
+            f"{who}: {name} has {len(x.data)} rows, but needs one for each of the "
+            f"{len(lod[-1]) - 1} sequences of {other}."
+        )
+    if x.levels:
+        lods.require_same(x.lod, lod[:-1], f"{who}: {name} and the outer levels of {other}")
+
+
+def check_paired(a: LoD, b: LoD, who: str, first: str, second: str) -> None:
+    """Two LoDs may differ only in the lengths of their innermost sequences."""
+    if len(a[-1]) != len(b[-1]):
+        raise ValueError(
+            f"{who}: {first} has {len(a[-1]) - 1} sequences and {second} has {len(b[-1]) - 1}, "
+            "but they must pair up one to one."
+        )
+    if len(a) > 1 or len(b) > 1:
+        lods.require_same(a[:-1], b[:-1], f"{who}: the outer levels of {first} and {second}")

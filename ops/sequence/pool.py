@@ -1,0 +1,172 @@
+"""From each sequence to one row, and from one row back to a sequence."""
+
+from typing import Any
+
+from lodtensor.core.op import Op
+from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, operators, wrap
+from lodtensor.jit import arrays
+from lodtensor.jit.sequence import move, pool, softmax
+from lodtensor.jit.sequence.layout import as_matrix, as_words
+from lodtensor.ops.levels import rows
+from lodtensor.ops.sequence import checks
+from lodtensor.ops.sequence.softmax import SequenceSoftmaxOp
+from lodtensor.ops.values import require_floats
+
+LINEAR_KINDS = ("sum", "mean", "sqrt", "first", "last")
+KINDS = (*LINEAR_KINDS, "max", "min", "logsumexp")
+FLOAT_KINDS = ("mean", "sqrt", "logsumexp")
+CODES = {"sum": pool.SUM, "mean": pool.MEAN, "sqrt": pool.SQRT, "max": pool.MAX, "min": pool.MIN}
+
+
+class SequencePoolOp(Op):
+    """One row for each innermost sequence.
+
+    For each of `LINEAR_KINDS`, the gradient is the one op `SequenceExpandAsOp(kind=kind)`.
+    """
+
+    kind: str = "sum"
+    pad_value: float = 0
+
+    def infer(self, x: LoDTensor) -> Spec:
+        checks.require_ragged(x, "sequence_pool")
+        if self.kind not in KINDS:
+            raise ValueError(f"sequence_pool: kind is {self.kind!r}, but must be one of {KINDS}.")
+        dtype = self.dtype(x)
+        if self.kind in FLOAT_KINDS or (dtype.kind == "f" and self.kind in CODES):
+            require_floats("sequence_pool", x)
+        checks.require_holds(dtype, self.pad_value, "sequence_pool")
+        return checks.per_sequence(x, x.row_shape, dtype)
+
+    def dtype(self, x: LoDTensor) -> Any:
+        return checks.INT64 if self.kind == "sum" and x.dtype.kind != "f" else x.dtype
+
+    def forward(self, x: LoDTensor) -> LoDTensor:
+        kind, data, offsets = self.kind, x.data, x.lod[-1]
+        count = len(offsets) - 1
+        out = arrays.empty(data, (count, *data.shape[1:]), self.dtype(x))
+        if kind in CODES:
+            if data.dtype.kind == "f":
+                kernel = pool.extreme if kind in ("max", "min") else pool.add_up
+                pad = float(self.pad_value)
+            else:
+                kernel, pad = pool.pool_integers, out.dtype.type(self.pad_value)
+            kernel(count, offsets, as_matrix(data), CODES[kind], pad, as_matrix(out))
+        elif kind == "logsumexp":
+            values, results, pad = as_matrix(data), as_matrix(out), float(self.pad_value)
+            scratch = arrays.empty(data, results.shape), arrays.empty(data, values.shape)
+            work = data.size * softmax.COST
+            softmax.logsumexp(count, offsets, values, pad, *scratch, results, work=work)
+        else:
+            filler = arrays.empty(data, (1, 1))
+            filler[0, 0] = self.pad_value
+            is_last = kind == "last"
+            move.take_end(count, offsets, as_words(data), is_last, as_words(filler), as_words(out))
+        return wrap(out, x.lod[:-1])
+
+    def gradient(self, index: int, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> LoDTensor:
+        if self.kind in LINEAR_KINDS:
+            return SequenceExpandAsOp(kind=self.kind)(d_out, x)
+        if self.kind == "logsumexp":
+            return SequenceSoftmaxOp()(x) * SequenceExpandAsOp()(d_out, x)
+        return SequenceExtremeGradientOp()(d_out, out, x)
+
+
+class SequenceExtremeGradientOp(Op):
+    """Zeros like x, with d_out where each column of a sequence first equals `out`."""
+
+    def infer(self, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> Spec:
+        require_floats(self, d_out, out, x)
+        return x.spec
+
+    def forward(self, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> LoDTensor:
+        d_x = arrays.empty(x.data, x.data.shape)
+        matrices = map(as_matrix, (x.data, out.data, d_out.data.copy(), d_x))
+        pool.extreme_gradient(len(out.data), x.lod[-1], *matrices)
+        return wrap(d_x, x.lod)
+
+
+class SequenceExpandAsOp(Op):
+    """A row of x for each sequence of a level of `like`, repeated to that sequence's length.
+
+    This is the transpose of the pool of the same kind, and each is the other's gradient: "mean"
+    and "sqrt" also divide as those pools do, and "first" and "last" leave the other rows zero.
+    """
+
+    level: int = -1
+    kind: str = "sum"
+
+    def infer(self, x: LoDTensor, like: LoDTensor) -> Spec:
+        level = checks.require_level(like, self.level, "sequence_expand_as", "like")
+        if x.levels not in (0, level) or not x.shape:
+            raise ValueError(
+                f"sequence_expand_as: x has shape {x.shape}, but needs a row for each sequence of "
+                f"level {level} of {like.shape}. To repeat whole sequences, use sequence_expand."
+            )
+        if self.kind not in LINEAR_KINDS:
+            raise ValueError(f"{self}: kind must be one of {LINEAR_KINDS}.")
+        if self.kind in FLOAT_KINDS:
+            require_floats(self, x)
+        return Spec(like.shape[: level + 2] + x.row_shape, x.dtype, level + 1)
+
+    def forward(self, x: LoDTensor, like: LoDTensor) -> LoDTensor:
+        lod = like.lod[: self.level % like.levels + 1]
+        checks.check_one_each(x, lod, "sequence_expand_as", "x", "like")
+        kind, data, offsets = self.kind, x.data, lod[-1]
+        out = arrays.empty(data, (offsets[-1], *data.shape[1:]))
+        if kind in FLOAT_KINDS:
+            whole = as_matrix(data)
+            data = arrays.empty(whole, whole.shape)
+            pool.divide(len(data), offsets, whole, CODES[kind], data)
+        if kind in CODES:
+            move.repeat_rows(len(data), offsets, as_words(data), as_words(out))
+        else:
+            move.put_end(len(data), offsets, as_words(data), kind == "last", as_words(out))
+        return wrap(out, lod)
+
+    def reads(self, index: int) -> bool:
+        return index == 0
+
+    def gradient(
+        self, index: int, d_out: LoDTensor, out: Any, x: LoDTensor, like: Any
+    ) -> LoDTensor:
+        pooled = SequencePoolOp(self.kind)(d_out)
+        return pooled if x.levels else rows(pooled)
+
+
+def sequence_pool(x: Any, kind: str, pad_value: float = 0) -> LoDTensor:
+    """Reduce each innermost sequence to one row: (B, None, D) -> (B, D). Outer levels stay.
+
+    `kind` is "sum", "mean", "sqrt" (the sum over the root of the length), "max", "min", "first",
+    "last" or "logsumexp". An empty sequence gives `pad_value`. Of equal extremes, the first gets
+    the whole gradient.
+
+    >>> sequence_pool(lt.LoDTensor.from_sequences([[1.0, 2.0], [], [5.0]]), "mean").data.tolist()
+    [1.5, 0.0, 5.0]
+    """
+    x = as_tensor(x)
+    if kind in FLOAT_KINDS or x.dtype.char == "e":
+        x = checks.as_float(x)
+    return SequencePoolOp(kind, checks.as_number(pad_value, "sequence_pool", "pad_value"))(x)
+
+
+def sequence_expand_as(x: Any, like: Any, level: int = -1) -> LoDTensor:
+    """Repeat row `seq` of x to the length of sequence `seq` of `like`: (B, D) -> (B, None, D).
+
+    The result has the LoD of `like` down to `level`. x is dense, or has the levels above that
+    one, as the result of `sequence_pool` does. An empty sequence drops its row.
+
+    >>> like = lt.LoDTensor.from_lengths(np.zeros(3), [2, 0, 1])
+    >>> sequence_expand_as(np.array([7, 8, 9]), like).data.tolist()
+    [7, 7, 9]
+    """
+    return SequenceExpandAsOp(int(level))(as_tensor(x), as_tensor(like))
+
+
+def expand_to(x: LoDTensor, like: LoDTensor) -> LoDTensor:
+    """Give every row of `like` the row of x for its outermost entry."""
+    for level in range(like.levels - 1):
+        x = SequenceExpandAsOp(level)(x, like)
+    return SequenceExpandAsOp()(x, like)
+
+
+operators.update(sequence_pool=sequence_pool, expand_to=expand_to)
