@@ -1,11 +1,12 @@
 """The views of an array that kernels take, so that few signatures serve all ranks and dtypes."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from lodtensor.jit.arrays import Array
-from lodtensor.jit.cpu import threads
+from lodtensor.jit.cpu import target, threads
 
 # Floats stand for the wide words because they are the common case, and then need no view.
 WORDS = {np.dtype(word).itemsize: np.dtype(word) for word in ("u1", "u2", "f4", "f8")}
@@ -20,6 +21,11 @@ def as_words(array: Array) -> Array:
     """(N, ...) of any dtype -> (N, D) machine words, for kernels that only move them."""
     word = WORDS[array.itemsize]
     return as_matrix(array if array.dtype is word else array.view(word))
+
+
+def whole_vectors(count: int, dtype: np.dtype[Any]) -> int:
+    """A count of elements, rounded up to fill vectors."""
+    return count + -count % target.lanes(dtype)
 
 
 def part_count(items: int) -> int:

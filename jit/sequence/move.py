@@ -40,6 +40,14 @@ def repeat(x: Array, start: int, count: int, times: int, out: Array, at: int) ->
             copy(x, start, count, out, at + time * count)
 
 
+@helper
+def fill(filler: Array, start: int, stop: int, out: Array) -> None:
+    """Fill a range of rows with one row, or with one word."""
+    width = out.shape[1]
+    times = (stop - start) * (width if filler.size == 1 else 1)
+    repeat(filler, 0, filler.size, times, out, start * width)
+
+
 @Kernel
 def copy_ranges(
     seq: int, offsets: Array, x: Array, sources: Array, out: Array, targets: Array
@@ -54,12 +62,12 @@ def copy_ranges(
 def surround(
     seq: int, offsets: Array, x: Array, filler: Array, targets: Array, bounds: Array, out: Array
 ) -> None:
-    """Copy a sequence to row `targets[seq]`, and fill what is left of its `bounds` with a row."""
+    """Copy a sequence to row `targets[seq]`, and fill what is left of its `bounds`."""
     width, start = x.shape[1], targets[seq]
     stop = start + offsets[seq + 1] - offsets[seq]
-    repeat(filler, 0, width, start - bounds[seq], out, bounds[seq] * width)
+    fill(filler, bounds[seq], start, out)
     copy(x, offsets[seq] * width, (stop - start) * width, out, start * width)
-    repeat(filler, 0, width, bounds[seq + 1] - stop, out, stop * width)
+    fill(filler, stop, bounds[seq + 1], out)
 
 
 @Kernel
@@ -80,10 +88,10 @@ def repeat_sequences(seq: int, offsets: Array, x: Array, bounds: Array, out: Arr
 
 @Kernel
 def take_end(seq: int, offsets: Array, x: Array, last: bool, filler: Array, out: Array) -> None:
-    """The first or last row of a sequence, or `filler[0, 0]` all over if there is none."""
+    """The first or last row of a sequence, or the filler if there is none."""
     width, start, stop = x.shape[1], offsets[seq], offsets[seq + 1]
     if start == stop:
-        repeat(filler, 0, 1, width, out, seq * width)
+        fill(filler, seq, seq + 1, out)
     else:
         copy(x, (stop - 1 if last else start) * width, width, out, seq * width)
 

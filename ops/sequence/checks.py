@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from lodtensor.core import lod as lods
-from lodtensor.core.lod import LoD
+from lodtensor.core.lod import LoD, Offsets
 from lodtensor.core.tensor import LoDTensor, Shape, Spec, as_tensor
 from lodtensor.jit.arrays import Array
-from lodtensor.ops.values import FLOAT32, FLOAT64, as_floats
+from lodtensor.ops.values import FLOAT32, FLOAT64, ConstantOp, as_floats
 
 INT64 = np.dtype(np.int64)
 
@@ -17,6 +17,17 @@ INT64 = np.dtype(np.int64)
 def as_float(x: Any) -> LoDTensor:
     x = as_tensor(x)
     return x if x.dtype is FLOAT32 or x.dtype is FLOAT64 else as_floats(x)[0]
+
+
+def as_float_pair(a: Any, b: Any) -> list[LoDTensor]:
+    a, b = as_tensor(a), as_tensor(b)
+    is_ready = a.dtype is b.dtype and (a.dtype is FLOAT32 or a.dtype is FLOAT64)
+    return [a, b] if is_ready else as_floats(a, b)
+
+
+def as_counts(value: Any) -> LoDTensor:
+    """Integers as a tensor. A single one becomes a constant, which a trace need not capture."""
+    return ConstantOp(value, "int64")() if type(value) is int else as_tensor(value)
 
 
 def as_number(value: Any, who: str, name: str) -> float:
@@ -69,6 +80,14 @@ def require_tokens(ids: LoDTensor, who: str, name: str) -> np.dtype[Any]:
     return require_ids(ids, who, name)
 
 
+def require_counts(counts: LoDTensor, who: str, name: str) -> None:
+    require_ids(counts, who, name)
+    if counts.row_shape:
+        raise ValueError(
+            f"{who}: {name} has shape {counts.shape}, but needs one integer for each sequence."
+        )
+
+
 def require_holds(dtype: np.dtype[Any], value: float, who: str) -> None:
     """Refuse a pad value that an integer dtype would change."""
     if value and dtype.kind != "f":
@@ -92,10 +111,19 @@ def per_row(x: LoDTensor, row_shape: Shape, dtype: np.dtype[Any]) -> Spec:
     return Spec(x.shape[: levels + 1] + row_shape, dtype, levels)
 
 
+def longest(lengths: Offsets) -> int:
+    return int(lengths[lengths.argmax()]) if len(lengths) else 0
+
+
+def as_int64(ids: LoDTensor, who: str, name: str) -> Array:
+    """The ids as a flat array. A trace lets any dtype through, so it is checked again here."""
+    require_ids(ids, who, name)
+    return ids.data.ravel().astype(INT64, copy=False)
+
+
 def checked_ids(ids: LoDTensor, limit: int, who: str, name: str, reason: str) -> Array:
     """The ids as a flat int64 array, if all are below `limit` and none is negative."""
-    require_ids(ids, who, name)
-    flat = ids.data.ravel().astype(INT64, copy=False)
+    flat = as_int64(ids, who, name)
     # Read as unsigned, a negative id is larger than any other.
     if flat.size and not 0 <= flat[at := flat.view(np.uint64).argmax()] < limit:
         raise IndexError(
@@ -106,7 +134,7 @@ def checked_ids(ids: LoDTensor, limit: int, who: str, name: str, reason: str) ->
 
 
 def check_one_each(x: LoDTensor, lod: LoD, who: str, name: str, other: str) -> None:
-    """x needs a row for each innermost sequence of a LoD, and no levels or that LoD's outer ones."""
+    """x needs a row for each innermost sequence of a LoD, and its outer levels or none."""
     if len(x.data) != len(lod[-1]) - 1:
         raise ValueError(
             f"{who}: {name} has {len(x.data)} rows, but needs one for each of the "

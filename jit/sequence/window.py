@@ -1,0 +1,85 @@
+"""Windows that slide along each sequence."""
+
+from lodtensor.jit.arrays import Array
+from lodtensor.jit.cpu.simd import fold_add, lanes, load, spread, store
+from lodtensor.jit.kernel import Kernel
+from lodtensor.jit.sequence.columns import BLOCK
+from lodtensor.jit.sequence.move import copy, repeat
+
+
+@Kernel
+def unfold(
+    seq: int, offsets: Array, shift: int, size: int, x: Array, filler: Array, out: Array
+) -> None:
+    width, start, stop = x.shape[1], offsets[seq], offsets[seq + 1]
+    for row in range(start, stop):
+        first, at = row + shift, row * size * width
+        if start <= first <= stop - size:
+            copy(x, first * width, size * width, out, at)
+            continue
+        before = min(max(start - first, 0), size)
+        end = min(max(stop - first, before), size)
+        repeat(filler, 0, 1, before * width, out, at)
+        copy(x, (first + before) * width, (end - before) * width, out, at + before * width)
+        repeat(filler, 0, 1, (size - end) * width, out, at + end * width)
+
+
+@Kernel
+def fold(seq: int, offsets: Array, shift: int, size: int, windows: Array, out: Array) -> None:
+    """The transpose of `unfold`: a row is place k of the window of row - shift - k."""
+    width, start, stop = out.shape[1], offsets[seq], offsets[seq + 1]
+    for row in range(start, stop):
+        low, high = max(row - shift - stop + 1, 0), min(row - shift - start + 1, size)
+        if width == 1:
+            number = out.dtype.type(0)
+            for k in range(low, high):
+                number += windows.flat[(row - shift - k) * size + k]
+            out.flat[row] = number
+            continue
+        for col in range(0, width, lanes(out)):
+            total = spread(out, 0.0)
+            for k in range(low, high):
+                total += load(windows, ((row - shift - k) * size + k) * width + col, width - col)
+            store(out, row * width + col, width - col, total)
+
+
+@Kernel
+def row_conv(seq: int, offsets: Array, step: int, x: Array, weight: Array, out: Array) -> None:
+    """out[row] = the sum over k of x[row + k * step] * weight[k], where step is 1 or -1."""
+    width, start, stop = x.shape[1], offsets[seq], offsets[seq + 1]
+    for row in range(start, stop):
+        taps = min(len(weight), stop - row if step > 0 else row - start + 1)
+        if width == 1:
+            number = out.dtype.type(0)
+            for k in range(taps):
+                number += x.flat[row + k * step] * weight.flat[k]
+            out.flat[row] = number
+            continue
+        for col in range(0, width, lanes(x)):
+            total, left = spread(x, 0.0), width - col
+            for k in range(taps):
+                value = load(x, (row + k * step) * width + col, left)
+                total += value * load(weight, k * width + col, left)
+            store(out, row * width + col, left, total)
+
+
+@Kernel
+def correlate(part: int, offsets: Array, early: Array, late: Array, sums: Array) -> None:
+    """sums[part, k] += early[row] * late[row + k], over one part of the sequences."""
+    parts, size, width = sums.shape
+    count = len(offsets) - 1
+    for seq in range(count * part // parts, count * (part + 1) // parts):
+        for block in range(offsets[seq], offsets[seq + 1], BLOCK):
+            for k in range(size):
+                stop, at = min(block + BLOCK, offsets[seq + 1] - k), (part * size + k) * width
+                if width == 1:
+                    total = spread(late, 0.0)
+                    for row in range(block, stop, lanes(late)):
+                        total += load(early, row, stop - row) * load(late, row + k, stop - row)
+                    sums.flat[at] += fold_add(total)
+                    continue
+                for col in range(0, width, lanes(late)):
+                    total, left = spread(late, 0.0), width - col
+                    for place in range(block * width + col, stop * width, width):
+                        total += load(early, place, left) * load(late, place + k * width, left)
+                    store(sums, at + col, left, load(sums, at + col, left) + total)

@@ -1,0 +1,204 @@
+"""To padded arrays and back, and the lengths and masks that go with them."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from lodtensor.core import lod as lods
+from lodtensor.core.op import Op
+from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
+from lodtensor.jit import arrays
+from lodtensor.jit.arrays import Array
+from lodtensor.jit.sequence import move
+from lodtensor.jit.sequence.layout import as_words
+from lodtensor.ops.rowwise import shapes_agree
+from lodtensor.ops.sequence import checks
+from lodtensor.ops.values import cast, constant
+
+
+def _as_length(length: int | None, who: str) -> int | None:
+    if length is not None and operator.index(length) < 0:
+        raise ValueError(
+            f"{who}: length is {length}, but must be 0 or more, or None for the longest."
+        )
+    return None if length is None else int(length)
+
+
+def _padded(x: LoDTensor, filler: Array, length: int) -> Array:
+    data, offsets = x.data, x.lod[-1]
+    count = len(offsets) - 1
+    out, bounds = (
+        arrays.empty(data, (count * length, *data.shape[1:])),
+        np.arange(count + 1) * length,
+    )
+    move.surround(count, offsets, as_words(data), as_words(filler), bounds, bounds, as_words(out))
+    return out.reshape(count, length, *data.shape[1:])
+
+
+class SequenceLengthsOp(Op):
+    def infer(self, x: LoDTensor) -> Spec:
+        checks.require_ragged(x, "sequence_lengths")
+        return checks.per_sequence(x, (), checks.INT64)
+
+    def forward(self, x: LoDTensor) -> LoDTensor:
+        return wrap(lods.lengths_of(x.lod[-1]), x.lod[:-1])
+
+    def reads(self, index: int) -> bool:
+        return False
+
+
+class SequencePadOp(Op):
+    length: int | None = None
+
+    def infer(self, x: LoDTensor, pad_value: LoDTensor) -> Spec:
+        checks.require_ragged(x, "sequence_pad")
+        row, shape = x.row_shape, pad_value.shape
+        if (
+            pad_value.dtype != x.dtype
+            or pad_value.levels
+            or (shape and not shapes_agree(shape, row))
+        ):
+            raise ValueError(
+                f"sequence_pad: pad_value is {pad_value.spec}, but must be one number or one row "
+                f"of shape {row}, in {x.dtype}."
+            )
+        return checks.per_sequence(x, (self.length, *row), x.dtype)
+
+    def forward(self, x: LoDTensor, pad_value: LoDTensor) -> LoDTensor:
+        lengths = lods.lengths_of(x.lod[-1])
+        longest = checks.longest(lengths)
+        if self.length is not None and self.length < longest:
+            raise ValueError(
+                f"sequence_pad: length is {self.length}, but sequence {lengths.argmax()} has "
+                f"{longest} rows. Pass None for the longest, or cut with sequence_slice first."
+            )
+        return wrap(_padded(x, pad_value.data[None], self.length or longest), x.lod[:-1])
+
+    def is_weight(self, index: int) -> bool:
+        return index == 1
+
+    def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
+        if index == 1:
+            raise TypeError("sequence_pad has no gradient for pad_value. Use lt.stop_gradient.")
+        return SequenceUnpadOp()(d_out, SequenceLengthsOp()(inputs[0]))
+
+
+class SequenceUnpadOp(Op):
+    def infer(self, padded: LoDTensor, lengths: LoDTensor) -> Spec:
+        checks.require_counts(lengths, "sequence_unpad", "lengths")
+        if not (padded.row_shape and lengths.shape):
+            raise ValueError(
+                f"sequence_unpad: padded has shape {padded.shape} and lengths {lengths.shape}, "
+                "but they must be (B, T, ...) and (B,)."
+            )
+        outer = padded.shape[: padded.levels + 1]
+        return Spec((*outer, None, *padded.row_shape[1:]), padded.dtype, padded.levels + 1)
+
+    def forward(self, padded: LoDTensor, lengths: LoDTensor) -> LoDTensor:
+        data, who = padded.data, "sequence_unpad"
+        count, length, *row = data.shape
+        if len(lengths.data) != count:
+            raise ValueError(
+                f"{who}: lengths has {len(lengths.data)} entries, but needs one for each of the "
+                f"{count} padded sequences."
+            )
+        if lengths.levels:
+            lods.require_same(padded.lod, lengths.lod, f"{who}: padded and lengths")
+        reason = "none can exceed the padded length"
+        offsets = lods.from_counts(checks.checked_ids(lengths, length + 1, who, "lengths", reason))
+        words = as_words(data.reshape(count * length, *row))
+        out = arrays.empty(data, (offsets[-1], *row))
+        move.copy_ranges(count, offsets, words, np.arange(count) * length, as_words(out), offsets)
+        return wrap(out, (*padded.lod, offsets))
+
+    def passes_gradient(self, index: int) -> bool:
+        return index == 0
+
+    def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
+        return SequenceUnpadGradientOp()(d_out, inputs[0])
+
+
+class SequenceUnpadGradientOp(Op):
+    """d_out, filled up with zeros to the shape of `padded`."""
+
+    def infer(self, d_out: LoDTensor, padded: LoDTensor) -> Spec:
+        return padded.spec._replace(dtype=d_out.dtype)
+
+    def forward(self, d_out: LoDTensor, padded: LoDTensor) -> LoDTensor:
+        zero = arrays.zeros(d_out.data, (1, 1))
+        return wrap(_padded(d_out, zero, padded.data.shape[1]), padded.lod)
+
+    def reads(self, index: int) -> bool:
+        return index == 0
+
+
+class SequenceMaskOp(Op):
+    length: int | None = None
+    dtype: str = "bool"
+
+    def infer(self, lengths: LoDTensor) -> Spec:
+        checks.require_ids(lengths, "sequence_mask", "lengths")
+        if (dtype := np.dtype(self.dtype)).kind not in "biuf":
+            raise TypeError(f"sequence_mask: dtype is {dtype}, but must be a real number or bool.")
+        return Spec((*lengths.shape, self.length), dtype, lengths.levels)
+
+    def forward(self, lengths: LoDTensor) -> LoDTensor:
+        reason = "a length cannot be negative"
+        flat = checks.checked_ids(lengths, 2**63, "sequence_mask", "lengths", reason)
+        length = checks.longest(flat) if self.length is None else self.length
+        out = arrays.zeros(flat, (len(flat), length), self.dtype)
+        move.mask(len(flat), flat, as_words(np.array([[1]], self.dtype)), as_words(out))
+        return wrap(out.reshape(*lengths.data.shape, length), lengths.lod)
+
+    def passes_gradient(self, index: int) -> bool:
+        return False
+
+
+def sequence_lengths(x: Any) -> LoDTensor:
+    """The length of each innermost sequence: (B, None, D) -> (B,). It can be traced.
+
+    >>> sequence_lengths(lt.LoDTensor.from_sequences([[1, 2], []])).data.tolist()
+    [2, 0]
+    """
+    return SequenceLengthsOp()(as_tensor(x))
+
+
+def sequence_pad(x: Any, pad_value: Any = 0, length: int | None = None) -> LoDTensor:
+    """Fill each innermost sequence up at its end: (B, None, D) -> (B, length, D).
+
+    `pad_value` is a number or one row. `length` is by default the longest; a shorter one raises.
+
+    >>> sequence_pad(lt.LoDTensor.from_sequences([[1, 2], [], [3]]), -1).data.tolist()
+    [[1, 2], [-1, -1], [3, -1]]
+    """
+    x = as_tensor(x)
+    if isinstance(pad_value, int | float):
+        checks.require_holds(x.dtype, pad_value, "sequence_pad")
+        filler = constant(pad_value, x.dtype)
+    else:
+        filler = cast(pad_value, x.dtype)
+    return SequencePadOp(_as_length(length, "sequence_pad"))(x, filler)
+
+
+def sequence_unpad(padded: Any, lengths: Any) -> LoDTensor:
+    """The first `lengths[seq]` rows of each sequence: (B, T, D) -> (B, None, D).
+
+    If `padded` is ragged, the new level goes below its own.
+
+    >>> sequence_unpad(np.array([[1, 2], [3, 4]]), [0, 1]).to_sequences()
+    [array([], dtype=int64), array([3])]
+    """
+    return SequenceUnpadOp()(as_tensor(padded), as_tensor(lengths))
+
+
+def sequence_mask(lengths: Any, length: int | None = None, dtype: Any = bool) -> LoDTensor:
+    """Which places of a padded batch are real: (B,) -> (B, length), and alike for any shape.
+
+    `length` is by default the longest; a shorter one cuts the mask off.
+
+    >>> sequence_mask([2, 0]).data.tolist()
+    [[True, True], [False, False]]
+    """
+    op = SequenceMaskOp(_as_length(length, "sequence_mask"), np.dtype(dtype).name)
+    return op(as_tensor(lengths))

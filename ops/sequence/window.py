@@ -1,0 +1,160 @@
+"""Ops on a window of rows that slides along each sequence."""
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from lodtensor.core.op import Op
+from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
+from lodtensor.jit import arrays
+from lodtensor.jit.sequence import window
+from lodtensor.jit.sequence.layout import as_matrix, as_words, part_count
+from lodtensor.ops.matmul import MatMulOp
+from lodtensor.ops.rowwise import shapes_agree
+from lodtensor.ops.sequence import checks
+from lodtensor.ops.shape import ReshapeOp
+from lodtensor.ops.values import as_floats, require_floats
+
+
+class SequenceEnumerateOp(Op):
+    """For each row t, the `size` rows from t + `start`, stacked."""
+
+    size: int
+    pad_value: float = 0
+    start: int = 0
+
+    def infer(self, x: LoDTensor) -> Spec:
+        checks.require_ragged(x, "sequence_enumerate")
+        if self.size < 1:
+            raise ValueError(f"sequence_enumerate: size is {self.size}, but must be at least 1.")
+        checks.require_holds(x.dtype, self.pad_value, "sequence_enumerate")
+        return checks.per_row(x, (self.size, *x.row_shape), x.dtype)
+
+    def forward(self, x: LoDTensor) -> LoDTensor:
+        data, offsets = x.data, x.lod[-1]
+        out = arrays.empty(data, (len(data), self.size, *data.shape[1:]))
+        filler = np.array([[self.pad_value]], data.dtype)
+        words = as_words(data), as_words(filler), as_words(out)
+        window.unfold(len(offsets) - 1, offsets, self.start, self.size, *words)
+        return wrap(out, x.lod)
+
+    def gradient(self, index: int, d_out: LoDTensor, *others: Any) -> LoDTensor:
+        return SequenceEnumerateGradientOp(self.start)(d_out)
+
+
+class SequenceEnumerateGradientOp(Op):
+    """For each row, the sum of its places in all windows."""
+
+    start: int = 0
+
+    def infer(self, d_out: LoDTensor) -> Spec:
+        return checks.per_row(d_out, d_out.row_shape[1:], require_floats(self, d_out))
+
+    def forward(self, d_out: LoDTensor) -> LoDTensor:
+        data, offsets = d_out.data, d_out.lod[-1]
+        out = arrays.empty(data, (len(data), *data.shape[2:]))
+        matrices = as_matrix(data), as_matrix(out)
+        window.fold(len(offsets) - 1, offsets, self.start, data.shape[1], *matrices)
+        return wrap(out, d_out.lod)
+
+
+class RowConvOp(Op):
+    """out[t] = the sum over k of x[t + k] * weight[k], or with `backwards` of x[t - k]."""
+
+    backwards: bool = False
+
+    def infer(self, x: LoDTensor, weight: LoDTensor) -> Spec:
+        checks.require_ragged(x, "row_conv")
+        if weight.levels or not (weight.shape and shapes_agree(weight.row_shape, x.row_shape)):
+            raise ValueError(
+                f"row_conv: weight has shape {weight.shape}, but must be dense, with a row of "
+                f"shape {x.row_shape} for each step of the window."
+            )
+        require_floats("row_conv", x, weight)
+        return x.spec
+
+    def forward(self, x: LoDTensor, weight: LoDTensor) -> LoDTensor:
+        data, offsets = x.data, x.lod[-1]
+        out, work = arrays.empty(data, data.shape), data.size * len(weight.data)
+        matrices = as_matrix(data), as_matrix(weight.data), as_matrix(out)
+        window.row_conv(
+            len(offsets) - 1, offsets, -1 if self.backwards else 1, *matrices, work=work
+        )
+        return wrap(out, x.lod)
+
+    def is_weight(self, index: int) -> bool:
+        return index == 1
+
+    def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
+        x, weight = inputs
+        if index == 0:
+            return RowConvOp(not self.backwards)(d_out, weight)
+        early, late = (x, d_out) if self.backwards else (d_out, x)
+        return RowConvGradientOp()(early, late, weight)
+
+
+class RowConvGradientOp(Op):
+    """out[k] = the sum over all rows t of early[t] * late[t + k], in the shape of `weight`."""
+
+    def infer(self, early: LoDTensor, late: LoDTensor, weight: LoDTensor) -> Spec:
+        return Spec(weight.shape, require_floats(self, early, late))
+
+    def forward(self, early: LoDTensor, late: LoDTensor, weight: LoDTensor) -> LoDTensor:
+        offsets, shape = late.lod[-1], weight.data.shape
+        parts = part_count(len(offsets) - 1)
+        sums = arrays.zeros(late.data, (parts, shape[0], math.prod(shape[1:])))
+        matrices = as_matrix(early.data), as_matrix(late.data)
+        window.correlate(parts, offsets, *matrices, sums, work=late.data.size * shape[0])
+        return wrap(sums.sum(axis=0).reshape(shape))
+
+    def reads(self, index: int) -> bool:
+        return index != 2
+
+
+def sequence_enumerate(x: Any, size: int, pad_value: float = 0, start: int = 0) -> LoDTensor:
+    """For each row t, the `size` rows from t + `start`: (B, None, ...) -> (B, None, size, ...).
+
+    Places outside the sequence hold `pad_value`.
+
+    >>> sequence_enumerate(lt.LoDTensor.from_sequences([[1, 2], [3]]), 2).data.tolist()
+    [[1, 2], [2, 0], [3, 0]]
+    """
+    pad_value = checks.as_number(pad_value, "sequence_enumerate", "pad_value")
+    return SequenceEnumerateOp(operator.index(size), pad_value, operator.index(start))(as_tensor(x))
+
+
+def sequence_conv(x: Any, weight: Any, start: int | None = None) -> LoDTensor:
+    """Convolve along each sequence: (B, None, D) and a (K, D, F) weight -> (B, None, F).
+
+    out[t] is the sum over k of x[t + start + k] @ weight[k], with zeros outside the sequence.
+    The default start, -(K // 2), centres the window; 1 - K makes it causal.
+
+    >>> x = lt.LoDTensor.from_sequences([[[1.0], [2.0]], [[4.0]]])
+    >>> sequence_conv(x, np.ones((3, 1, 1))).data.tolist()
+    [[3.0], [3.0], [4.0]]
+    """
+    x, weight = as_floats(x, weight)
+    checks.require_ragged(x, "sequence_conv")
+    shape: Any = weight.shape
+    if len(shape) != 3 or not shape[0] or None in shape or x.row_shape != shape[1:2]:
+        raise ValueError(
+            f"sequence_conv: x has shape {x.shape} and weight {shape}, but they must be "
+            "(B, None, D) and (K, D, F). Reshape a (K * D, F) weight first."
+        )
+    size, width, filters = shape
+    start = -(size // 2) if start is None else operator.index(start)
+    windows = ReshapeOp(2, (size * width,))(SequenceEnumerateOp(size, 0, start)(x))
+    return MatMulOp()(windows, ReshapeOp(3, (size * width, filters))(weight))
+
+
+def row_conv(x: Any, weight: Any) -> LoDTensor:
+    """Look ahead in each column: (B, None, D) and a (K, D) weight -> (B, None, D).
+
+    out[t] is the sum over k of x[t + k] * weight[k], for the rows that the sequence has.
+
+    >>> row_conv(lt.LoDTensor.from_sequences([[1.0, 2.0], [4.0]]), [1.0, 10.0]).data.tolist()
+    [21.0, 2.0, 4.0]
+    """
+    return RowConvOp()(*checks.as_float_pair(x, weight))
