@@ -79,6 +79,5 @@ def pytest_terminal_summary(terminalreporter):
         write(f"| **{group}** | | | | **mean {mean:.2f}, least {min(ratios):.2f}** | |")
         for (case, ours, peer, theirs, flops), ratio in zip(rows, ratios, strict=True):
             rate = f"{flops / ours / 1e9:.0f}" if flops else ""
-            write(
-                f"| {case} | {ours * 1e6:,.1f} | {peer} | {theirs * 1e6:,.1f} | {ratio:.2f} | {rate} |"
-            )
+            times = f"{ours * 1e6:,.1f} | {peer} | {theirs * 1e6:,.1f}"
+            write(f"| {case} | {times} | {ratio:.2f} | {rate} |")

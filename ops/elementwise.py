@@ -136,6 +136,20 @@ sqrt = _activation("sqrt", "The square root.")
 tanh = _activation("tanh", "The hyperbolic tangent.")
 
 
+ACTIVATIONS: dict[str, Callable[[Any], LoDTensor]] = {
+    "identity": as_tensor,
+    "relu": relu,
+    "sigmoid": sigmoid,
+    "tanh": tanh,
+}
+
+
+def activation(name: str) -> Callable[[Any], LoDTensor]:
+    if name not in ACTIVATIONS:
+        raise ValueError(f"There is no activation {name!r}; choose from {list(ACTIVATIONS)}.")
+    return ACTIVATIONS[name]
+
+
 def divide(a: Any, b: Any) -> LoDTensor:
     return _apply("divide", *as_floats(*promoted(a, b)))
 

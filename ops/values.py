@@ -111,7 +111,8 @@ def require_floats(who: object, *inputs: LoDTensor) -> np.dtype[Any]:
 
 
 def promoted(*values: Any) -> list[LoDTensor]:
-    """The values as tensors of one dtype. Python numbers and integers never widen a float."""
+    """The values as tensors of one dtype. Scalars and integers never widen a float."""
+    values = tuple(v.item() if isinstance(v, np.generic) else v for v in values)
     tensors = [None if type(v) in (bool, int, float) else as_tensor(v) for v in values]
     dtypes = [tensor.dtype for tensor in tensors if tensor is not None]
     if floats := [dtype for dtype in dtypes if dtype.kind == "f"]:

@@ -55,3 +55,10 @@ def check_gradient(function, *arguments, tolerance=1e-6):
             sides.append(dot(function(*tree.unflatten(structure, moved)), weights))
         slope = (sides[0] - sides[1]) / 2e-6
         assert_allclose(dot(gradient, direction), slope, rtol=tolerance, atol=tolerance)
+
+
+def assert_fused(cell, *arguments, **options):
+    """Check that a call and its gradient both run in the fused loop."""
+    forward, backward = cell.explain(*arguments, **options).splitlines()[-2:]
+    assert forward.startswith("fused:"), backward
+    assert backward.startswith("gradient fused:"), backward

@@ -19,7 +19,7 @@ class _Differentiation:
     ) -> None:
         for primal in primals:
             _require_differentiable(primal)
-        leaves, self.structure = tree.flatten(tuple(primals), floats=True)
+        leaves, self.structure = tree.flatten(tuple(primals), numbers=(float,))
         with Tape(snapshots) as self.tape:
             watched: dict[Any, Any] = {}
             self.inputs = []
@@ -59,7 +59,7 @@ class _Differentiation:
 
 
 def _require_differentiable(primal: Any) -> None:
-    dtypes = [as_operand(leaf).dtype for leaf in tree.flatten(primal, floats=True)[0]]
+    dtypes = [as_operand(leaf).dtype for leaf in tree.flatten(primal, numbers=(float,))[0]]
     others = [dtype for dtype in dtypes if dtype.kind != "f"]
     # A module may hold ids or masks beside its weights; their gradient is None.
     if len(others) == len(dtypes) or (others and not isinstance(primal, tree.Node)):

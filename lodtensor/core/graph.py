@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -23,6 +24,8 @@ class Call:
 
 class Variable(Tracer):
     """A value in a graph: an input, or a result of a call. Compare variables with `is`."""
+
+    trace: Recorder
 
     def __init__(self, trace: Recorder, spec: Spec, call: Call | None = None) -> None:
         self.trace, self.spec, self.call = trace, spec, call
@@ -95,13 +98,23 @@ def general_spec(value: LoDTensor) -> Spec:
     return spec._replace(shape=(None, *spec.shape[1:])) if spec.levels else spec
 
 
+Replacements = Mapping[Variable, Variable]
+NONE: Replacements = {}
+
+
+def _resolve(replaced: Replacements, variable: Variable) -> Variable:
+    while variable in replaced:
+        variable = replaced[variable]
+    return variable
+
+
 def ancestry(
     outputs: Iterable[Variable],
     inputs: Iterable[Variable] = (),
-    resolve: Callable[[Variable], Variable] = lambda variable: variable,
+    replaced: Replacements = NONE,
 ) -> list[Call]:
     """The calls that lead from `inputs` to `outputs`, in an order in which they can run."""
-    given = set(inputs)
+    given, resolve = set(inputs), functools.partial(_resolve, replaced)
     order: dict[Call, None] = {}
     stack = [(resolve(variable), False) for variable in reversed(list(outputs))]
     while stack:
@@ -121,13 +134,14 @@ def between(
     inputs: Sequence[Variable],
     outputs: Sequence[Variable],
     first: Sequence[Variable] = (),
-    resolve: Callable[[Variable], Variable] = lambda variable: variable,
+    replaced: Replacements = NONE,
 ) -> Program:
-    """The Program that computes `first`, then `outputs`, reading each variable via `resolve`."""
+    """The Program that computes `first`, then `outputs`, with some variables replaced."""
+    resolve = functools.partial(_resolve, replaced)
     names = {variable: f"in{at}" for at, variable in enumerate(inputs)}
     specs = {f"in{at}": variable.spec for at, variable in enumerate(inputs)}
     ops = []
-    for call in ancestry([*first, *outputs], inputs, resolve):
+    for call in ancestry([*first, *outputs], inputs, replaced):
         written = [f"v{len(specs) - len(inputs) + at}" for at in range(len(call.results))]
         ops.append(call.op.wired([names[resolve(each)] for each in call.operands], written))
         for name, result in zip(written, call.results, strict=True):

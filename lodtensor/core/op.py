@@ -235,7 +235,7 @@ class Op:
     def key(self) -> tuple[Any, ...]:
         """Equal for ops that compute the same function."""
         # As text, NaN equals itself and -0.0 differs from 0.0.
-        values = self.attributes.values()
+        values = (v.key if isinstance(v, Op) else v for v in self.attributes.values())
         return type(self), *(repr(v) if isinstance(v, float | list) else v for v in values)
 
     def __repr__(self) -> str:

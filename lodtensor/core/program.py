@@ -86,7 +86,7 @@ class Program:
         return self._key[0]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Program) and self._key == other._key
+        return self is other or (isinstance(other, Program) and self._key == other._key)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Program, (self.ops, self.inputs, self.outputs, self.specs)

@@ -41,28 +41,28 @@ def is_leaf(value: Any) -> bool:
     return isinstance(value, LoDTensor | np.random.Generator) or hasattr(type(value), "__array__")
 
 
-def flatten(tree: Any, floats: bool = False) -> tuple[list[Any], Structure]:
-    """The tensors of a tree, and the rest. With `floats`, those outside modules count too."""
+def flatten(tree: Any, numbers: tuple[type, ...] = ()) -> tuple[list[Any], Structure]:
+    """The tensors of a tree, and the rest. Outside modules, the types in `numbers` count too."""
     leaves: list[Any] = []
-    return leaves, _flatten(tree, leaves, floats)
+    return leaves, _flatten(tree, leaves, numbers)
 
 
-def _flatten(tree: Any, leaves: list[Any], floats: bool) -> Structure:
+def _flatten(tree: Any, leaves: list[Any], numbers: tuple[type, ...]) -> Structure:
     kind = type(tree)
     if isinstance(tree, tuple | list):
-        return kind, None, tuple([_flatten(child, leaves, floats) for child in tree])
-    if is_leaf(tree) or (floats and kind is float):
+        return kind, None, tuple([_flatten(child, leaves, numbers) for child in tree])
+    if is_leaf(tree) or kind in numbers:
         leaves.append(tree)
         return LEAF
     if isinstance(tree, dict):
         branches = tree
     elif isinstance(tree, Node | SimpleNamespace):
-        branches, floats = vars(tree), floats and kind is SimpleNamespace
+        branches, numbers = vars(tree), numbers if kind is SimpleNamespace else ()
     elif dataclasses.is_dataclass(kind):
         branches = {field.name: getattr(tree, field.name) for field in dataclasses.fields(kind)}
     else:
         return Fixed(tree)
-    return kind, tuple(branches), tuple([_flatten(v, leaves, floats) for v in branches.values()])
+    return kind, tuple(branches), tuple([_flatten(v, leaves, numbers) for v in branches.values()])
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
@@ -100,6 +100,16 @@ def walk(structure: Structure, path: str = "") -> Iterator[tuple[str, Structure]
     kind, keys, branches = structure
     for key, branch in zip(keys or getattr(kind, "_fields", range(len(branches))), branches):  # noqa: B905
         yield from walk(branch, f"{path}.{key}" if path else str(key))
+
+
+def fixed_parts(structure: Structure) -> Iterator[Any]:
+    """The values that are no tensors, and the classes of the branches."""
+    if type(structure) is Fixed:
+        yield structure.value
+    elif structure is not LEAF:
+        yield structure[0]
+        for branch in structure[2]:
+            yield from fixed_parts(branch)
 
 
 def paths(structure: Structure, root: str = "") -> list[str]:

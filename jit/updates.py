@@ -1,0 +1,31 @@
+"""One optimizer step on flat arrays, in one pass. `rates` holds the scalars in their dtype."""
+
+from lodtensor.jit import math
+from lodtensor.jit.arrays import Array
+from lodtensor.jit.cpu.simd import lanes, load, store
+from lodtensor.jit.kernel import Kernel
+
+CHUNK = 4096
+
+
+@Kernel
+def adam(
+    chunk: int,
+    rates: Array,
+    weights: Array,
+    gradient: Array,
+    out: Array,
+    mean: Array,
+    square: Array,
+) -> None:
+    scale, decay, shrink, step = rates[0], rates[1], rates[2], rates[3]
+    new_mean, new_square, correction, eps = rates[4], rates[5], rates[6], rates[7]
+    stop = min(out.size, (chunk + 1) * CHUNK)
+    for at in range(chunk * CHUNK, stop, lanes(out)):
+        count = stop - at
+        w, m, v = load(weights, at, count), load(mean, at, count), load(square, at, count)
+        g = load(gradient, at, count) * scale + w * decay
+        m, v = m + (g - m) * new_mean, v + (g * g - v) * new_square
+        store(mean, at, count, m)
+        store(square, at, count, v)
+        store(out, at, count, w * shrink - m * step / (math.sqrt(v) * correction + eps))

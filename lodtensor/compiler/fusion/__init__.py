@@ -1,0 +1,1 @@
+"""From a step net to a fused loop, forward and backward."""

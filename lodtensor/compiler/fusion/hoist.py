@@ -1,0 +1,119 @@
+"""Moving out of a step what the loop need not or cannot do, and fusing the rest if it can."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+from lodtensor.compiler.fusion import training
+from lodtensor.compiler.fusion.loop import FusedRecurrentOp
+from lodtensor.compiler.fusion.lower import Refusal, lower
+from lodtensor.compiler.passes import step
+from lodtensor.compiler.passes.step import ROW, SEQUENCE, input_kinds
+from lodtensor.compiler.rewriting import Graph, apply_rules
+from lodtensor.core.graph import Recorder, Variable, between, crossing
+from lodtensor.core.program import Program
+from lodtensor.core.stepping import is_batched
+from lodtensor.core.tensor import LoDTensor
+from lodtensor.jit.plan import Product
+from lodtensor.ops.recurrent import RecurrentOp
+
+
+class Hoisted(NamedTuple):
+    """A step net in two parts.
+
+    `before` reads all items of the in-links at once, the contexts and the shared values. It
+    returns further in-links, then further contexts, for `net`, which has `counts` in all.
+    """
+
+    before: Program
+    net: Program
+    counts: tuple[int, int, int]
+    refusal: Refusal | None
+
+
+def _cut(op: RecurrentOp, graph: Graph, per_row: set[Variable]) -> Hoisted:
+    def is_invariant(x: Variable) -> bool:
+        return x.call is not None and is_batched(x) and graph.kind(x) == SEQUENCE
+
+    outside = crossing(graph.outputs, lambda x: x in per_row or is_invariant(x))
+    rows, invariants = [x for x in outside if x in per_row], list(filter(is_invariant, outside))
+    inlinks, memories, contexts, shared = op.roles(graph.inputs)
+    inputs = [*inlinks, *rows, *memories, *contexts, *invariants, *shared]
+    counts = op.inlinks + len(rows), op.memories, op.contexts + len(invariants)
+    inner = RecurrentOp(between(inputs, graph.outputs), *counts)
+    outcome = lower(inner, Graph(inputs, graph.outputs, input_kinds(inner)))
+    before = between([*inlinks, *contexts, *shared], [*rows, *invariants])
+    return Hoisted(
+        before, inner.step_net, counts, outcome if isinstance(outcome, Refusal) else None
+    )
+
+
+@functools.lru_cache(maxsize=512)
+def hoisted(net: Program, counts: tuple[int, int, int]) -> Hoisted:
+    op = RecurrentOp(net, *counts)
+    kinds = input_kinds(op)
+    with Recorder() as trace:
+        graph = Graph.of(apply_rules(net, step.RULES, kinds), trace, kinds)
+        movable = [call for call in graph.calls if graph.kind(call.results[0]) == ROW]
+        # The loop does per-row work in cache, so move out only what it turns down.
+        per_row: set[Variable] = set()
+        while (refusal := (parts := _cut(op, graph, per_row)).refusal) is not None:
+            if refusal.call is None or refusal.call not in movable:
+                everything = {result for call in movable for result in call.results}
+                return _cut(op, graph, everything)
+            per_row.update(refusal.call.results)
+        return parts
+
+
+class CellOp(RecurrentOp):
+    """A recurrence that runs in the fused loop if it can, and step by step otherwise."""
+
+    def inner(self, parts: Hoisted) -> RecurrentOp:
+        inlinks, _, contexts = parts.counts
+        kind = FusedRecurrentOp if parts.refusal is None else RecurrentOp
+        return self.recast(kind, step_net=parts.net, inlinks=inlinks, contexts=contexts)
+
+    def expand(self, *inputs: LoDTensor) -> Any:
+        parts = hoisted(self.net_for(*inputs), self.counts)
+        inlinks, boots, contexts, shared = self.roles(inputs)
+        rows: list[LoDTensor] = []
+        if parts.before.outputs:
+            layout, count = self.layout(inputs[0]), parts.counts[0] - self.inlinks
+            self.check_batch(*inputs)
+            moved = parts.before(*map(layout.items, inlinks), *contexts, *shared)
+            rows = [layout.restore(each, inputs[0]) for each in moved[:count]]
+            contexts = [*contexts, *moved[count:]]
+        return self.inner(parts)(*inlinks, *rows, *boots, *contexts, *shared)
+
+    def forward(self, *inputs: LoDTensor) -> Any:
+        return self.expand(*inputs)
+
+
+def report(op: RecurrentOp, backward: bool = True) -> list[str]:
+    """Whether a recurrence is fused, forward and backward, and if not, why."""
+    parts = hoisted(op.step_net, op.counts)
+    if parts.refusal is not None:
+        return [f"not fused: {parts.refusal}"]
+    fused = FusedRecurrentOp(parts.net, *parts.counts)
+    lines = [f"fused: {_outline(fused)}"]
+    if backward:
+        specs = enumerate(parts.net.input_specs)
+        wanted = [spec.dtype.kind == "f" and fused.passes_gradient(at) for at, spec in specs]
+        outcome = training.parts_of(fused, wanted)
+        if isinstance(outcome, Refusal):
+            return [*lines, f"its gradient runs step by step: {outcome}"]
+        lines.append(f"gradient fused: {_outline(training.backward_loop(fused, outcome))}")
+    return lines
+
+
+def _outline(op: FusedRecurrentOp) -> str:
+    plan = op.loop.lowered.plan
+    ahead, each_step = (
+        ", ".join(
+            f"product {each.x.width}x{each.out.width}" if isinstance(each, Product) else "stage"
+            for each in phase
+        )
+        for phase in (plan.ahead, plan.step)
+    )
+    return f"ahead [{ahead}], each step [{each_step}]"

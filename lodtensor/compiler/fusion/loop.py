@@ -1,0 +1,131 @@
+"""The op that runs a lowered step net as one native loop."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lodtensor.compiler.fusion.lower import Lowered, Refusal, lower
+from lodtensor.compiler.passes.step import input_kinds
+from lodtensor.compiler.rewriting import Graph
+from lodtensor.core.graph import Recorder
+from lodtensor.core.parameter import derived
+from lodtensor.core.program import Program
+from lodtensor.core.tensor import LoDTensor, Spec, operators, wrap
+from lodtensor.jit import arrays
+from lodtensor.jit.arrays import Array
+from lodtensor.jit.cpu.runner import Runner
+from lodtensor.ops.matmul import packed
+from lodtensor.ops.recurrent import RecurrentOp
+from lodtensor.ops.recurrent.layout import merge_axes
+from lodtensor.ops.rowwise import common_lod
+from lodtensor.ops.values import cast
+
+
+class Loop:
+    """A lowered step net, ready to run on arrays."""
+
+    def __init__(self, lowered: Lowered) -> None:
+        self.lowered = lowered
+
+    @functools.cached_property
+    def run(self) -> Runner:
+        return Runner(self.lowered.plan)
+
+    def constants(self, shared: Sequence[LoDTensor]) -> tuple[Array, ...]:
+        """The last operands of `run`, computed once for as long as the parameters last."""
+        return derived(self, shared, self._prepare)
+
+    def _prepare(self, *shared: LoDTensor) -> tuple[Array, ...]:
+        lowered = self.lowered
+        values = [cast(each, lowered.plan.dtype) for each in lowered.constants(*shared)]
+        return tuple(
+            np.ascontiguousarray(value.data) if transposed is None else packed(value, transposed)
+            for value, transposed in zip(values, lowered.packing, strict=True)
+        )
+
+
+@functools.lru_cache(maxsize=512)
+def loop_for(net: Program, counts: tuple[int, int, int], totals: int) -> Any:
+    """A Loop, or the Refusal that says why there is none."""
+    op = RecurrentOp(net, *counts)
+    with Recorder() as trace:
+        lowered = lower(op, Graph.of(net, trace, input_kinds(op)), totals)
+    return lowered if isinstance(lowered, Refusal) else Loop(lowered)
+
+
+class FusedRecurrentOp(RecurrentOp):
+    """A recurrence as one loop. Its last `totals` out-links are summed over each sequence."""
+
+    totals: int = 0
+
+    is_fused = True
+
+    @functools.cached_property
+    def loop(self) -> Any:
+        return loop_for(self.step_net, self.counts, self.totals)
+
+    def net_for(self, *inputs: LoDTensor) -> Program:
+        if super().net_for(*inputs) != self.step_net:
+            raise ValueError(f"{self} was built for {self.step_net.input_specs}.")
+        if isinstance(self.loop, Refusal) or self.keep_scopes:
+            raise ValueError("This step net cannot be fused; run it with RecurrentOp.")
+        return self.step_net
+
+    def infer(self, *inputs: LoDTensor) -> list[Spec]:
+        specs = super().infer(*inputs)
+        batch = self.layout(inputs[0]).batch(inputs[0])
+        for at in range(self.outlinks - self.totals, self.outlinks):
+            spec = self.step_net.specs[self.step_net.outputs[at]]
+            specs[at] = spec._replace(shape=(batch, *spec.shape[1:]))
+        return specs
+
+    def forward(self, *inputs: Any, into: Array = None) -> list[LoDTensor]:
+        """With `into`, the first out-link's rows are written there."""
+        x, lowered, net = inputs[0], self.loop.lowered, self.step_net
+        layout, dtype = self.layout(x), lowered.plan.dtype
+        self.check_steps(inputs[: self.inlinks], layout)
+        walk, source = layout.walk(x), common_lod([inputs[at] for at in lowered.source], "context")
+        outer = layout.outer_data_shape(x)
+
+        results, operands = [], []
+        for at, name in enumerate(net.outputs):
+            spec = net.specs[name]
+            shape: Any = spec.shape[spec.levels + 1 :]
+            if at == 0 and into is not None:
+                result = wrap(array := into)
+            elif at >= self.outlinks:
+                result = wrap(array := arrays.empty(x.data, (walk.batch, *shape), dtype))
+            elif at >= self.outlinks - self.totals:
+                rows = int(source[0][-1]) if spec.levels else walk.batch
+                array = arrays.zeros(x.data, (rows, *shape), dtype)
+                result = wrap(array, source[: spec.levels])
+            else:
+                array = arrays.empty(x.data, (math.prod(outer), *shape), dtype)
+                result = wrap(array.reshape(outer + shape), x.lod[: layout.levels])
+            results.append(result)
+            operands.append(array)
+        for boot in self.roles(inputs)[1]:
+            operands.append(
+                np.ascontiguousarray(boot.data[None] if self.shared_boot else boot.data)
+            )
+        for at in lowered.inputs:
+            data = np.ascontiguousarray(inputs[at].data, dtype)
+            is_stacked = at < self.inlinks and layout.kind.endswith("major")
+            operands.append(merge_axes(data) if is_stacked else data)
+        operands += self.loop.constants([inputs[at] for at in lowered.shared])
+        self.loop.run(walk, self.reverse, tuple(operands), *source)
+        return results
+
+    def passes_gradient(self, index: int) -> bool:
+        is_boot = self.inlinks <= index < self.inlinks + self.memories
+        return is_boot or index in self.loop.lowered.inputs or index in self.loop.lowered.shared
+
+    def expand(self, *inputs: LoDTensor) -> Any:
+        if self.totals:
+            raise TypeError("The gradient of a fused recurrence has no gradient of its own.")
+        return operators["differentiable_loop"](self, inputs)

@@ -1,0 +1,106 @@
+"""A fused loop under differentiation: it saves what the backward loop will read."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from lodtensor.compiler.fusion.backward import Backward, derive, shared_zeros
+from lodtensor.compiler.fusion.loop import FusedRecurrentOp
+from lodtensor.compiler.fusion.lower import Refusal
+from lodtensor.core.graph import record
+from lodtensor.core.program import Program
+from lodtensor.core.tape import Watched
+from lodtensor.core.tensor import LoDTensor, operators
+from lodtensor.ops.broadcast import unbroadcast
+from lodtensor.ops.recurrent import RecurrentOp
+from lodtensor.ops.values import zeros_like
+
+
+@functools.lru_cache(maxsize=256)
+def without_inlinks(net: Program, absent: tuple[int, ...]) -> Program:
+    """A step net with zeros in place of some in-links."""
+
+    def step(*values: LoDTensor) -> list[LoDTensor]:
+        inputs = list(values)
+        for at in absent:
+            like = values[0].trace.input(net.input_specs[at])  # type: ignore[union-attr]
+            inputs.insert(at, shared_zeros(like, values[0]))
+        return net(*inputs)
+
+    return record(step, [spec for at, spec in enumerate(net.input_specs) if at not in absent])
+
+
+def backward_loop(op: RecurrentOp, parts: Backward, absent: Sequence[int] = ()) -> FusedRecurrentOp:
+    """The loop that runs the other way, given no gradient for the `absent` out-links."""
+    first = op.inlinks + parts.saved
+    return op.recast(
+        FusedRecurrentOp,
+        step_net=without_inlinks(parts.net, tuple(first + at for at in absent)),
+        inlinks=first + op.outlinks - len(absent),
+        totals=parts.totals,
+        reverse=not op.reverse,
+        shared_boot=False,
+    )
+
+
+def parts_of(op: RecurrentOp, wanted: Sequence[bool]) -> Backward | Refusal:
+    """The pieces of a fused recurrence's gradient, or why its backward step cannot be fused."""
+    is_memory = range(op.inlinks, op.inlinks + op.memories).__contains__
+    wanted = tuple(is_wanted or is_memory(at) for at, is_wanted in enumerate(wanted))
+    parts = derive(op.step_net, op.counts, wanted)
+    loop = backward_loop(op, parts).loop
+    return loop if isinstance(loop, Refusal) else parts
+
+
+class SavingRecurrentOp(FusedRecurrentOp):
+    """The forward loop of `original`, with the values that its gradient needs as more out-links."""
+
+    original: Program = None  # type: ignore[assignment]
+    wanted: tuple[bool, ...] = ()
+
+    def expand(self, *inputs: LoDTensor) -> Any:
+        return NotImplemented
+
+    def gradients(self, wanted: Sequence[bool], d_out: Any, out: Any, *inputs: Any) -> Any:
+        op = self.recast(RecurrentOp, step_net=self.original)
+        parts = parts_of(op, self.wanted)
+        assert isinstance(parts, Backward)
+        is_covered = all(own or not asked for own, asked in zip(self.wanted, wanted, strict=True))
+        if any(d is not None for d in d_out[op.outlinks : self.outlinks]) or not is_covered:
+            raise TypeError("The gradient of a fused recurrence has no gradient of its own.")
+        inlinks, boots, contexts, shared = op.roles(inputs)
+        per_row = [*inlinks, *out[op.outlinks : self.outlinks]]
+        d_outlinks = d_out[: op.outlinks]
+        finals = zip(d_out[self.outlinks :], out[self.outlinks :], strict=True)
+        loop = backward_loop(op, parts, [at for at, d in enumerate(d_outlinks) if d is None])
+        results = loop(
+            *per_row,
+            *(d for d in d_outlinks if d is not None),
+            *(zeros_like(final) if d is None else d for d, final in finals),
+            *contexts,
+            *shared,
+        )
+        d_boots = map(unbroadcast, results[loop.outlinks :], boots)
+        others = iter(parts.after(*per_row, *results[: loop.outlinks], *shared))
+        return [
+            next(d_boots) if op.inlinks <= at < op.inlinks + op.memories
+            else next(others) if is_wanted else None
+            for at, is_wanted in enumerate(self.wanted)
+        ]  # fmt: skip
+
+
+def differentiable_loop(op: FusedRecurrentOp, inputs: Sequence[LoDTensor]) -> list[LoDTensor]:
+    wanted = tuple(isinstance(x, Watched) and op.passes_gradient(at) for at, x in enumerate(inputs))
+    parts = parts_of(op, wanted)
+    if isinstance(parts, Refusal):
+        return op.recast(RecurrentOp)(*inputs)
+    saving = op.recast(
+        SavingRecurrentOp, step_net=parts.saving, original=op.step_net, wanted=wanted
+    )
+    results = saving(*inputs)
+    return [*results[: op.outlinks], *results[saving.outlinks :]]
+
+
+operators["differentiable_loop"] = differentiable_loop

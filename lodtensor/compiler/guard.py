@@ -1,0 +1,140 @@
+"""Noticing when a function would no longer trace as it did.
+
+A trace depends on everything the function can reach: its closure, its globals, and their items
+and attributes. A guard remembers which objects those were. Some things, such as the contents of
+an array, can change unseen; a function that reaches one is traced again on every call.
+"""
+
+import enum
+import functools
+import operator
+import os
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from lodtensor.core import tree
+from lodtensor.core.op import Tracer
+from lodtensor.core.parameter import Parameter
+
+MOST_READS = 256  # beyond this, tracing again costs about as much as checking
+LIBRARIES = {"lodtensor", "numpy", *sys.stdlib_module_names}
+UNCHANGING = (
+    *(*tree.PLAIN, complex, range, slice, enum.Enum, os.PathLike, types.EllipsisType),
+    *(np.generic, np.dtype, np.ufunc, Parameter, Tracer),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType, types.GenericAlias),
+)
+MISSING = object()
+
+
+class Immutable:
+    """A base for objects that never change, so that a guard need not look inside them."""
+
+
+def is_library(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in LIBRARIES
+
+
+def names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        yield from names_in(inner) if isinstance(inner, types.CodeType) else ()
+
+
+class Guard:
+    """Build it just after tracing, from the function and the trees of its arguments."""
+
+    def __init__(self, function: Callable[..., Any], structure: tree.Structure) -> None:
+        self.reads: list[Callable[[], Any]] = []
+        self.values: list[Any] = []
+        self.is_blind = False
+        self._pending = [function, *tree.fixed_parts(structure)]
+        self._names: set[str] = set()
+        self._modules: list[types.ModuleType] = []
+        self._explore()
+
+    def holds(self) -> bool:
+        try:
+            return not self.is_blind and all(
+                map(operator.is_, map(operator.call, self.reads), self.values)
+            )
+        except ValueError:  # a closure's variable has been deleted
+            return False
+
+    def _explore(self) -> None:
+        seen: dict[Any, Any] = {}
+        while self._pending and not self.is_blind:
+            value = self._pending.pop()
+            if id(value) not in seen and not isinstance(value, (*UNCHANGING, Immutable)):
+                seen[id(value)] = value
+                self._visit(value)
+            self.is_blind |= len(self.reads) > MOST_READS
+            # Of a module, only the attributes that some code names can matter.
+            for module in () if self._pending else self._modules:
+                names = {n for n in self._names & vars(module).keys() if (module, n) not in seen}
+                seen.update(dict.fromkeys((module, name) for name in names))
+                self._watch_keys(vars(module), names)
+
+    def _watch(self, read: Callable[..., Any], *arguments: Any) -> None:
+        self.reads.append(functools.partial(read, *arguments))
+        self.values.append(self.reads[-1]())
+        self._pending += [] if self.values[-1] is MISSING else self.values[-1:]
+
+    def _watch_keys(self, mapping: Any, keys: Iterable[Any]) -> None:
+        for key in keys:
+            self._watch(mapping.get, key, MISSING)
+
+    def _visit(self, value: Any) -> None:
+        if isinstance(value, types.FunctionType):
+            self._visit_function(value)
+        elif isinstance(value, types.MethodType | types.BuiltinFunctionType):
+            self._pending += [value.__self__, getattr(value, "__func__", None)]
+        elif isinstance(value, functools.partial):
+            self._pending += [value.func, value.args, value.keywords]
+        elif isinstance(value, property):
+            self._pending.append(value.fget)
+        elif isinstance(value, types.ModuleType):
+            self._modules += [] if is_library(value.__name__) else [value]
+        elif isinstance(value, type):
+            if not is_library(value.__module__):
+                names = [n for n in vars(value) if not n.startswith("__") or n == "__call__"]
+                self._watch_keys(vars(value), names)
+                self._pending += value.__bases__
+        elif hasattr(value, "__wrapped__"):  # a cell, a compiled function, a static method
+            self._pending.append(value.__wrapped__)
+        elif isinstance(value, tuple | frozenset):
+            self._pending += [*value, type(value)]
+        elif isinstance(value, list | dict) and len(value) <= MOST_READS:
+            self._watch(len, value)
+            for key in range(len(value)) if isinstance(value, list) else value:
+                self._watch(
+                    *((value.__getitem__, key) if isinstance(value, list) else (value.get, key))
+                )
+        elif hasattr(value, "__dict__") and not tree.is_leaf(value) and _is_plain(type(value)):
+            self._pending += [vars(value), type(value)]
+        else:
+            self.is_blind = True
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        for cell in function.__closure__ or ():
+            if cell != types.CellType():  # an empty one equals only an empty one
+                self._watch(getattr, cell, "cell_contents")
+        self._pending += [function.__defaults__, function.__kwdefaults__]
+        if not is_library(function.__globals__.get("__name__")):
+            names = set(names_in(function.__code__))
+            self._names |= names
+            self._watch_keys(function.__globals__, names & function.__globals__.keys())
+
+
+def _is_plain(kind: type) -> bool:
+    """Whether an instance keeps all its state in its `__dict__`."""
+    return kind is types.SimpleNamespace or all(
+        base is object or (base.__flags__ & _HEAP_TYPE and not vars(base).get("__slots__"))
+        for base in kind.__mro__
+    )
+
+
+_HEAP_TYPE = 1 << 9  # a class that Python code defined

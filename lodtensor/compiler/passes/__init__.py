@@ -1,0 +1,1 @@
+"""Rewrites of Programs, each a pattern and its replacement."""

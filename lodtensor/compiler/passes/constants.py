@@ -1,0 +1,57 @@
+"""Constant folding: what depends only on parameters is computed once, until they change."""
+
+import functools
+from typing import Any
+
+from lodtensor.compiler.rewriting import Graph
+from lodtensor.core.graph import Recorder, Variable, ancestry, between, crossing
+from lodtensor.core.op import Op
+from lodtensor.core.parameter import Parameter, derived
+from lodtensor.core.program import Program
+from lodtensor.core.tensor import LoDTensor, Spec, operators
+
+
+class FoldedOp(Op):
+    """The outputs of a program of parameters, as parameters, so that their packed forms last too."""
+
+    program: Program
+
+    is_fused = True
+
+    def infer(self, *parameters: LoDTensor) -> list[Spec]:
+        return [self.program.specs[name] for name in self.program.outputs]
+
+    def forward(self, *parameters: LoDTensor) -> list[LoDTensor]:
+        return list(derived(self.program, parameters, self.compute) if parameters else self.fixed)
+
+    def compute(self, *parameters: LoDTensor) -> list[LoDTensor]:
+        values = self.program(*parameters)
+        return [Parameter.owning(value.data.astype(value.dtype, order="C")) for value in values]
+
+    @functools.cached_property
+    def fixed(self) -> list[LoDTensor]:
+        return self.compute()
+
+    def __repr__(self) -> str:
+        return "FoldedOp()"
+
+
+def fold_constants(program: Program, kinds: list[int]) -> Program:
+    """`kinds` is zero for the inputs that are parameters."""
+    with Recorder() as trace:
+        graph = Graph.of(program, trace, kinds)
+
+        def is_constant(x: Variable) -> bool:
+            is_plain = not x.levels and x.dtype.kind != "O" and None not in x.shape
+            return x.call is not None and is_plain and not graph.kind(x)
+
+        # An output is the caller's to change, so it is never one of the kept values.
+        outputs: list[Any] = [operators["copy"](y) if is_constant(y) else y for y in graph.outputs]
+        copies = set(outputs) - set(graph.outputs)
+        roots = [*graph.draws, *outputs]
+        constants = crossing(roots, lambda x: x not in copies and is_constant(x))
+        used = {operand for call in ancestry(constants) for operand in call.operands}
+        parameters = [x for x in graph.inputs if x in used]
+        folded = FoldedOp(between(parameters, constants))(*parameters) if constants else []
+        replaced = dict(zip(constants, folded, strict=True))
+        return between(graph.inputs, outputs, graph.draws, replaced)

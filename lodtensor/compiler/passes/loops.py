@@ -1,0 +1,82 @@
+"""Rewrites that move work into and out of a recurrence."""
+
+from typing import Any
+
+from lodtensor.compiler.fusion.hoist import CellOp
+from lodtensor.compiler.fusion.joined import JoinedLoopsOp
+from lodtensor.compiler.fusion.loop import FusedRecurrentOp
+from lodtensor.compiler.passes.dense import is_projection
+from lodtensor.compiler.patterns import call
+from lodtensor.compiler.rewriting import Graph, rewrite
+from lodtensor.core.graph import ancestry, record
+from lodtensor.core.program import Program
+from lodtensor.core.tensor import LoDTensor
+from lodtensor.ops.join import ConcatOp
+from lodtensor.ops.matmul import MatMulOp
+
+
+@rewrite(lambda: call(CellOp))
+def drop_unread_outlinks(graph: Graph, found: Any) -> Any:
+    op, results, net = found.op, found.call.results, found.op.step_net
+    is_used = [bool(graph.readers[each]) or each in graph.lenders for each in results]
+    kept = [at for at in range(len(results)) if at >= op.outlinks or is_used[at]]
+    if len(kept) == len(results):
+        return None
+    smaller = Program(net.ops, net.inputs, [net.outputs[at] for at in kept], net.specs)
+    new = op.recast(CellOp, step_net=record(smaller, net.input_specs))(*found.operands)
+    return {results[at]: result for at, result in zip(kept, new, strict=True)}
+
+
+@rewrite(lambda: call(CellOp))
+def project_in_loop(graph: Graph, found: Any) -> Any:
+    """A projection that only the loop reads runs a window ahead of it, and stays in cache."""
+    op, operands = found.op, found.operands
+    for at, product in enumerate(operands[: op.inlinks]):
+        if isinstance(product.op, MatMulOp) and is_projection(product):
+            item = op.layout(operands[0]).item_spec(product)
+            if graph.is_private(product) and len(item.shape) == 1 and not item.levels:
+                return _with_projection(found, at)
+    return None
+
+
+def _with_projection(found: Any, at: int) -> Any:
+    op, product, count = found.op, found.operands[at], len(found.operands)
+    x, *weights = product.operands
+
+    def step(*values: LoDTensor) -> list[LoDTensor]:
+        inputs = list(values[:count])
+        inputs[at] = product.op(inputs[at], values[count])
+        for bias in values[count + 1 :]:
+            inputs[at] += bias
+        return op.step_net(*inputs)
+
+    specs = op.step_net.input_specs
+    specs[at] = specs[at]._replace(shape=(specs[at].shape[0], x.shape[-1]))
+    net = record(step, [*specs, *(each.spec for each in weights)])
+    operands = [*found.operands[:at], x, *found.operands[at + 1 :], *weights]
+    return op.recast(CellOp, step_net=net)(*operands)
+
+
+@rewrite(lambda: call(CellOp))
+def fuse_loop(graph: Graph, found: Any) -> Any:
+    return found.op.expand(*found.operands)
+
+
+@rewrite(lambda: call(ConcatOp, axis=-1))
+def join_directions(graph: Graph, found: Any) -> Any:
+    """Loops whose outputs are only concatenated write straight into their columns."""
+    pieces = found.operands
+    for piece in pieces:
+        op = piece.op
+        is_output = isinstance(op, FusedRecurrentOp) and op.outlinks > op.totals
+        if not (is_output and piece is piece.call.results[0] and graph.is_private(piece)):
+            return None
+        if len(op.step_net.specs[op.step_net.outputs[0]].shape) != 2 or piece.dtype != found.dtype:
+            return None
+    calls = [piece.call for piece in pieces]
+    operands = [operand for each in calls for operand in each.operands]
+    if not graph.lenders.isdisjoint(pieces) or not set(calls).isdisjoint(ancestry(operands)):
+        return None
+    results = JoinedLoopsOp(tuple(each.op for each in calls))(*operands)
+    others = [result for each in calls for result in each.results[1:]]
+    return dict(zip([found, *others], results, strict=True))

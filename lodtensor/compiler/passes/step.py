@@ -1,0 +1,127 @@
+"""Rewrites of a step net, which separate what depends on the state and enlarge its products."""
+
+from typing import Any
+
+from lodtensor.compiler.patterns import call, is_function, terms
+from lodtensor.compiler.rewriting import Graph, rewrite
+from lodtensor.core.graph import Variable
+from lodtensor.core.stepping import is_batched
+from lodtensor.core.tensor import LoDTensor
+from lodtensor.ops import reduce
+from lodtensor.ops.join import ConcatOp, SplitOp, concat, split
+from lodtensor.ops.matmul import MatMulOp
+from lodtensor.ops.recurrent import RecurrentOp
+from lodtensor.ops.sequence import SequenceExpandAsOp
+from lodtensor.ops.shape import ReshapeOp, TransposeOp
+from lodtensor.ops.values import constant
+
+# What a value in a step can depend on, besides what is shared.
+SEQUENCE, ROW, STATE = 1, 2, 4
+
+
+def input_kinds(op: RecurrentOp) -> list[int]:
+    roles = op.roles(op.step_net.inputs)
+    return [kind for kind, role in zip((ROW, STATE, SEQUENCE, 0), roles, strict=True) for _ in role]
+
+
+@rewrite(lambda x, w: x @ call(TransposeOp, w))
+def absorb_transpose(graph: Graph, found: Any, x: Variable, w: Variable) -> Any:
+    """Packing reads a matrix either way."""
+    return MatMulOp(not found.op.transposed)(x, w)
+
+
+@rewrite(lambda joined, w: joined(ConcatOp, axis=-1) @ w)
+def split_joined_product(graph: Graph, found: Any, joined: Variable, w: Variable) -> Any:
+    """concat([x, h]) @ w is x @ w_x + h @ w_h, whose first term need not wait for the state."""
+    pieces = joined.operands
+    if len({graph.kind(piece) for piece in pieces}) == 1 and not joined.levels:
+        return None
+    sizes: Any = [piece.shape[-1] for piece in pieces]
+    weights = split(w, sizes, axis=int(found.op.transposed))
+    products = [found.op(*pair) for pair in zip(pieces, weights, strict=True)]
+    return sum(products[1:], products[0])
+
+
+@rewrite(lambda expanded, x, like, w: expanded(SequenceExpandAsOp, x, like) @ w)
+def multiply_before_expanding(
+    graph: Graph, found: Any, expanded: Any, x: Variable, like: Variable, w: Variable
+) -> Any:
+    return expanded.op(found.op(x, w), like) if x.ndim > 1 else None
+
+
+@rewrite(lambda x, w: x @ w)
+def narrow_product_as_sum(graph: Graph, found: Any, x: Variable, w: Variable) -> Any:
+    """One column would leave the tile almost empty, and a sum also works on a ragged x."""
+    if found.shape[-1] != 1 or graph.kind(x) <= SEQUENCE:
+        return None
+    return reduce.sum(x * ReshapeOp(2, (-1,))(w), -1, keepdims=True)
+
+
+@rewrite(lambda a, b: a + b)
+def chain_sum(graph: Graph, found: Variable, **_: Variable) -> Any:
+    """Add what never changes first, and let each product start from the sum so far."""
+    (reader, *others) = graph.readers[found] or [None]
+    if found.dtype.kind != "f" or (reader and not others and is_function(reader.results[0], "add")):
+        return None
+
+    def is_product(term: Variable) -> bool:
+        is_plain = isinstance(term.op, MatMulOp) and len(term.operands) == 2
+        return is_plain and term.shape == found.shape and graph.is_private(term)
+
+    def turn(term: Variable) -> tuple[int, int, bool]:
+        kind = graph.kind(term)
+        return 0 if kind <= SEQUENCE else 1 if is_product(term) else 2, kind, is_product(term)
+
+    parts = sorted(terms(found, opens=graph.is_private), key=turn)
+    total: LoDTensor = parts[0]
+    for part in parts[1:]:
+        fits = total.shape in (found.shape, found.shape[-1:]) and total.dtype == found.dtype
+        total = part.op(*part.operands, total) if is_product(part) and fits else total + part  # type: ignore[misc]
+    return total
+
+
+@rewrite(lambda: call(MatMulOp))
+def merge_products(graph: Graph, found: Any) -> Any:
+    """Products of one input, such as one per gate, become one product and a split."""
+    x = found.operands[0]
+    if graph.kind(x) <= SEQUENCE or x.levels:
+        return None
+    siblings = [
+        reader.results[0]
+        for reader in dict.fromkeys(graph.readers[x])
+        if reader and reader.op.key == found.op.key and reader.operands[0] is x
+    ]
+    start = _start(found)
+    if start is None or not is_batched(start):
+        group = [each for each in siblings if _start(each) is None or not is_batched(_start(each))]
+        starts = _joined_biases(group) if len(group) > 1 else []
+    elif start.call and isinstance(start.op, SplitOp) and start.op.axis == -1:
+        by_start = {_start(each): each for each in siblings}
+        if not all(piece in by_start for piece in start.call.results):
+            return None
+        group, starts = [by_start[piece] for piece in start.call.results], start.operands[:1]
+    else:
+        return None
+    if len(group) < 2:
+        return None
+    weights = concat([each.operands[1] for each in group], axis=int(not found.op.transposed))
+    sizes: Any = [each.shape[-1] for each in group]
+    return dict(zip(group, split(found.op(x, weights, *starts), sizes), strict=True))
+
+
+def _start(product: Variable) -> Any:
+    return product.operands[2] if len(product.operands) > 2 else None
+
+
+def _joined_biases(products: list[Variable]) -> list[Any]:
+    if all(_start(each) is None for each in products):
+        return []
+    biases = [
+        constant(0, each.dtype, each.shape[-1:]) if _start(each) is None else _start(each)  # type: ignore[arg-type]
+        for each in products
+    ]
+    return [concat(biases)]
+
+
+NORMALISING = [absorb_transpose, split_joined_product, multiply_before_expanding]
+RULES = [*NORMALISING, narrow_product_as_sum, chain_sum, merge_products]

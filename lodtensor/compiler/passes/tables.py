@@ -1,0 +1,69 @@
+"""Folding a projection into the embedding table that it reads."""
+
+from typing import Any
+
+from lodtensor.compiler.fusion.hoist import CellOp
+from lodtensor.compiler.passes import step
+from lodtensor.compiler.passes.dense import is_projection
+from lodtensor.compiler.patterns import call
+from lodtensor.compiler.rewriting import Graph, apply_rules, rewrite
+from lodtensor.core.graph import Recorder, Variable, between
+from lodtensor.ops.matmul import MatMulOp
+from lodtensor.ops.sequence import EmbeddingOp
+
+# The wider table is kept for as long as the parameters are, and takes a moment to compute.
+MOST_TABLE_BYTES = 96 * 2**20
+# Below this depth, reading wider rows from memory costs about as much as multiplying.
+LEAST_DEPTH = 16
+
+
+def _pays(graph: Graph, rows: Variable, width: Any) -> bool:
+    if not isinstance(rows.op, EmbeddingOp):
+        return False
+    table: Any = rows.operands[1]
+    if graph.kind(table) or table.ndim != 2:
+        return False
+    size = table.shape[0] * width * table.dtype.itemsize
+    return table.shape[1] >= LEAST_DEPTH and size <= MOST_TABLE_BYTES
+
+
+def _looked_up(rows: Any, product: MatMulOp, weights: Any) -> Any:
+    ids, table = rows.operands
+    if rows.op.padding_idx is None:
+        return rows.op(ids, product(table, *weights))
+    projected = rows.op(ids, product(table, weights[0]))  # a padding row is zero before the bias
+    return sum(weights[1:], projected)
+
+
+@rewrite(lambda: call(MatMulOp))
+def project_table(graph: Graph, found: Any) -> Any:
+    rows, *weights = found.operands
+    is_fixed = is_projection(found) and not any(map(graph.kind, weights))
+    pays = is_fixed and _pays(graph, rows, found.shape[-1])
+    return _looked_up(rows, found.op, weights) if pays else None
+
+
+@rewrite(lambda: call(CellOp))
+def project_table_of_loop(graph: Graph, found: Any) -> Any:
+    """The same, where the projection is the only use that a step makes of its input."""
+    op, operands = found.op, list(found.operands)
+    shared = op.roles(operands)[3]
+    if not _pays(graph, operands[0], 0) or any(map(graph.kind, shared)):
+        return None
+    kinds = step.input_kinds(op)
+    with Recorder() as trace:
+        net = Graph.of(apply_rules(op.step_net, step.RULES, kinds), trace, kinds)
+    x = net.inputs[0]
+    uses: Any = net.readers[x]
+    if len(uses) != 1 or not isinstance(uses[0] and uses[0].op, MatMulOp) or x in net.lenders:
+        return None
+    (product,), weights = uses[0].results, uses[0].operands[1:]
+    if (
+        x.ndim != 2
+        or any(map(net.kind, weights))
+        or not _pays(graph, operands[0], product.shape[-1])
+    ):
+        return None
+    outer_weights = between(op.roles(net.inputs)[3], weights)(*shared)
+    operands[0] = _looked_up(operands[0], uses[0].op, outer_weights)
+    return op.recast(CellOp, step_net=between([product, *net.inputs[1:]], net.outputs))(*operands)

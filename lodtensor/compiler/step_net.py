@@ -1,0 +1,111 @@
+"""Tracing a step function into a step net."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lodtensor.core import tree
+from lodtensor.core.graph import Recorder, Variable
+from lodtensor.core.program import Program
+from lodtensor.core.stepping import PerSequence, Stepping, batched_spec
+from lodtensor.core.tensor import LoDTensor, Spec, as_tensor
+from lodtensor.ops.elementwise import where
+from lodtensor.ops.values import cast, constant, default_float
+
+
+class Signature(NamedTuple):
+    """One sequence's view of a step's arguments: the specs of their leaves, by role.
+
+    With `resets`, the last in-link holds the flags and the last shared values are the `init`.
+    """
+
+    inlinks: tuple[Spec, ...]
+    memories: tuple[Spec, ...]
+    contexts: tuple[Spec, ...]
+    shared: tuple[Spec, ...]
+    resets: bool
+    dtype: Any
+
+
+class StepNet(NamedTuple):
+    program: Program
+    output: tree.Structure
+
+
+class NeedsWiderState(Exception):
+    """The step returned its state in a dtype that the given one cannot hold: (index, dtype)."""
+
+
+def trace_step(
+    function: Callable[..., Any], structure: tree.Structure, signature: Signature, trace: Recorder
+) -> StepNet:
+    """`structure` is that of (p, x, state), and of context if there is one."""
+    roles = [[trace.input(batched_spec(spec)) for spec in specs] for specs in signature[:3]]
+    shared = [trace.input(spec) for spec in signature.shared]
+    state_structure = structure[2][2]
+    token = default_float.set(signature.dtype)
+    try:
+        with Stepping(anchor=roles[0][0]) as step:
+            xs, memories, contexts = (step.wrap(role) for role in roles)
+            own, starts = shared, memories
+            if signature.resets:
+                flags, count = xs.pop(), len(shared) - len(memories)
+                pairs = zip(shared[count:], memories, strict=True)
+                own, starts = shared[:count], [where(flags, init, old) for init, old in pairs]
+            result = function(*tree.unflatten(structure, [*own, *xs, *starts, *contexts]))
+            if not (isinstance(result, tuple | list) and len(result) == 2):
+                raise TypeError(f"{_place(function)}: a step must return a pair: (output, state).")
+            outputs, output_structure = tree.flatten(result[0], numbers=(float,))
+            new = _next_state(function, state_structure, memories, result[1])
+            results = [step.batch(_tensor(each, signature.dtype)) for each in (*outputs, *new)]
+    finally:
+        default_float.reset(token)
+    for value in trace.captured:
+        if isinstance(value, PerSequence):
+            raise TypeError(
+                f"{_place(function)}: an inner cell cannot capture a value of the outer step. "
+                "Pass it as context=."
+            )
+    inputs = [variable for role in roles for variable in role]
+    return StepNet(trace.program([*inputs, *shared], results), output_structure)
+
+
+def _tensor(value: Any, dtype: Any) -> LoDTensor:
+    return constant(value, dtype) if type(value) in (int, float) else as_tensor(value)
+
+
+def _next_state(
+    function: Callable[..., Any], structure: tree.Structure, old: list[LoDTensor], state: Any
+) -> list[LoDTensor]:
+    what = f"{_place(function)}: the state that a step returns"
+    leaves = tree.leaves_like(structure, state, what)
+    nested = any(isinstance(leaf, tuple | list | dict | type(None)) for leaf in leaves)
+    if nested or len(tree.flatten(state, numbers=(int, float))[0]) != len(old):
+        raise ValueError(f"{what} must have the structure of the one it was given.")
+    new: list[LoDTensor] = []
+    for path, before, leaf in zip(tree.paths(structure, "state"), old, leaves, strict=True):
+        after = _tensor(leaf, before.dtype)
+        if after.shape != before.shape:
+            batch = getattr(after, "batch", None)
+            line = (
+                batch.call.line if isinstance(batch, Variable) and batch.call else _place(function)
+            )
+            raise ValueError(
+                f"{line}: {path} has shape {before.shape} before the step and {after.shape} after "
+                "it, but a state must keep its shape."
+            )
+        if not np.can_cast(
+            after.dtype, before.dtype, "same_kind" if after.dtype.kind != "f" else "safe"
+        ):
+            raise NeedsWiderState(len(new), after.dtype)
+        new.append(cast(after, before.dtype))
+    return new
+
+
+def _place(function: Callable[..., Any]) -> str:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return f"{code.co_filename}, line {code.co_firstlineno}" if code else repr(function)

@@ -1,0 +1,15 @@
+"""Importing an optional dependency when it is first needed."""
+
+import importlib
+from typing import Any
+
+
+def require(module: str, extra: str) -> Any:
+    """Import a module, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"This needs {module}. Install lodtensor with its {extra} extra: in a checkout, "
+            f'pip install ".[{extra}]".'
+        ) from error

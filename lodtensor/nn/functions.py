@@ -1,0 +1,173 @@
+"""Normalisations and losses. Each is a few equations on one row, fused forward and backward."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lodtensor.compiler.rows import RowFunction
+from lodtensor.core.op import Op
+from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
+from lodtensor.ops import reduce
+from lodtensor.ops.elementwise import exp, log, sqrt, where
+from lodtensor.ops.levels import lod_reset
+from lodtensor.ops.rowwise import RowWiseOp, from_end, is_position_axis, row_axis, shapes_agree
+from lodtensor.ops.sequence import sequence_softmax
+from lodtensor.ops.shape import insert_axis, transpose
+from lodtensor.ops.values import as_floats, stop_gradient
+
+
+def _shifted(x: LoDTensor) -> tuple[LoDTensor, LoDTensor]:
+    """x less its largest element, and the sum of its exponentials, or 1 if all of x is -inf."""
+    peak = reduce.amax(stop_gradient(x), -1, keepdims=True)
+    is_masked = peak == -math.inf
+    x = x - where(is_masked, 0.0, peak)
+    return x, reduce.sum(exp(x), -1, keepdims=True) + is_masked
+
+
+@RowFunction
+def _softmax(p: None, x: LoDTensor) -> LoDTensor:
+    x, total = _shifted(x)
+    return exp(x) * (1 / total)
+
+
+@RowFunction
+def _log_softmax(p: None, x: LoDTensor) -> LoDTensor:
+    x, total = _shifted(x)
+    return x - log(total)
+
+
+def _along(function: RowFunction, x: LoDTensor, axis: int) -> LoDTensor:
+    axis = row_axis(x, axis, "softmax", "sequence_softmax")
+    swap = list(range(x.ndim))
+    swap[axis], swap[-1] = swap[-1], swap[axis]
+    return transpose(function(None, transpose(x, swap)), swap)
+
+
+def softmax(x: Any, axis: int = -1) -> LoDTensor:
+    """exp(x) scaled to add up to 1 along an axis. -inf gets weight 0, even if all are -inf.
+
+    >>> softmax(np.array([[0.0, 0.0], [1000.0, -np.inf]])).data
+    array([[0.5, 0.5],
+           [1. , 0. ]])
+    """
+    (x,) = as_floats(x)
+    if is_position_axis(x, from_end(x, axis, "softmax")):
+        return sequence_softmax(x)
+    return _along(_softmax, x, axis)
+
+
+def log_softmax(x: Any, axis: int = -1) -> LoDTensor:
+    """log(softmax(x)), without underflow."""
+    (x,) = as_floats(x)
+    if is_position_axis(x, from_end(x, axis, "log_softmax")):
+        return x - reduce.logsumexp(x, axis)
+    return _along(_log_softmax, x, axis)
+
+
+@RowFunction
+def _layer_norm(p: Any, x: LoDTensor) -> LoDTensor:
+    weight, bias, eps = p
+    x = x - reduce.mean(x, -1, keepdims=True)
+    x = x * (1 / sqrt(reduce.mean(x * x, -1, keepdims=True) + eps))
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> LoDTensor:
+    """Bring the last axis to mean 0 and variance 1, then scale by weight and add bias."""
+    weight, bias = (None if each is None else as_tensor(each) for each in (weight, bias))
+    return _layer_norm((weight, bias, float(eps)), as_floats(x)[0])
+
+
+class LabelsOp(RowWiseOp):
+    """Labels, checked against the logits and converted to their dtype."""
+
+    def shape(self, labels: LoDTensor, logits: LoDTensor) -> Any:
+        if not logits.ndim or not shapes_agree(labels.shape, logits.shape[:-1]):
+            raise ValueError(
+                f"cross_entropy: logits of shape {logits.shape} need labels of shape "
+                f"{logits.shape[:-1]}, but got {labels.shape}."
+            )
+        return labels.shape
+
+    def dtype(self, labels: LoDTensor, logits: LoDTensor) -> np.dtype[Any]:
+        return logits.dtype
+
+    def compute(self, labels: Any, logits: Any) -> Any:
+        classes = logits.shape[-1]
+        if labels.size and labels.dtype.kind not in "iub":
+            raise TypeError(f"cross_entropy: labels must be integers, not {labels.dtype}.")
+        if classes > 2 ** np.finfo(logits.dtype).nmant:
+            raise ValueError(f"cross_entropy: {classes} classes need float64 logits.")
+        if (stray := (labels < 0) | (labels >= classes)).any():
+            raise ValueError(
+                f"cross_entropy: label {labels[stray][0]} is out of range for {classes} classes."
+            )
+        return labels.astype(logits.dtype)
+
+    def passes_gradient(self, index: int) -> bool:
+        return False
+
+
+class ClassesOp(Op):
+    """0, 1, 2..."""
+
+    count: int
+    dtype: str
+
+    def infer(self) -> Spec:
+        return Spec((self.count,), np.dtype(self.dtype))
+
+    def forward(self) -> LoDTensor:
+        return wrap(np.arange(self.count, dtype=self.dtype))
+
+
+@RowFunction
+def _cross_entropy(p: None, logits: Any, label: LoDTensor) -> LoDTensor:
+    logits, total = _shifted(logits)
+    is_label = ClassesOp(logits.shape[-1], logits.dtype.name)() == insert_axis(label, -1)
+    return log(total)[..., 0] - reduce.sum(where(is_label, logits, 0.0), -1)
+
+
+REDUCTIONS: dict[str, Callable[[LoDTensor], LoDTensor]] = {
+    "mean": reduce.mean,
+    "sum": reduce.sum,
+    "none": as_tensor,
+}
+
+
+def _reduced(losses: LoDTensor, reduction: str) -> LoDTensor:
+    if reduction not in REDUCTIONS:
+        raise ValueError(f"reduction is {reduction!r}, but must be one of {list(REDUCTIONS)}.")
+    return REDUCTIONS[reduction](losses)
+
+
+def _cut_like(targets: Any, x: LoDTensor) -> LoDTensor:
+    """Targets for a ragged x may also come as plain rows."""
+    targets = as_tensor(targets)
+    return lod_reset(targets, x) if x.levels and not targets.levels else targets
+
+
+def cross_entropy(logits: Any, labels: Any, reduction: str = "mean") -> LoDTensor:
+    """-log_softmax(logits)[label] for each row: (..., K) and (...). "none" keeps the LoD.
+
+    >>> round(float(cross_entropy(np.zeros((3, 2)), [0, 1, 1])), 4)
+    0.6931
+    """
+    (logits,) = as_floats(logits)
+    labels = LabelsOp()(_cut_like(labels, logits), logits)
+    return _reduced(_cross_entropy(None, logits, labels), reduction)
+
+
+def squared_error(predictions: Any, targets: Any, reduction: str = "mean") -> LoDTensor:
+    """(predictions - targets) ** 2 for each element. The shapes must be equal."""
+    predictions = as_tensor(predictions)
+    targets = _cut_like(targets, predictions)
+    if not shapes_agree(predictions.shape, targets.shape):
+        raise ValueError(
+            f"squared_error: predictions have shape {predictions.shape}, but targets have "
+            f"{targets.shape}. Broadcasting them would compare every row with every other."
+        )
+    return _reduced((predictions - targets) ** 2, reduction)

@@ -1,0 +1,91 @@
+"""Module: a tree of parameters with a `__call__`."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from lodtensor.core import tree
+from lodtensor.core.parameter import Parameter
+from lodtensor.core.tensor import LoDTensor, as_array, as_tensor
+from lodtensor.jit.arrays import Array
+
+
+class Module(tree.Node):
+    """Set parameters and other modules as attributes in `__init__`, and define `__call__`.
+
+    The gradient of a module is a module of the same class that holds gradients.
+    """
+
+    def _tensors(self) -> dict[str, Any]:
+        leaves, structure = tree.flatten(self)
+        named = zip(tree.paths(structure), leaves, strict=True)
+        return {name: leaf for name, leaf in named if not isinstance(leaf, np.random.Generator)}
+
+    def parameters(self) -> dict[str, Parameter]:
+        """The parameters by dotted name, those of inner modules included."""
+        return {name: leaf for name, leaf in self._tensors().items() if isinstance(leaf, Parameter)}
+
+    def state_dict(self) -> dict[str, Array]:
+        """A copy of every tensor, by dotted name."""
+        return {name: np.array(leaf) for name, leaf in self._tensors().items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Copy values into every tensor. If anything does not fit, nothing changes."""
+        own, who = self._tensors(), type(self).__name__
+        missing, unknown = own.keys() - state.keys(), state.keys() - own.keys()
+        if missing or unknown:
+            problems = {"is missing": missing, "has unknown keys": unknown}
+            found = " and ".join(
+                f"{text} {sorted(keys)}" for text, keys in problems.items() if keys
+            )
+            raise ValueError(f"{who}: the state dict {found}.")
+        values = {name: weights_of(state[name]) for name in own}
+        for name, target in own.items():
+            if values[name].shape != target.shape:
+                raise ValueError(
+                    f"{who}: {name} has shape {values[name].shape} in the state dict, but must "
+                    f"be {target.shape}."
+                )
+            values[name] = values[name].astype(target.dtype, casting="same_kind", copy=False)
+        for name, target in own.items():
+            if isinstance(target, Parameter):
+                target.assign(values[name])
+            else:
+                as_tensor(target).data[...] = values[name]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+    def __repr__(self) -> str:
+        shown = (
+            f"{name}={value!r}"
+            for name, value in vars(self).items()
+            if not isinstance(value, LoDTensor | np.ndarray | type(None))
+        )
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def weights_of(value: Any) -> Array:
+    """An array from any library; PyTorch's parameters must be detached first."""
+    return as_array(value.detach().cpu() if hasattr(value, "detach") else value)
+
+
+def require_size(name: str, size: Any, least: int = 1) -> int:
+    if isinstance(size, bool) or operator.index(size) < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {size!r}.")
+    return int(size)
+
+
+def require_dtype(dtype: Any) -> np.dtype[Any]:
+    if dtype is None or np.dtype(dtype) not in (np.float32, np.float64):
+        raise TypeError(f"dtype must be float32 or float64, not {dtype}.")
+    return np.dtype(dtype)
+
+
+def uniform(rng: np.random.Generator, shape: tuple[int, ...], fan: int, dtype: Any) -> Parameter:
+    """PyTorch's default for weights: uniform within 1 / sqrt(fan)."""
+    return Parameter.owning(
+        rng.uniform(-(fan**-0.5), fan**-0.5, shape).astype(require_dtype(dtype))
+    )

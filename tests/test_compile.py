@@ -1,0 +1,256 @@
+"""`lt.compile`: every pass fires, leaves a near miss alone, and keeps the results."""
+
+import numpy as np
+import pytest
+
+import lodtensor as lt
+from lodtensor.core import tree
+from tests.helpers import assert_trees_close, check_gradient, ragged
+
+F64 = {"dtype": np.float64, "rng": 0}
+
+
+def compiled(function, *arguments):
+    """The rewrites that fired and the ops that remain, once the results are seen to hold."""
+    fast = lt.compile(function)
+    assert_trees_close(fast(*arguments), function(*arguments))
+    (line,) = [x for x in fast.explain(*arguments).splitlines() if x.startswith("Rewrites:")]
+    return line, [type(op).__name__ for op in fast.program(*arguments).ops]
+
+
+def parameters(rng, **shapes):
+    return {name: lt.parameter(rng.normal(size=shape) / 2) for name, shape in shapes.items()}
+
+
+@pytest.fixture
+def x(rng):
+    return ragged(rng, [3, 0, 5], 4)
+
+
+def test_product_bias_and_activation_become_one_op(x, rng):
+    p = parameters(rng, w=(6, 4), b=6)
+    fired, ops = compiled(lambda x: lt.relu(p["b"] + x @ p["w"].T), x)
+    assert all(name in fired for name in ("absorb_transpose", "fuse_bias", "fuse_activation"))
+    assert ops == ["DropLevelsOp", "FusedRecurrentOp", "AddLevelsOp"]
+
+
+def test_a_product_that_is_read_elsewhere_stays(x, rng):
+    p = parameters(rng, w=(4, 6), b=6)
+    assert compiled(lambda x: (x @ p["w"], lt.relu(x @ p["w"] + p["b"])), x)[0] == "Rewrites: none"
+    assert compiled(lambda x: x @ p["w"] + p["b"][:1], x)[0] == "Rewrites: none"
+
+
+def test_dead_and_repeated_code_goes(x):
+    def function(x):
+        lt.exp(x)
+        return lt.tanh(x) * lt.tanh(x)
+
+    assert compiled(function, x)[1] == ["ElementwiseOp"] * 2
+
+
+def test_constants_are_folded_until_a_parameter_changes(x, rng):
+    p = parameters(rng, a=(4, 4), b=(4, 4))
+
+    def function(x):
+        return x @ (lt.tanh(p["a"]) @ p["b"]), p["a"] * 2
+
+    assert compiled(function, x)[1] == ["FoldedOp", "MatMulOp", "CastOp"]
+    fast = lt.compile(function)
+    fast(x)[1].data[:] = 0
+    assert_trees_close(fast(x), function(x))
+    p["b"].assign(np.eye(4))
+    assert_trees_close(fast(x), function(x))
+
+
+def test_a_plain_array_is_not_a_constant(x, rng):
+    assert "FoldedOp" not in compiled(lambda x, w: x @ lt.tanh(w), x, rng.normal(size=(4, 4)))[1]
+
+
+def test_a_projection_moves_into_the_loop(x):
+    first, gru = lt.nn.Linear(4, 6, **F64), lt.nn.GRU(6, 5, **F64)
+    fired, ops = compiled(lambda x: gru(first(x)), x)
+    assert "project_in_loop" in fired
+    assert "MatMulOp" not in ops
+    assert "project_in_loop" not in compiled(lambda x: (gru(first(x)), first(x)), x)[0]
+
+
+@pytest.mark.parametrize("padding_idx", [None, 2])
+@pytest.mark.parametrize("kind", [lt.nn.Linear, lt.nn.LSTM, lt.nn.LayerNormGRU])
+def test_a_projection_moves_into_its_table(kind, padding_idx):
+    table, layer = lt.nn.Embedding(9, 16, padding_idx, **F64), kind(16, 5, **F64)
+    table.weight.assign(table.weight + 1)  # the padding row reads as zero whatever it holds
+    words = lt.LoDTensor.from_sequences([[1, 2, 8], [], [2]])
+    assert "project_table" in compiled(lambda words: layer(table(words)), words)[0]
+    plain = table.weight.data.copy()
+    assert "table" not in compiled(lambda *args: layer(lt.embedding(*args)), words, plain)[0]
+
+
+def test_a_table_too_large_to_widen_stays(monkeypatch):
+    monkeypatch.setattr("lodtensor.compiler.passes.tables.MOST_TABLE_BYTES", 100)
+    table, layer = lt.nn.Embedding(11, 16, **F64), lt.nn.Linear(16, 5, **F64)
+    assert "table" not in compiled(lambda words: layer(table(words)), np.array([1, 2]))[0]
+
+
+@pytest.mark.parametrize("is_ragged", [True, False])
+def test_both_directions_write_into_one_output(is_ragged, x, rng):
+    x = x if is_ragged else rng.normal(size=(3, 2, 4))
+    ops = compiled(lt.nn.LSTM(4, 5, 2, bidirectional=True, **F64), x)[1]
+    assert ops.count("JoinedLoopsOp") == 2
+
+
+def test_loops_that_depend_on_each_other_stay_apart(x):
+    a, b = lt.nn.GRU(4, 5, **F64), lt.nn.RNN(4, 5, **F64)
+    assert "join" in compiled(lambda x: lt.concat([a(x)[0], b(x)[0]]), x)[0]
+    assert "join" not in compiled(lambda x: lt.concat([a(x)[0], b(x, a(x)[1])[0]]), x)[0]
+    assert "join" not in compiled(lambda x: (lt.concat([a(x)[0], b(x)[0]]), a(x)[0]), x)[0]
+
+
+def test_unread_outputs_of_a_loop_are_not_written(x):
+    gru = lt.nn.GRU(4, 5, **F64)
+    assert "drop_unread_outlinks" in compiled(lambda x: gru(x)[1], x)[0]
+    assert "drop_unread_outlinks" not in compiled(gru, x)[0]
+
+
+def attention_weights(rng):
+    shapes = {"fc": (9, 1), "fc_b": 1, "out": (1, 1), "out_b": 1}
+    for gate in "fico":
+        shapes |= {f"{gate}0": (5, 5), f"{gate}1": (4, 5), f"{gate}b": 5}
+    p = parameters(rng, **shapes)
+    p["out"].assign([[1.5]])
+    return p
+
+
+@lt.cell
+def as_in_paddle(p, _, state, rows):
+    h, c = state
+    e = lt.concat([rows, lt.sequence_expand(c, rows)], axis=1)
+    s = lt.relu(lt.relu(e @ p["fc"] + p["fc_b"]) @ p["out"] + p["out_b"])
+    a = lt.sequence_pool(rows * lt.sequence_softmax(s), "sum")
+    z = {n: h @ p[f"{n}0"] + a @ p[f"{n}1"] + p[f"{n}b"] for n in "fico"}
+    c = lt.sigmoid(z["f"]) * c + lt.sigmoid(z["i"]) * lt.tanh(z["c"])
+    h = lt.sigmoid(z["o"]) * lt.tanh(c)
+    return h, (h, c)
+
+
+def shuffled(p, _, state, rows, guide=0, candidate=lt.tanh):
+    c, h = state
+    s = lt.relu(p["fc_b"] + state[guide] @ p["fc"][4:, 0] + rows @ p["fc"][:4, 0])
+    a = lt.softmax(s) @ rows
+    z = {n: p[f"{n}b"] + (a @ p[f"{n}1"] + p[f"{n}0"].T @ h) for n in "ocif"}
+    c = candidate(z["i"]) * lt.sigmoid(z["f"]) + c * lt.sigmoid(z["o"])
+    h = lt.tanh(c) * lt.sigmoid(z["c"])
+    return (c, h), (c, h)
+
+
+@pytest.mark.parametrize("step", [as_in_paddle, lt.cell(shuffled)], ids=["paddle", "shuffled"])
+def test_the_attention_lstm_is_found_by_its_structure(step, x, rng):
+    p, state = attention_weights(rng), tuple(rng.normal(size=(2, 3, 5)))
+    assert "AttentionLSTMOp" in compiled(lambda x, s: step(p, x, s, context=x), x, state)[1]
+    init = state[0][0], state[1][0]
+    assert "AttentionLSTMOp" in compiled(lambda x, s: step(p, x, init=s, context=x), x, init)[1]
+
+
+@pytest.mark.parametrize(
+    ("change", "options"),
+    [({"guide": 1}, {}), ({"candidate": lt.relu}, {}), ({}, {"reverse": True})],
+)
+def test_a_near_attention_lstm_is_fused_like_any_cell(change, options, x, rng):
+    p, state = attention_weights(rng), tuple(rng.normal(size=(2, 3, 5)))
+    step = lt.cell(lambda *arguments: shuffled(*arguments, **change))
+    ops = compiled(lambda x, s: step(p, x, s, context=x, **options), x, state)[1]
+    assert "AttentionLSTMOp" not in ops
+    assert "FusedRecurrentOp" in ops
+
+
+def test_attention_over_another_input_is_no_attention_lstm(x, rng):
+    p, init = attention_weights(rng), (np.zeros(5),) * 2
+    function = lambda x, source: as_in_paddle(p, x, init=init, context=source)  # noqa: E731
+    assert "AttentionLSTMOp" not in compiled(function, x, ragged(rng, [1, 2, 3], 4))[1]
+
+
+class Tagger(lt.nn.Module):
+    def __init__(self):
+        self.embed = lt.nn.Embedding(9, 16, **F64)
+        self.lstm = lt.nn.LSTM(16, 5, 2, bidirectional=True, dropout=0.3, zoneout=0.2, **F64)
+        self.out = lt.nn.Linear(10, 9, **F64)
+        self.out_again = self.out
+
+    def __call__(self, words, rng=None):
+        y, (h, _) = self.lstm(self.embed(words), rng=rng)
+        pooled = lt.concat([lt.sequence_pool(y, "max"), lt.concat([h[-1], h[-2]])], axis=0)
+        return lt.cross_entropy(self.out(y), words) + lt.mean(self.out_again(pooled) ** 2)
+
+
+def test_a_gradient_compiles_and_a_compiled_function_has_a_gradient():
+    model, step = Tagger(), lt.value_and_grad(Tagger.__call__)
+    fast = lt.compile(step)
+    for words in ([[1, 2, 3], [], [8]], [[4, 4]]):
+        words = lt.LoDTensor.from_sequences(words)
+        assert_trees_close(fast(model, words), step(model, words))
+        generators = np.random.default_rng(3), np.random.default_rng(3)
+        for _ in range(2):
+            assert_trees_close(fast(model, words, generators[0]), step(model, words, generators[1]))
+    assert_trees_close(
+        lt.value_and_grad(lt.compile(Tagger.__call__))(model, words), step(model, words)
+    )
+
+
+def test_the_gradient_of_an_unfused_loop_compiles(x, rng):
+    step = lt.cell(lambda w, x, h: (h, lt.tanh(x + h @ w)), fuse=False)
+    function = lt.grad(lambda w, x: lt.sum(step(w, x, init=np.ones(4))[0]), (0, 1))
+    assert "RecurrentGradientOp" in compiled(function, rng.normal(size=(4, 4)), x)[1]
+    check_gradient(lt.compile(lambda w: step(w, x, init=np.ones(4))), np.eye(4))
+
+
+def test_one_trace_serves_all_lengths_and_batch_sizes(rng):
+    traces = []
+
+    @lt.compile
+    def function(x):
+        traces.append(1)
+        return lt.mean(x), lt.sequence_pool(x[1:], "sum"), "label"
+
+    for lengths in ([2, 3], [1, 0, 7, 4], [5]):
+        x = ragged(rng, lengths, 2)
+        mean, sums, label = function(x)
+        assert (mean.item(), len(sums), label) == (
+            pytest.approx(x.data.mean()),
+            len(x) - 1,
+            "label",
+        )
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize("read", [len, lambda x: x.lod, lambda x: x.lengths(), lambda x: x.data])
+def test_sizes_and_values_cannot_be_frozen_in(read, x):
+    with pytest.raises(TypeError, match="test_compile.py, line"):
+        lt.compile(read)(x)
+
+
+def test_explain_says_why_a_loop_was_not_fused(x):
+    step = lt.cell(lambda p, x, h: (h, h**1.7 + x * x))
+    text = lt.compile(lambda x: step(None, x, init=np.ones(4))).explain(x)
+    assert "Before:" in text
+    assert "not fused: power cannot be fused" in text
+
+
+def test_a_program_draws_itself_with_fused_nodes_marked(x):
+    dot = lt.compile(lambda x: lt.exp(lt.nn.GRU(4, 5, **F64)(x)[0])).program(x).to_dot()
+    assert '[label="FusedRecurrentOp", style=filled' in dot
+    assert '[label="ElementwiseOp"]' in dot
+
+
+def test_values_are_freed_after_their_last_use():
+    import tracemalloc
+
+    def chain(x):
+        for _ in range(20):
+            x = x + 1
+        return x
+
+    fast, x = lt.compile(chain), np.zeros(10**6)
+    tracemalloc.start()
+    assert tree.flatten(fast(x))[0][0].data[0] == 20
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 3 * x.nbytes
