@@ -54,9 +54,9 @@ class Kernel:
             else numba.typeof(value)
             for value in values
         )
-        body = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **cache.OPTIONS)(
-            self.body
-        )
+        # Inlined into the loop over items, a body is not passed all its arrays again for each.
+        options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+        body = numba.njit(**options, **cache.OPTIONS)(self.body)
 
         def entry(board: int, parts: int, count: int, arguments: Any) -> None:
             task, frame = as_task(body, arguments)
