@@ -46,7 +46,8 @@ def pooled(x, kind, pad):
 
 
 def gradient_of(function, x):
-    return lt.grad(lambda x: lt.sum(function(x)))(x).data.tolist()
+    out, pullback = lt.vjp(function, x)
+    return pullback(lt.LoDTensor(np.ones_like(out.data), out.lod))[0].data.tolist()
 
 
 @pytest.mark.parametrize("kind", POOLS)

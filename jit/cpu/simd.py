@@ -88,6 +88,17 @@ def store(typing: Any, memory: Any, index: Any, count: Any, value: Any) -> Any:
 
 
 @intrinsic
+def store_all(typing: Any, memory: Any, index: Any, value: Any) -> Any:
+    """Store a whole vector. Unlike `store`, this takes one of integers too."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        at = element_at(context, builder, memory, *values[:2])
+        builder.store(values[2], builder.bitcast(at, values[2].type.as_pointer()), align=1)
+
+    return types.void(memory, types.int64, vector_of(memory)), lower
+
+
+@intrinsic
 def spread(typing: Any, memory: Any, value: Any) -> Any:
     """A number in every lane of a vector of `memory`'s type."""
     vector = vector_of(memory)

@@ -15,6 +15,8 @@ from lodtensor.jit.cpu.simd import keep, lanes, load, spread, store
 
 # Rows are folded a block at a time, which keeps them in cache and a long sum accurate.
 BLOCK = 512
+# Each wide row is a stream of its own to the prefetcher, which follows only a few.
+WIDE_BLOCK = 4
 
 
 @helper
@@ -62,15 +64,13 @@ def fold_rows(
 ) -> None:
     """Fold rows from flat index `start` of x into the row at flat index `at` of out."""
     if width == 1:
-        if rows == 1:
-            out.flat[at] = x.flat[start]
-        else:
-            out.flat[at] = fold(fold_numbers(combine, unit, x, start, start + rows))
+        out.flat[at] = fold(fold_numbers(combine, unit, x, start, start + rows))
         return
     size = lanes(x)
     strips = width - width % (4 * size)
-    for done in range(0, max(rows, 1), BLOCK):
-        block, steps = start + done * width, min(BLOCK, rows - done)
+    height = WIDE_BLOCK if strips > 4 * size and rows <= BLOCK else BLOCK
+    for done in range(0, max(rows, 1), height):
+        block, steps = start + done * width, min(height, rows - done)
         for col in range(0, strips, 4 * size):
             a, b, c, d = fold_four(combine, unit, x, block + col, size, width, steps)
             merge(combine, done == 0, out, at + col, size, a)

@@ -21,6 +21,7 @@ WEIGHTS, SUMS, MARGINALS, RATIOS = range(4)  # the rows of a part's scratch
 SCRATCH_ROWS = 4
 TINY = 1e-200  # a sum above this has lost nothing that matters to underflow
 
+fma = formula(lambda a, b, c: a.fma(b, c))
 larger = formula(lambda a, b: (a > b).select(a, b))
 
 
@@ -41,7 +42,20 @@ def weigh(scores: Array, weights: Array) -> float:
 def mix(weights: Array, factors: Array, sums: Array) -> None:
     """sums = weights @ factors."""
     (tags, span), size = factors.shape, lanes(factors)
-    for to in range(0, span, size):
+    strips = span - span % (4 * size)
+    for to in range(0, strips, 4 * size):
+        a = b = c = d = spread(factors, 0.0)
+        for tag in range(tags):
+            at, weight = tag * span + to, weights.flat[tag]
+            a = fma(load(factors, at, size), weight, a)
+            b = fma(load(factors, at + size, size), weight, b)
+            c = fma(load(factors, at + 2 * size, size), weight, c)
+            d = fma(load(factors, at + 3 * size, size), weight, d)
+        store(sums, to, size, a)
+        store(sums, to + size, size, b)
+        store(sums, to + 2 * size, size, c)
+        store(sums, to + 3 * size, size, d)
+    for to in range(strips, span, size):
         even = odd = spread(factors, 0.0)
         for tag in range(0, tags - 1, 2):
             even += load(factors, tag * span + to, size) * weights.flat[tag]
@@ -126,13 +140,13 @@ def step_back(scores: Array, moves: Array, factors: Array, scratch: Array, d_mov
     for to in range(span):
         ratios[to] = 0.0 if sums[to] < TINY else marginals[to] / sums[to]
     for tag in range(tags):
-        total = spread(factors, 0.0)
+        total, weight = spread(factors, 0.0), weights[tag]
         for to in range(0, span, size):
-            pairs = load(factors, tag * span + to, size) * load(ratios, to, size) * weights[tag]
+            pairs = load(factors, tag * span + to, size) * load(ratios, to, size)
             at = (FROM + tag) * span + to
-            store(d_moves, at, size, load(d_moves, at, size) + pairs)
+            store(d_moves, at, size, fma(pairs, weight, load(d_moves, at, size)))
             total += pairs
-        weights[tag] = fold_add(total)
+        weights[tag] = fold_add(total) * weight
     for to in range(tags):
         if sums[to] < TINY and marginals[to] != 0:
             high, rest = arrival(scores, moves, to)

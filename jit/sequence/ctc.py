@@ -82,9 +82,10 @@ def forward(
     now = scores[0]
     clear(now, 0, reach)
     now[MARGIN] = 0
+    for t in range(len(logits)):  # on their own, frames overlap in the pipeline
+        normalise(logits[t], norms[t])
     for t in range(len(logits)):
         before, now = now, scores[(t + 1) % len(scores)]
-        normalise(logits[t], norms[t])
         advance(before, skips, states, -1, now)
         emit(logits[t], norms[t], label, blank, now)
     return log_add(now[MARGIN + states - 1], now[MARGIN + states - 2], -inf)

@@ -3,17 +3,23 @@
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cpu.simd import lanes, load, store
 from lodtensor.jit.kernel import Kernel
-from lodtensor.jit.sequence.move import copy
+from lodtensor.jit.sequence.move import copy, fill_words
+
+CHUNK = 64  # ids in one item
 
 
 @Kernel
-def take_rows(row: int, ids: Array, table: Array, padding: int, out: Array) -> None:
-    width, source = table.shape[1], ids[row]
-    if source == padding:
-        for col in range(width):
-            out[row, col] = 0
-    else:
-        copy(table, source * width, width, out, row * width)
+def take_rows(chunk: int, ids: Array, table: Array, padding: int, out: Array) -> None:
+    width, start, stop = table.shape[1], chunk * CHUNK, min((chunk + 1) * CHUNK, len(ids))
+    if width == 1 and padding < 0:
+        for row in range(start, stop):
+            out.flat[row] = table.flat[ids.flat[row]]
+        return
+    for row in range(start, stop):
+        if ids.flat[row] == padding:
+            fill_words(out, row * width, width, 0)
+        else:
+            copy(table, ids.flat[row] * width, width, out, row * width)
 
 
 @Kernel
@@ -38,11 +44,12 @@ def scatter(seq: int, offsets: Array, ids: Array, updates: Array, x: Array, out:
     size, width = x.shape[1], updates.shape[1]
     copy(x, seq * size, size, out, seq * size)
     for row in range(offsets[seq], offsets[seq + 1]):
+        at = seq * size + ids.flat[row] * width
         if width == 1:
-            out.flat[seq * size + ids[row]] += updates.flat[row]
+            out.flat[at] += updates.flat[row]
             continue
         for col in range(width):
-            out.flat[seq * size + ids[row] * width + col] += updates[row, col]
+            out.flat[at + col] += updates[row, col]
 
 
 @Kernel
@@ -50,4 +57,4 @@ def gather(seq: int, offsets: Array, ids: Array, x: Array, out: Array) -> None:
     """The places of row `seq` of x that the sequence's ids name."""
     size, width = x.shape[1], out.shape[1]
     for row in range(offsets[seq], offsets[seq + 1]):
-        copy(x, seq * size + ids[row] * width, width, out, row * width)
+        copy(x, seq * size + ids.flat[row] * width, width, out, row * width)

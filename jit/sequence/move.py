@@ -1,16 +1,18 @@
 """Copying and repeating rows of machine words. The helpers index arrays as if they were flat."""
 
+from typing import Any
+
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
 from lodtensor.jit.cpu.machine import address_of, copy_bytes
+from lodtensor.jit.cpu.simd import lanes, spread, store_all
 from lodtensor.jit.kernel import Kernel
 
 
 @helper
-def copy_in_pieces(target: int, source: int, size: int, piece: int) -> None:
-    """Copy at least one piece of a constant size, which needs no call. The last may overlap."""
-    for at in range(0, size - piece, piece):
-        copy_bytes(target + at, source + at, piece)
+def copy_both_ends(target: int, source: int, size: int, piece: int) -> None:
+    """Copy one to two pieces' worth of bytes. A constant size needs no call and no loop."""
+    copy_bytes(target, source, piece)
     copy_bytes(target + size - piece, source + size - piece, piece)
 
 
@@ -21,23 +23,42 @@ def copy(x: Array, start: int, count: int, out: Array, at: int) -> None:
         return
     size = count * x.itemsize
     target, source = address_of(out) + at * x.itemsize, address_of(x) + start * x.itemsize
-    if 32 <= size <= 128:
-        copy_in_pieces(target, source, size, 32)
-    elif 8 <= size < 32:
-        copy_in_pieces(target, source, size, 8)
-    else:
+    if not 8 <= size <= 128:
         copy_bytes(target, source, size)
+    elif size > 64:
+        copy_both_ends(target, source, size, 64)
+    elif size > 32:
+        copy_both_ends(target, source, size, 32)
+    elif size > 16:
+        copy_both_ends(target, source, size, 16)
+    else:
+        copy_both_ends(target, source, size, 8)
+
+
+@helper
+def fill_words(out: Array, at: int, count: int, word: Any) -> None:
+    size, stop = lanes(out), at + count
+    if count < size:
+        for place in range(size):  # a constant bound unrolls, with no set-up for a long loop
+            if place < count:
+                out.flat[at + place] = word
+        return
+    words = spread(out, word)
+    while at < stop - size:
+        store_all(out, at, words)
+        at += size
+    store_all(out, stop - size, words)
 
 
 @helper
 def repeat(x: Array, start: int, count: int, times: int, out: Array, at: int) -> None:
-    if count == 1:
-        word = x.flat[start]
-        for time in range(times):
-            out.flat[at + time] = word
-    else:
+    if count != 1:
         for time in range(times):
             copy(x, start, count, out, at + time * count)
+    elif times == 1:
+        out.flat[at] = x.flat[start]
+    elif times:
+        fill_words(out, at, times, x.flat[start])
 
 
 @helper
@@ -101,15 +122,16 @@ def put_end(seq: int, offsets: Array, x: Array, last: bool, out: Array) -> None:
     """Zeros, but for row `seq` of x in the first or last row of the sequence."""
     width, start, stop = x.shape[1], offsets[seq], offsets[seq + 1]
     if start < stop:
-        for at in range((stop - start - 1) * width):
-            out.flat[(start if last else start + 1) * width + at] = 0
+        fill_words(out, (start if last else start + 1) * width, (stop - start - 1) * width, 0)
         copy(x, seq * width, width, out, (stop - 1 if last else start) * width)
 
 
 @Kernel
 def reverse(seq: int, offsets: Array, x: Array, out: Array) -> None:
     width, start, last = x.shape[1], offsets[seq], offsets[seq + 1] - 1
-    if width == 1:
+    if start == last:
+        copy(x, start * width, width, out, start * width)
+    elif width == 1:
         for t in range(last + 1 - start):
             out.flat[start + t] = x.flat[last - t]
     else:

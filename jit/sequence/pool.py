@@ -5,10 +5,11 @@ from typing import Any
 from lodtensor.jit import math
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
-from lodtensor.jit.cpu.simd import lanes, load, store
+from lodtensor.jit.cpu.simd import fold_add, lanes, load, store
 from lodtensor.jit.kernel import Kernel
 from lodtensor.jit.lanes import formula
 from lodtensor.jit.sequence.columns import max_rows, min_rows, sum_rows
+from lodtensor.jit.sequence.move import copy, fill_words
 
 SUM, MEAN, SQRT, MAX, MIN = range(5)
 
@@ -18,8 +19,7 @@ is_extreme = formula(lambda x, extreme: x.equals(x).select(x.equals(extreme), 1)
 
 @helper
 def fill_row(out: Array, row: int, value: Any) -> None:
-    for col in range(out.shape[1]):
-        out[row, col] = value
+    fill_words(out, row * out.shape[1], out.shape[1], value)
 
 
 @helper
@@ -39,10 +39,12 @@ def add_up(seq: int, offsets: Array, x: Array, kind: int, pad: float, out: Array
     width, length = x.shape[1], offsets[seq + 1] - offsets[seq]
     if length == 0:
         fill_row(out, seq, pad)
-        return
-    sum_rows(x, offsets[seq] * width, length, width, out, seq * width)
-    if kind != SUM and length > 1:
-        divide_row(kind, length, out, seq, out)
+    elif length == 1:
+        copy(x, offsets[seq] * width, width, out, seq * width)
+    else:
+        sum_rows(x, offsets[seq] * width, length, width, out, seq * width)
+        if kind != SUM:
+            divide_row(kind, length, out, seq, out)
 
 
 @Kernel
@@ -50,6 +52,8 @@ def extreme(seq: int, offsets: Array, x: Array, kind: int, pad: float, out: Arra
     width, length = x.shape[1], offsets[seq + 1] - offsets[seq]
     if length == 0:
         fill_row(out, seq, pad)
+    elif length == 1:
+        copy(x, offsets[seq] * width, width, out, seq * width)
     elif kind == MAX:
         max_rows(x, offsets[seq] * width, length, width, out, seq * width)
     else:
@@ -76,27 +80,44 @@ def divide(seq: int, offsets: Array, x: Array, kind: int, out: Array) -> None:
     divide_row(kind, offsets[seq + 1] - offsets[seq], x, seq, out)
 
 
+@helper
+def first_extreme(x: Array, start: int, stop: int, extreme: Any) -> int:
+    """Where a range of numbers, which is not empty, first holds its extreme."""
+    size = lanes(x)
+    while stop - start > size and not fold_add(is_extreme(load(x, start, size), extreme)):
+        start += size
+    while start < stop - 1 and not is_extreme(x.flat[start], extreme):
+        start += 1
+    return start
+
+
 @Kernel
 def extreme_gradient(
-    seq: int, offsets: Array, x: Array, extremes: Array, unspent: Array, d_x: Array
+    seq: int, offsets: Array, d_out: Array, extremes: Array, x: Array, unspent: Array, d_x: Array
 ) -> None:
-    """Hand each column's gradient to the first row that holds its extreme, using it up."""
-    width, start, stop = x.shape[1], offsets[seq], offsets[seq + 1]
+    """Hand each column's gradient to the first row that holds its extreme, using it up.
+
+    `unspent` is scratch like d_out, with rows of whole vectors.
+    """
+    width, start, stop, size = x.shape[1], offsets[seq], offsets[seq + 1], lanes(x)
     if width == 1:
-        first = start
-        for row in range(stop - 1, start - 1, -1):
-            d_x.flat[row] = 0
-            first = row if is_extreme(x.flat[row], extremes.flat[seq]) else first
-        if start < stop:
-            d_x.flat[first] = unspent.flat[seq]
+        if stop - start == 1:
+            d_x.flat[start] = d_out.flat[seq]
+        elif start < stop:
+            fill_words(d_x, start, stop - start, 0)
+            d_x.flat[first_extreme(x, start, stop, extremes.flat[seq])] = d_out.flat[seq]
         return
+    own = seq * unspent.shape[1]
+    for col in range(0, width, size):
+        store(unspent, own + col, size, load(d_out, seq * width + col, width - col))
     for row in range(start, stop):
-        for col in range(0, width, lanes(x)):
-            at, own, left = row * width + col, seq * width + col, width - col
-            hit = is_extreme(load(x, at, left), load(extremes, own, left))
-            gradient = load(unspent, own, left)
-            store(d_x, at, left, math.where(hit, gradient, 0.0))
-            store(unspent, own, left, math.where(hit, 0.0, gradient))
+        for col in range(0, width, size):
+            # A partial store is slow, so a row may spill into the next, which is written later.
+            at, room = row * width + col, (stop - row) * width - col
+            hit = is_extreme(load(x, at, room), load(extremes, seq * width + col, width - col))
+            gradient = load(unspent, own + col, size)
+            store(d_x, at, room, math.where(hit, gradient, 0.0))
+            store(unspent, own + col, size, math.where(hit, 0.0, gradient))
 
 
 @Kernel

@@ -7,16 +7,23 @@ from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
 from lodtensor.jit.kernel import Kernel
 
+FEW = 4  # up to this many tokens, comparing with each beats a binary search
+
 
 @helper
 def contains(ordered: Array, token: int) -> bool:
-    """A binary search with no branch to mispredict."""
     low, size = 0, len(ordered)
+    if size <= FEW:
+        found = False
+        for at in range(FEW):
+            if at < size:
+                found |= ordered.flat[at] == token
+        return found
     while size > 1:
         half = size >> 1
         low += half * (ordered.flat[low + half] <= token)
         size -= half
-    return size > 0 and ordered.flat[low] == token
+    return ordered.flat[low] == token
 
 
 @Kernel

@@ -17,6 +17,10 @@ def unfold(
         if start <= first <= stop - size:
             copy(x, first * width, size * width, out, at)
             continue
+        if width == 1:
+            for k in range(size):
+                out.flat[at + k] = x.flat[first + k] if start <= first + k < stop else filler[0, 0]
+            continue
         before = min(max(start - first, 0), size)
         end = min(max(stop - first, before), size)
         repeat(filler, 0, 1, before * width, out, at)

@@ -32,6 +32,8 @@ def as_counts(value: Any) -> LoDTensor:
 
 def as_number(value: Any, who: str, name: str) -> float:
     """A Python number, as an op's attributes must be."""
+    if type(value) is int or type(value) is float:
+        return value
     value = value.item() if isinstance(value, np.generic) else value
     if not isinstance(value, int | float):
         raise TypeError(f"{who}: {name} must be one number, but is a {type(value).__name__}.")

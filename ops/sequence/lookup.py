@@ -56,7 +56,9 @@ class EmbeddingOp(Op):
         data = table.data
         flat = checks.checked_ids(ids, len(data), "embedding", "ids", "those are the table's rows")
         out, padding = arrays.empty(data, (len(flat), *data.shape[1:])), self.padding_row(len(data))
-        lookup.take_rows(len(flat), flat, as_words(data), padding, as_words(out))
+        lookup.take_rows(
+            -(-len(flat) // lookup.CHUNK), flat, as_words(data), padding, as_words(out)
+        )
         return wrap(out.reshape(ids.data.shape + data.shape[1:]), ids.lod)
 
     def is_weight(self, index: int) -> bool:

@@ -1,5 +1,6 @@
 """To padded arrays and back, and the lengths and masks that go with them."""
 
+import functools
 import operator
 from typing import Any
 
@@ -14,7 +15,13 @@ from lodtensor.jit.sequence import move
 from lodtensor.jit.sequence.layout import as_words
 from lodtensor.ops.rowwise import shapes_agree
 from lodtensor.ops.sequence import checks
-from lodtensor.ops.values import cast, constant
+from lodtensor.ops.values import ConstantOp, cast
+
+
+@functools.cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy works a name out anew each time, which takes as long as a small kernel."""
+    return dtype.name
 
 
 def _as_length(length: int | None, who: str) -> int | None:
@@ -175,7 +182,7 @@ def sequence_pad(x: Any, pad_value: Any = 0, length: int | None = None) -> LoDTe
     x = as_tensor(x)
     if isinstance(pad_value, int | float):
         checks.require_holds(x.dtype, pad_value, "sequence_pad")
-        filler = constant(pad_value, x.dtype)
+        filler = ConstantOp(pad_value, _name_of(x.dtype))()
     else:
         filler = cast(pad_value, x.dtype)
     return SequencePadOp(_as_length(length, "sequence_pad"))(x, filler)
@@ -200,5 +207,5 @@ def sequence_mask(lengths: Any, length: int | None = None, dtype: Any = bool) ->
     >>> sequence_mask([2, 0]).data.tolist()
     [[True, True], [False, False]]
     """
-    op = SequenceMaskOp(_as_length(length, "sequence_mask"), np.dtype(dtype).name)
+    op = SequenceMaskOp(_as_length(length, "sequence_mask"), _name_of(np.dtype(dtype)))
     return op(as_tensor(lengths))

@@ -6,11 +6,11 @@ from lodtensor.core.op import Op
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, operators, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.sequence import move, pool, softmax
-from lodtensor.jit.sequence.layout import as_matrix, as_words
+from lodtensor.jit.sequence.layout import as_matrix, as_words, whole_vectors
 from lodtensor.ops.levels import rows
 from lodtensor.ops.sequence import checks
 from lodtensor.ops.sequence.softmax import SequenceSoftmaxOp
-from lodtensor.ops.values import require_floats
+from lodtensor.ops.values import FLOAT32, FLOAT64, require_floats
 
 LINEAR_KINDS = ("sum", "mean", "sqrt", "first", "last")
 KINDS = (*LINEAR_KINDS, "max", "min", "logsumexp")
@@ -31,19 +31,22 @@ class SequencePoolOp(Op):
         checks.require_ragged(x, "sequence_pool")
         if self.kind not in KINDS:
             raise ValueError(f"sequence_pool: kind is {self.kind!r}, but must be one of {KINDS}.")
-        dtype = self.dtype(x)
-        if self.kind in FLOAT_KINDS or (dtype.kind == "f" and self.kind in CODES):
-            require_floats("sequence_pool", x)
-        checks.require_holds(dtype, self.pad_value, "sequence_pool")
+        dtype = x.dtype
+        if dtype is not FLOAT32 and dtype is not FLOAT64:
+            if self.kind in FLOAT_KINDS or (dtype.kind == "f" and self.kind in CODES):
+                require_floats("sequence_pool", x)
+            dtype = self.result_type(dtype)
+            checks.require_holds(dtype, self.pad_value, "sequence_pool")
         return checks.per_sequence(x, x.row_shape, dtype)
 
-    def dtype(self, x: LoDTensor) -> Any:
-        return checks.INT64 if self.kind == "sum" and x.dtype.kind != "f" else x.dtype
+    def result_type(self, dtype: Any) -> Any:
+        return checks.INT64 if self.kind == "sum" and dtype.kind != "f" else dtype
 
     def forward(self, x: LoDTensor) -> LoDTensor:
-        kind, data, offsets = self.kind, x.data, x.lod[-1]
+        kind, data, lod = self.kind, x.data, x.lod
+        offsets = lod[-1]
         count = len(offsets) - 1
-        out = arrays.empty(data, (count, *data.shape[1:]), self.dtype(x))
+        out = arrays.empty(data, (count, *data.shape[1:]), self.result_type(data.dtype))
         if kind in CODES:
             if data.dtype.kind == "f":
                 kernel = pool.extreme if kind in ("max", "min") else pool.add_up
@@ -61,7 +64,7 @@ class SequencePoolOp(Op):
             filler[0, 0] = self.pad_value
             is_last = kind == "last"
             move.take_end(count, offsets, as_words(data), is_last, as_words(filler), as_words(out))
-        return wrap(out, x.lod[:-1])
+        return wrap(out, lod[:-1])
 
     def gradient(self, index: int, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> LoDTensor:
         if self.kind in LINEAR_KINDS:
@@ -79,9 +82,11 @@ class SequenceExtremeGradientOp(Op):
         return x.spec
 
     def forward(self, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> LoDTensor:
-        d_x = arrays.empty(x.data, x.data.shape)
-        matrices = map(as_matrix, (x.data, out.data, d_out.data.copy(), d_x))
-        pool.extreme_gradient(len(out.data), x.lod[-1], *matrices)
+        d_x, extremes = arrays.empty(x.data, x.data.shape), as_matrix(out.data)
+        count, width = extremes.shape
+        unspent = arrays.empty(d_x, (count, whole_vectors(width, x.dtype) if width > 1 else 0))
+        matrices = as_matrix(d_out.data), extremes, as_matrix(x.data), unspent, as_matrix(d_x)
+        pool.extreme_gradient(count, x.lod[-1], *matrices)
         return wrap(d_x, x.lod)
 
 
