@@ -361,6 +361,7 @@ ON_IDS = {
     **{f.__name__: f for f in (mask, erase, ctc_align, edit_distance)},
 }
 ON_SCORES = {f.__name__: f for f in (crf_loss, crf_decode, ctc_loss)}
+COMPUTE_BOUND = [*ON_SCORES, "conv", "edit_distance"]
 OPS = ON_ROWS | ON_IDS | ON_SCORES
 SHAPES = {**BATCHES, **EXTREMES, **{f"64 ragged x {k}": (ragged_lengths(64), k) for k in (5, 57)}}
 CASES = [
@@ -406,35 +407,42 @@ def backward_pass(case, batch):
 
 
 def report(race, direction, label, ours, peers, moved):
-    """Race the peers, and where that falls short of its target, the copy."""
-    ratio = race(f"Sequence ops, {direction}, against peers (2x)", label, ours, peers)
-    if moved and ratio < 2:
-        group = f"Sequence ops under 2x, {direction}, against moving the bytes (0.8x)"
+    """Race the peers, or with no peers a copy of the bytes moved. Either target will do."""
+    if peers:
+        race(f"Sequence ops, {direction}, against peers (2x)", label, ours, peers)
+    else:
+        group = f"Sequence ops, {direction}, against moving the bytes (0.8x)"
         race(group, label, ours, {"copy": mover(*moved)})
 
 
-@pytest.mark.parametrize(("op", "shape"), CASES)
-def test_forward(op, shape, threads, race):
+def against_both(cases):
+    """Each case against the peers and, unless arithmetic is its cost, against a copy."""
+    copies = [(*case, "copy") for case in cases if case[0] not in COMPUTE_BOUND]
+    return pytest.mark.parametrize(
+        ("op", "shape", "rival"), [(*case, "peers") for case in cases] + copies
+    )
+
+
+@against_both(CASES)
+def test_forward(op, shape, rival, threads, race):
     case = OPS[op](batch_of(shape))
     tensors = [torch.from_numpy(x.data) for x in case.inputs]
     peers = {name: functools.partial(f, *tensors) for name, f in case.in_torch.items()}
-    peers |= case.others
+    peers = peers | case.others if rival == "peers" else {}
     ours = functools.partial(case.ours, *case.inputs)
     for peer in peers.values():
         assert_allclose(as_numpy(ours()), as_numpy(peer()), rtol=2e-3, atol=2e-3)
     read = case.reads or sum(x.data.nbytes for x in case.inputs)
-    moved = None if op in ON_SCORES else (read, ours().data.nbytes)
+    moved = read, ours().data.nbytes
     report(race, "forward", f"{op}, {shape}, {threads} threads", ours, peers, moved)
 
 
-@pytest.mark.parametrize(
-    ("op", "shape"), [case for case in CASES if case[0] not in [*ON_IDS, "crf_decode"]]
-)
-def test_backward(op, shape, threads, race):
+@against_both([case for case in CASES if case[0] not in [*ON_IDS, "crf_decode"]])
+def test_backward(op, shape, rival, threads, race):
     batch = batch_of(shape)
     case = OPS[op](batch)
     (ours, d_out), peers = backward_pass(case, batch), {}
-    for name, function in case.in_torch.items():
+    for name, function in case.in_torch.items() if rival == "peers" else ():
         tensors = [torch.from_numpy(x.data).requires_grad_() for x in case.inputs]
         result = function(*tensors)
         weights = torch.from_numpy(d_out.data).view(result.shape)
@@ -444,7 +452,7 @@ def test_backward(op, shape, threads, race):
         for own, theirs in zip(ours(), peers[name](), strict=True):
             assert_allclose(as_numpy(own), as_numpy(theirs), rtol=2e-3, atol=2e-2)
     written = sum(x.data.nbytes for x in case.inputs)
-    moved = None if op in ON_SCORES else (d_out.data.nbytes, written)
+    moved = written if op == "pad" else d_out.data.nbytes, written  # padding is never read
     report(race, "backward", f"{op}, {shape}, {threads} threads", ours, peers, moved)
 
 
