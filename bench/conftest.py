@@ -14,6 +14,7 @@ TURN_SECONDS = 0.04
 SETTLE_SECONDS = 0.03  # for the previous contender's threads to stop spinning
 
 results = defaultdict(list)
+notes = []
 
 
 def turn(function):
@@ -69,6 +70,12 @@ def race(benchmark):
     return run
 
 
+@pytest.fixture
+def note():
+    """Adds a line below the table."""
+    return notes.append
+
+
 def pytest_terminal_summary(terminalreporter):
     write = terminalreporter.write_line
     write("| case | ours, us | fastest peer | its time, us | ratio | GFLOP/s |")
@@ -81,3 +88,5 @@ def pytest_terminal_summary(terminalreporter):
             rate = f"{flops / ours / 1e9:.0f}" if flops else ""
             times = f"{ours * 1e6:,.1f} | {peer} | {theirs * 1e6:,.1f}"
             write(f"| {case} | {times} | {ratio:.2f} | {rate} |")
+    for line in notes:
+        write(line)

@@ -10,12 +10,15 @@ from lodtensor.core.parameter import Parameter, parameter
 from lodtensor.core.program import Program
 from lodtensor.core.scope import Scope
 from lodtensor.core.tensor import LoDTensor
+from lodtensor.interop.files import export, load, save
+from lodtensor.interop.loading import load_model
 from lodtensor.jit.cpu.threads import get_num_threads, set_num_threads
 from lodtensor.nn.functions import cross_entropy, layer_norm, log_softmax, softmax, squared_error
 from lodtensor.ops import index as _index
 from lodtensor.ops.dropout import bernoulli, dropout
 from lodtensor.ops.elementwise import absolute as abs
 from lodtensor.ops.elementwise import (
+    ElementwiseOp,
     clip,
     exp,
     expm1,
@@ -34,9 +37,9 @@ from lodtensor.ops.elementwise import (
     tanh,
     where,
 )
-from lodtensor.ops.join import concat, split, stack
+from lodtensor.ops.join import ConcatOp, SplitOp, concat, split, stack
 from lodtensor.ops.levels import lod_reset
-from lodtensor.ops.matmul import linear, matmul
+from lodtensor.ops.matmul import MatMulOp, linear, matmul
 from lodtensor.ops.recurrent import Link, Memory, RecurrentGradientOp, RecurrentOp
 from lodtensor.ops.reduce import amax as max
 from lodtensor.ops.reduce import amin as min

@@ -17,8 +17,9 @@ from lodtensor.ops.shape import with_axes
 from lodtensor.ops.values import as_floats, cast, promoted, require_floats
 
 KERNELS = {"exp", "expm1", "log", "log1p", "relu", "sigmoid", "softplus", "tanh"}
-LOGIC = {"logical_and", "logical_or", "logical_not"}
-PREDICATES = {"less", "less_equal", "equal", "not_equal", *LOGIC}
+# Functions with boolean results, and how many arguments they take.
+LOGIC = {"logical_and": 2, "logical_or": 2, "logical_not": 1}
+PREDICATES = {"less": 2, "less_equal": 2, "equal": 2, "not_equal": 2, **LOGIC}
 BOOL = np.dtype(bool)
 
 
@@ -57,10 +58,10 @@ class ElementwiseOp(RowWiseOp):
         return tuple(shape)
 
     def dtype(self, *inputs: LoDTensor) -> np.dtype[Any]:
+        if len(inputs) != (PREDICATES.get(self.function) or len(GRADIENTS.get(self.function, ()))):
+            raise ValueError(f"There is no function {self.function!r} of {len(inputs)} arguments.")
         if self.function in PREDICATES:
             return BOOL
-        if len(inputs) != len(GRADIENTS.get(self.function, ())):
-            raise ValueError(f"There is no function {self.function!r} of {len(inputs)} arguments.")
         if self.function in KERNELS or self.function in ("divide", "sqrt"):
             return require_floats(self, *inputs)
         return np.result_type(*[each.dtype for each in inputs[-2:]])

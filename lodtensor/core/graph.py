@@ -26,9 +26,12 @@ class Variable(Tracer):
     """A value in a graph: an input, or a result of a call. Compare variables with `is`."""
 
     trace: Recorder
+    call: Call | None
 
-    def __init__(self, trace: Recorder, spec: Spec, call: Call | None = None) -> None:
-        self.trace, self.spec, self.call = trace, spec, call
+    def __new__(cls, trace: Recorder, spec: Spec, call: Call | None = None) -> Variable:
+        self = super().__new__(cls, trace, spec)
+        self.call = call
+        return self
 
     @property
     def op(self) -> Op | None:

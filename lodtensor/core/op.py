@@ -58,8 +58,11 @@ class Tracer(LoDTensor):
 
     spec: Spec = None  # type: ignore[assignment]  # an attribute here, and not a property
 
-    def __new__(cls, *arguments: Any) -> Self:
-        return object.__new__(cls)
+    # No subclass may have an __init__: Python would call it on what LoDTensor(rows, lod) returns.
+    def __new__(cls, trace: Trace, spec: Spec) -> Self:
+        self = object.__new__(cls)
+        self.trace, self.spec = trace, spec
+        return self
 
     @property
     def data(self) -> Array:
@@ -204,8 +207,7 @@ class Op:
         """Put a placeholder with each output's shape and dtype into the scope."""
         specs = listed(self.infer(*[as_operand(scope[name]) for name in self.inputs]))
         for name, spec in self._named(specs):
-            scope[name] = placeholder = Tracer()
-            placeholder.spec, placeholder.trace = spec, _NEVER_RUN
+            scope[name] = Tracer(_NEVER_RUN, spec)
 
     def run(self, scope: Scope) -> None:
         """Read the inputs from the scope or its parents, and write the outputs into it."""

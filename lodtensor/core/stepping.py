@@ -35,9 +35,12 @@ def is_batched(value: LoDTensor) -> bool:
 class PerSequence(Tracer):
     """One sequence's value inside a step: (H,), or (None, D) for a sub-sequence."""
 
-    def __init__(self, trace: Stepping, batch: LoDTensor) -> None:
-        self.trace, self.batch = trace, batch
-        self.spec = batch.spec._replace(shape=batch.shape[1:])
+    batch: LoDTensor
+
+    def __new__(cls, trace: Stepping, batch: LoDTensor) -> PerSequence:
+        self = super().__new__(cls, trace, batch.spec._replace(shape=batch.shape[1:]))
+        self.batch = batch
+        return self
 
     @property
     def row_shape(self) -> Shape:

@@ -45,9 +45,13 @@ def backpropagate(records: Sequence[Record], gradients: dict[Any, LoDTensor]) ->
 class Watched(Tracer):
     """A value whose gradient is wanted, or that depends on one."""
 
-    def __init__(self, trace: Tape, value: LoDTensor) -> None:
-        self.trace, self.value, self.spec = trace, value, value.spec
-        self.key, self.is_parameter = next(trace.keys), value.is_parameter
+    value: LoDTensor
+    key: int
+
+    def __new__(cls, trace: Tape, value: LoDTensor) -> Watched:
+        self = super().__new__(cls, trace, value.spec)
+        self.value, self.key, self.is_parameter = value, next(trace.keys), value.is_parameter
+        return self
 
     @property
     def lod(self) -> LoD:

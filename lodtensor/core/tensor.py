@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 # None stands for a ragged axis, or in a trace for a size that is not known yet.
 Shape = tuple[int | None, ...]
 
-# The functions behind LoDTensor's operators and converters. The layers above fill this in.
+# The functions behind LoDTensor's operators. `lodtensor.ops` fills this in.
 operators: dict[str, Callable[..., Any]] = {}
 
 
@@ -37,6 +38,16 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., LoDTensor]:
     if reflected:
         return lambda self, other: operators[name](other, self)
     return lambda self, *others: operators[name](self, *others)
+
+
+def _converter(module: str, name: str) -> Callable[..., Any]:
+    """A function of `lodtensor.interop`, which is imported only when it is called."""
+
+    def convert(*args: Any, **kwargs: Any) -> Any:
+        return getattr(importlib.import_module(f"lodtensor.interop.{module}"), name)(*args, **kwargs)
+
+    convert.__name__, convert.__doc__ = name, f"See `lodtensor.interop.{module}.{name}`."
+    return convert
 
 
 def as_array(data: Any) -> Array:
@@ -233,6 +244,13 @@ class LoDTensor:
     # NumPy then leaves `array @ x` and `array + x` to the reflected operators below.
     __array_ufunc__ = None
     __hash__ = object.__hash__
+
+    from_arrow = staticmethod(_converter("arrow", "from_arrow"))
+    from_awkward = staticmethod(_converter("awkward", "from_awkward"))
+    from_jagged = staticmethod(_converter("torch", "from_jagged"))
+    from_packed = staticmethod(_converter("torch", "from_packed"))
+    to_arrow, to_awkward = _converter("arrow", "to_arrow"), _converter("awkward", "to_awkward")
+    to_jagged, to_packed = _converter("torch", "to_jagged"), _converter("torch", "to_packed")
 
     astype = _operator("cast")
     reshape = _operator("reshape")

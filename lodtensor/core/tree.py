@@ -14,6 +14,7 @@ from lodtensor.core.tensor import LoDTensor
 # A tree without its tensors. It is hashable: LEAF, a Fixed, or (type, keys, children).
 Structure = Any
 LEAF = None
+LEAVES = (LoDTensor, np.ndarray, np.random.Generator)
 PLAIN = (type(None), bool, int, float, str, bytes)
 
 
@@ -38,7 +39,7 @@ class Fixed:
 
 
 def is_leaf(value: Any) -> bool:
-    return isinstance(value, LoDTensor | np.random.Generator) or hasattr(type(value), "__array__")
+    return isinstance(value, LEAVES) or hasattr(type(value), "__array__")
 
 
 def flatten(tree: Any, numbers: tuple[type, ...] = ()) -> tuple[list[Any], Structure]:
@@ -47,22 +48,45 @@ def flatten(tree: Any, numbers: tuple[type, ...] = ()) -> tuple[list[Any], Struc
     return leaves, _flatten(tree, leaves, numbers)
 
 
+def branches(tree: Any) -> dict[Any, Any] | None:
+    """The children of a branch by key, position or attribute; None for anything else."""
+    if isinstance(tree, dict):
+        return tree
+    if isinstance(tree, tuple | list):
+        return dict(zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True))
+    if isinstance(tree, Node | SimpleNamespace):
+        return vars(tree)
+    if dataclasses.is_dataclass(type(tree)):
+        return {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+    return None
+
+
+def build(kind: Any, children: dict[Any, Any]) -> Any:
+    """The inverse of `branches`. No `__init__` runs."""
+    if issubclass(kind, tuple | list):
+        return kind(*children.values()) if hasattr(kind, "_fields") else kind(children.values())
+    tree = kind.__new__(kind)
+    if issubclass(kind, dict | Node):
+        (vars(tree) if issubclass(kind, Node) else tree).update(children)
+    else:
+        for name, child in children.items():
+            object.__setattr__(tree, name, child)
+    return tree
+
+
 def _flatten(tree: Any, leaves: list[Any], numbers: tuple[type, ...]) -> Structure:
     kind = type(tree)
-    if isinstance(tree, tuple | list):
+    if kind is tuple or kind is list:
         return kind, None, tuple([_flatten(child, leaves, numbers) for child in tree])
     if is_leaf(tree) or kind in numbers:
         leaves.append(tree)
         return LEAF
-    if isinstance(tree, dict):
-        branches = tree
-    elif isinstance(tree, Node | SimpleNamespace):
-        branches, numbers = vars(tree), numbers if kind is SimpleNamespace else ()
-    elif dataclasses.is_dataclass(kind):
-        branches = {field.name: getattr(tree, field.name) for field in dataclasses.fields(kind)}
-    else:
+    children = None if kind in PLAIN else branches(tree)
+    if children is None:
         return Fixed(tree)
-    return kind, tuple(branches), tuple([_flatten(v, leaves, numbers) for v in branches.values()])
+    numbers = () if isinstance(tree, Node) else numbers
+    keys = None if isinstance(tree, tuple | list) else tuple(children)
+    return kind, keys, tuple([_flatten(child, leaves, numbers) for child in children.values()])
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
@@ -74,17 +98,9 @@ def _unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
         return next(leaves)
     if type(structure) is Fixed:
         return structure.value
-    kind, keys, branches = structure
-    children = [_unflatten(branch, leaves) for branch in branches]
-    if keys is None:
-        return kind(*children) if hasattr(kind, "_fields") else kind(children)
-    tree = kind.__new__(kind)
-    for key, child in zip(keys, children, strict=True):
-        if isinstance(tree, dict):
-            tree[key] = child
-        else:
-            object.__setattr__(tree, key, child)
-    return tree
+    kind, keys, parts = structure
+    children = [_unflatten(part, leaves) for part in parts]
+    return build(kind, dict(enumerate(children) if keys is None else zip(keys, children, strict=True)))
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -97,8 +113,8 @@ def walk(structure: Structure, path: str = "") -> Iterator[tuple[str, Structure]
     if structure is LEAF or type(structure) is Fixed:
         yield path, structure
         return
-    kind, keys, branches = structure
-    for key, branch in zip(keys or getattr(kind, "_fields", range(len(branches))), branches):  # noqa: B905
+    kind, keys, parts = structure
+    for key, branch in zip(keys or getattr(kind, "_fields", range(len(parts))), parts):  # noqa: B905
         yield from walk(branch, f"{path}.{key}" if path else str(key))
 
 
@@ -123,7 +139,7 @@ def leaves_like(structure: Structure, tree: Any, what: str) -> list[Any]:
         return [tree]
     if type(structure) is Fixed:
         return []
-    kind, keys, branches = structure
+    kind, keys, parts = structure
     try:
         if keys is None:
             children = list(tree) if isinstance(tree, tuple | list) else None
@@ -133,12 +149,12 @@ def leaves_like(structure: Structure, tree: Any, what: str) -> list[Any]:
             children = [getattr(tree, key) for key in keys]
     except (KeyError, AttributeError, TypeError):
         children = None
-    if children is None or len(children) != len(branches):
-        expected = f"{len(branches)} items" if keys is None else list(keys)
+    if children is None or len(children) != len(parts):
+        expected = f"{len(parts)} items" if keys is None else list(keys)
         found = f" of {len(tree)}" if isinstance(tree, tuple | list) else ""
         raise ValueError(
             f"{what} must be a {kind.__name__} of {expected}, but is a "
             f"{type(tree).__name__}{f' of {list(tree)}' if isinstance(tree, dict) else found}."
         )
-    pairs = zip(branches, children, strict=True)
+    pairs = zip(parts, children, strict=True)
     return [leaf for branch, child in pairs for leaf in leaves_like(branch, child, what)]

@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from lodtensor.compiler.compiled import Compiled
 from lodtensor.compiler.guard import Immutable
 from lodtensor.core.parameter import Parameter
-from lodtensor.core.tensor import LoDTensor
+from lodtensor.core.tensor import LoDTensor, Spec, as_tensor
 from lodtensor.nn.module import Module
+from lodtensor.ops.rowwise import shapes_agree
+from lodtensor.ops.values import cast
 
 
 class Network(Immutable):
@@ -17,6 +21,10 @@ class Network(Immutable):
 
     feeds: tuple[str, ...]
     fetches: tuple[str, ...]
+
+    def feed_spec(self, name: str) -> Spec:
+        """What a feed must be, with None for the sizes that may vary."""
+        raise NotImplementedError
 
     def checked(self, name: str, value: Any) -> LoDTensor:
         """A feed as the graph takes it, or an error that says what the graph expects."""
@@ -27,6 +35,20 @@ class Network(Immutable):
     ) -> list[LoDTensor]:
         """The named variables. This is traced, so it may not read values or offsets."""
         raise NotImplementedError
+
+
+def conformed(name: str, value: Any, spec: Spec) -> LoDTensor:
+    """A feed of the right shape, converted to the model's dtype if that loses no more than digits."""
+    x = as_tensor(value)
+    fits = x.levels == spec.levels and shapes_agree(x.shape, spec.shape)
+    is_empty = x.trace is None and not x.data.size
+    if not (fits and (is_empty or np.can_cast(x.dtype, spec.dtype, "same_kind"))):
+        raise ValueError(
+            f"The feed {name!r} must be {spec} with {spec.levels} LoD level(s), but is {x.spec} "
+            f"with {x.levels}."
+        )
+    # Narrowing an id could wrap it into range.
+    return x if x.dtype.kind == spec.dtype.kind != "f" else cast(x, spec.dtype)
 
 
 @Compiled
@@ -55,6 +77,15 @@ class Model(Module):
     def explain(self, feeds: Mapping[str, Any], fetch: Sequence[str] | None = None) -> str:
         """The program for such feeds, before and after the passes."""
         return _run.explain(*self._arguments(feeds, fetch))
+
+    def example_feeds(self) -> dict[str, LoDTensor]:
+        """Zeros that fit the feeds, for one sequence of one row."""
+        feeds = {}
+        for name in self.feeds:
+            shape, dtype, levels = self.network.feed_spec(name)
+            data = np.zeros([1 if size is None else size for size in shape[levels:]], dtype)
+            feeds[name] = LoDTensor(data, [[0, 1]] * levels)
+        return feeds
 
     def _arguments(self, feeds: Mapping[str, Any], fetch: Sequence[str] | None) -> tuple[Any, ...]:
         if not isinstance(feeds, Mapping) or feeds.keys() != set(self.feeds):

@@ -107,8 +107,8 @@ class Optimizer(Module):
             shapes = {gradient.shape, parameter.shape, *(each.shape for each in self.moments[name])}
             if len(shapes) > 1 or gradient is parameter:
                 raise ValueError(
-                    f"{name} has shape {parameter.shape}, and its gradient must be another "
-                    f"tensor of that shape, but is {gradient.spec}. Pass the gradient, not the model."
+                    f"The gradient of {name} must be another tensor of shape {parameter.shape}, "
+                    f"but is {'that parameter' if gradient is parameter else gradient.spec}."
                 )
             pairs[name] = (
                 parameter,

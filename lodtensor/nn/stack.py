@@ -13,7 +13,7 @@ from lodtensor.core import tree
 from lodtensor.core.op import recorder
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.stepping import PerSequence
-from lodtensor.core.tensor import LoDTensor
+from lodtensor.core.tensor import LoDTensor, operators
 from lodtensor.nn.direct import Direct
 from lodtensor.nn.module import Module, require_dtype, require_size, uniform, weights_of
 from lodtensor.ops.broadcast import RepeatOp
@@ -143,6 +143,11 @@ class RecurrentLayer(Module):
         layer = cls(first.shape[1], len(first) // cls.gates, **inferred | options)
         layer.load_state_dict(arrays)
         return layer
+
+    @classmethod
+    def from_onnx(cls, model: Any, node: str | int | None = None) -> Self:
+        """A recurrent node of a path or `ModelProto`; `node` is its name or position if needed."""
+        return operators["layer_from_onnx"](cls, model, node)
 
     def __call__(self, x: Any, state: Any = None, *, rng: Any = None) -> tuple[LoDTensor, Any]:
         """The output of the last layer, cut like x, and the last state of every layer.

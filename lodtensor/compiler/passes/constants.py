@@ -12,7 +12,7 @@ from lodtensor.core.tensor import LoDTensor, Spec, operators
 
 
 class FoldedOp(Op):
-    """The outputs of a program of parameters, as parameters, so that their packed forms last too."""
+    """A program of parameters. Its outputs are parameters, so that their packed forms last too."""
 
     program: Program
 

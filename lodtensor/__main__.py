@@ -1,0 +1,5 @@
+import sys
+
+from lodtensor.cli import main
+
+sys.exit(main())

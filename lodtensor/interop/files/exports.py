@@ -1,0 +1,87 @@
+"""`export`: a traced function with its weights, as a model that needs none of your code."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from lodtensor.core import tree
+from lodtensor.core.graph import Recorder, general_spec
+from lodtensor.core.parameter import Parameter
+from lodtensor.core.program import Program
+from lodtensor.core.tensor import LoDTensor, Spec, as_tensor
+from lodtensor.interop.files import programs
+from lodtensor.interop.files.container import PathLike, Reader, Writer
+from lodtensor.interop.model import Model, Network, conformed
+from lodtensor.ops.rowwise import shapes_agree
+
+# A graph's values may be this much larger than all its weights before it is taken for damaged.
+SPARE_ELEMENTS = 2**24
+
+
+def _free_spec(example: LoDTensor) -> Spec:
+    """Only the width of real features is part of a dense input's type."""
+    spec = general_spec(example)
+    if spec.levels or not spec.shape:
+        return spec
+    width = spec.shape[-1] if spec.dtype.kind == "f" and len(spec.shape) > 1 else None
+    return spec._replace(shape=(*[None] * (len(spec.shape) - 1), width))
+
+
+def export(path: PathLike, function: Callable[..., Any], /, **examples: Any) -> None:
+    """Trace `function` on named example inputs, and write it with all that it captures.
+
+    `load_model` opens the file. It runs on any batch and lengths; its outputs are the tensors
+    that the function returns, in order.
+    """
+    with Recorder() as trace:
+        feeds = {name: trace.input(_free_spec(as_tensor(x))) for name, x in examples.items()}
+        is_named = feeds.keys() <= inspect.signature(function).parameters.keys()
+        outputs, structure = tree.flatten(function(**feeds) if is_named else function(*feeds.values()))
+        program = trace.program(list(feeds.values()), list(map(as_tensor, outputs)))
+    if not outputs:
+        raise ValueError("export: the function returns no tensor.")
+    graph, writer = programs.describe(program), Writer()
+    captured = zip(program.inputs[len(feeds) :], trace.captured, strict=True)
+    content = {
+        "feeds": list(feeds),
+        "fetches": [name or "output" for name in tree.paths(structure)],
+        "weights": [writer.add(name, value) for name, value in captured],
+        "graph": graph,
+    }
+    writer.write(path, "model", content)
+
+
+class Exported(Network):
+    def __init__(self, program: Program, feeds: list[str], fetches: list[str]) -> None:
+        self.program, self.feeds, self.fetches = program, tuple(feeds), tuple(fetches)
+        self.specs = dict(zip(feeds, program.input_specs, strict=False))
+        self.variables = {name: name for name in program.specs}
+        self.variables |= zip(fetches, program.outputs, strict=True)
+
+    def feed_spec(self, name: str) -> Spec:
+        return self.specs[name]
+
+    def checked(self, name: str, value: Any) -> LoDTensor:
+        return conformed(name, value, self.specs[name])
+
+    def evaluate(self, weights: Any, feeds: Any, fetch: tuple[str, ...]) -> list[LoDTensor]:
+        if unknown := [name for name in fetch if name not in self.variables]:
+            raise ValueError(f"The model has no variable {unknown}; it fetches {self.fetches}.")
+        outputs = [self.variables[name] for name in fetch]
+        return Program(self.program.ops, self.program.inputs, outputs)(
+            *feeds.values(), *weights.values()
+        )
+
+
+def load_export(path: PathLike) -> Model:
+    reader = Reader(path, "model")
+    with reader.blaming_the_file():
+        content, size = reader.content, sum(each.size for each in reader.arrays.values())
+        program = programs.read(content["graph"], size + SPARE_ELEMENTS)
+        feeds, weights = list(map(str, content["feeds"])), {}
+        for name, each in zip(program.inputs[len(feeds) :], content["weights"], strict=True):
+            value, spec = as_tensor(reader.tensor(each)), program.specs[name]
+            if not shapes_agree(value.shape, spec.shape) or value.dtype != spec.dtype:
+                raise ValueError(f"the weight {name} is {value.spec}, but the graph needs {spec}.")
+            weights[name] = value if value.levels or value.is_parameter else Parameter(value)
+        return Model(Exported(program, feeds, list(map(str, content["fetches"]))), weights)  # type: ignore[arg-type]

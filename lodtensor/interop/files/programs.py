@@ -1,0 +1,82 @@
+"""A traced Program as JSON. Reading traces it again, so every op checks its own inputs."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from lodtensor.core.graph import record
+from lodtensor.core.op import Op
+from lodtensor.core.program import Program
+from lodtensor.core.stepping import LIVE
+from lodtensor.core.tensor import Spec
+
+# The names and attributes of these ops are part of the format.
+OPS = frozenset(
+    """
+    AddLevelsOp AttentionLSTMOp BroadcastOp CRFDecodeOp CRFLossOp CTCAlignOp CTCLossOp CastOp CellOp
+    ClassesOp ConcatOp ConstantOp CountOp DropLevelsOp EditDistanceOp ElementwiseOp EmbeddingOp
+    IndexOp LabelsOp MatMulOp OffsetsOp RecurrentOp ReduceOp RepeatOp ReshapeOp RowConvOp SelectOp
+    SequenceConcatOp SequenceEnumerateOp SequenceEraseOp SequenceExpandAsOp SequenceExpandOp
+    SequenceLengthsOp SequenceMaskOp SequencePadOp SequencePoolOp SequenceReshapeOp
+    SequenceReverseOp SequenceScatterOp SequenceSliceOp SequenceSoftmaxOp SequenceUnpadOp
+    SplitOp StopGradientOp TakeOp TransposeOp ZerosLikeOp
+    """.split()  # noqa: SIM905
+)
+
+
+def describe(program: Program) -> dict[str, Any]:
+    if foreign := {type(op).__name__ for op in program.ops} - OPS:
+        raise TypeError(
+            f"export: a file cannot hold {sorted(foreign)}. Export a forward pass that draws no "
+            "random numbers and uses only lodtensor's functions."
+        )
+    inputs = [
+        {"name": name, "dtype": spec.dtype.name, "levels": spec.levels}
+        | {"shape": ["batch" if size == LIVE else size for size in spec.shape]}
+        for name, spec in zip(program.inputs, program.input_specs, strict=True)
+    ]
+    ops = [
+        {"op": type(op).__name__, "inputs": op.inputs, "outputs": op.outputs}
+        | {"attributes": {name: _encoded(value) for name, value in op.attributes.items()}}
+        for op in program.ops
+    ]
+    return {"inputs": inputs, "ops": ops, "outputs": program.outputs}
+
+
+def _encoded(value: Any) -> Any:
+    return describe(value) if isinstance(value, Program) else value
+
+
+def read(description: dict[str, Any], most_elements: int) -> Program:
+    """`most_elements` bounds the part of any value's size that the file fixes."""
+    if unknown := {each["op"] for each in description["ops"]} - OPS:
+        raise ValueError(f"it uses the unsupported ops {sorted(unknown)}.")
+    ops = [
+        Op.classes[each["op"]](
+            **{name: _decoded(value, most_elements) for name, value in each["attributes"].items()}
+        ).wired(each["inputs"], each["outputs"])
+        for each in description["ops"]
+    ]
+    names = [each["name"] for each in description["inputs"]]
+    program = record(Program(ops, names, description["outputs"]), map(_spec, description["inputs"]))
+    for spec in program.specs.values():
+        sizes = [size for size in spec.shape if size is not None and size != LIVE]
+        is_sound = all(type(size) is int and size >= 0 for size in sizes)
+        if not is_sound or spec.dtype.kind not in "biuf" or math.prod(sizes) > most_elements:
+            raise ValueError(f"it claims a value of {spec}, which its weights cannot explain.")
+    return program
+
+
+def _decoded(value: Any, most_elements: int) -> Any:
+    if isinstance(value, dict):
+        return read(value, most_elements)
+    return tuple(_decoded(each, most_elements) for each in value) if type(value) is list else value
+
+
+def _spec(description: dict[str, Any]) -> Spec:
+    shape = tuple(LIVE if size == "batch" else size for size in description["shape"])
+    levels = description["levels"]
+    if type(levels) is not int or shape[1 : levels + 1] != (None,) * levels or levels < 0:
+        raise ValueError(f"shape {shape} cannot have {levels} levels.")
+    return Spec(shape, np.dtype(description["dtype"]), levels)

@@ -1,0 +1,178 @@
+"""Translations of the nodes that compute: elementwise ops, products, reductions and norms."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lodtensor.core.tensor import LoDTensor
+from lodtensor.interop.onnx.activations import ACTIVATIONS
+from lodtensor.interop.onnx.reading import Node, dtype_of
+from lodtensor.interop.onnx.shapes import axis_of, flatten, sizes
+from lodtensor.interop.onnx.table import translates
+from lodtensor.nn import functions
+from lodtensor.ops import elementwise, reduce
+from lodtensor.ops.matmul import linear, matmul
+from lodtensor.ops.shape import transpose
+from lodtensor.ops.values import cast
+
+FUNCTIONS: dict[str, Callable[..., LoDTensor]] = {
+    "Abs": operator.abs,
+    "Add": operator.add,
+    "And": operator.and_,
+    "Equal": operator.eq,
+    "Exp": elementwise.exp,
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
+    "Identity": lambda x: x,
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
+    "Log": elementwise.log,
+    "Max": lambda *xs: functools.reduce(elementwise.maximum, xs),
+    "Min": lambda *xs: functools.reduce(elementwise.minimum, xs),
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+    "Not": operator.invert,
+    "Or": operator.or_,
+    "PRelu": ACTIVATIONS["LeakyRelu"].function,
+    "Reciprocal": lambda x: 1 / x,
+    "Sqrt": elementwise.sqrt,
+    "Sub": operator.sub,
+    "Sum": lambda *xs: functools.reduce(operator.add, xs),
+    "Where": elementwise.where,
+}
+REDUCTIONS: dict[str, Callable[..., LoDTensor]] = {
+    "ReduceLogSumExp": reduce.logsumexp,
+    "ReduceMax": reduce.amax,
+    "ReduceMean": reduce.mean,
+    "ReduceMin": reduce.amin,
+    "ReduceSum": reduce.sum,
+}
+
+
+@translates(*FUNCTIONS)
+def function(*inputs: LoDTensor, node: Node) -> LoDTensor:
+    return FUNCTIONS[node.kind](*inputs)
+
+
+@translates(*ACTIVATIONS.keys() - {"Affine", "ScaledTanh"})
+def activation(
+    x: LoDTensor, *, node: Node, alpha: float | None = None, beta: float | None = None
+) -> LoDTensor:
+    apply, defaults = ACTIVATIONS[node.kind]
+    pairs = zip((alpha, beta), defaults, strict=False)
+    return apply(x, *(default if given is None else given for given, default in pairs))
+
+
+@translates("Div")
+def divide(a: LoDTensor, b: LoDTensor) -> LoDTensor:
+    # Casting back rounds towards zero, as ONNX's integer division does.
+    return a / b if a.dtype.kind == "f" else cast(cast(a, np.float64) / b, a.dtype)
+
+
+@translates("Pow")
+def power(base: LoDTensor, exponent: LoDTensor) -> LoDTensor:
+    return cast(elementwise.power(base, exponent), base.dtype)
+
+
+@translates("Clip")
+def clip(x: LoDTensor, min: LoDTensor | None = None, max: LoDTensor | None = None) -> LoDTensor:
+    return elementwise.clip(x, min, max)
+
+
+@translates("Cast")
+def cast_to(x: LoDTensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> LoDTensor:
+    """`saturate` and `round_mode` concern only 8-bit floats, which are refused."""
+    return cast(x, dtype_of(to, "the result"))
+
+
+@translates("CastLike")
+def cast_like(x: LoDTensor, like: LoDTensor) -> LoDTensor:
+    return cast(x, like.dtype)
+
+
+@translates("Dropout")
+def dropout(
+    x: LoDTensor, ratio: LoDTensor | None = None, training_mode: bool = False, *, seed: int = 0
+) -> LoDTensor:
+    if training_mode:
+        raise ValueError("training_mode is not supported. Export the model in eval mode.")
+    return x
+
+
+@translates("MatMul")
+def product(a: LoDTensor, b: LoDTensor) -> LoDTensor:
+    return cast(matmul(a, b), a.dtype)
+
+
+@translates("Gemm")
+def gemm(
+    a: LoDTensor,
+    b: LoDTensor,
+    c: LoDTensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> LoDTensor:
+    if b.ndim != 2:
+        raise ValueError(f"B has shape {b.shape}, but must be a matrix.")
+    a = transpose(a, [*range(a.ndim - 2), -1, -2]) if transA and a.ndim > 1 else a
+    y = (linear if transB else matmul)(a, b)
+    y = y if alpha == 1 else y * alpha
+    return cast(y if c is None or not beta else y + (c if beta == 1 else c * beta), a.dtype)
+
+
+@translates(*REDUCTIONS)
+def reduction(
+    x: LoDTensor,
+    axes: list[int] | None = None,
+    *,
+    node: Node,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> LoDTensor:
+    if not axes and noop_with_empty_axes:
+        return x
+    return cast(REDUCTIONS[node.kind](x, axes or None, bool(keepdims)), x.dtype)
+
+
+@translates("ArgMax", "ArgMin")
+def extreme_index(
+    x: LoDTensor, *, node: Node, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> LoDTensor:
+    find = reduce.argmax if node.kind == "ArgMax" else reduce.argmin
+    if not select_last_index:
+        return find(x, axis, bool(keepdims))
+    backwards: Any = *[slice(None)] * axis_of(axis, x.ndim), slice(None, None, -1)
+    return sizes(x)[axis] - 1 - find(x[backwards], axis, bool(keepdims))
+
+
+@translates("Softmax", "LogSoftmax")
+def softmax(x: LoDTensor, *, node: Node, axis: int | None = None) -> LoDTensor:
+    normalise = functions.softmax if node.kind == "Softmax" else functions.log_softmax
+    if node.opset >= 13:
+        return normalise(x, -1 if axis is None else axis)
+    return normalise(flatten(x, axis=1 if axis is None else axis)).reshape(x.shape)
+
+
+@translates("LayerNormalization")
+def layer_norm(
+    x: LoDTensor,
+    scale: LoDTensor,
+    bias: LoDTensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> LoDTensor:
+    if stash_type != 1:
+        raise ValueError(f"stash_type is {stash_type}, but must be 1.")
+    axis = axis_of(axis, x.ndim)
+    rows = x.reshape(*sizes(x)[:axis], math.prod(sizes(x)[axis:]))
+    y = functions.layer_norm(rows, eps=epsilon).reshape(x.shape) * scale
+    return y if bias is None else y + bias

@@ -1,0 +1,114 @@
+"""A whole ONNX graph as a Model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from lodtensor.core.parameter import Parameter
+from lodtensor.core.tensor import LoDTensor, Spec, as_tensor
+from lodtensor.interop.model import Model, Network, conformed
+from lodtensor.interop.onnx.evaluation import Evaluation, check_node, gives_known
+from lodtensor.interop.onnx.reading import Feed, Node, Reader, kind_of, nested_graphs
+from lodtensor.interop.onnx.shapes import sizes
+from lodtensor.interop.onnx.table import TRANSLATIONS
+from lodtensor.jit.arrays import Array
+from lodtensor.ops.values import cast
+
+
+class OnnxNetwork(Network):
+    def __init__(
+        self,
+        nodes: list[Node],
+        constants: dict[str, Array],
+        inputs: dict[str, Feed],
+        fetches: tuple[str, ...],
+    ) -> None:
+        self.nodes, self.constants, self.inputs = nodes, constants, inputs
+        self.feeds, self.fetches = tuple(inputs), fetches
+
+    def feed_spec(self, name: str) -> Spec:
+        dtype, shape = self.inputs[name]
+        if shape is None:
+            raise ValueError(f"The model gives no shape for its feed {name!r}.")
+        return Spec(shape, dtype)
+
+    def checked(self, name: str, value: Any) -> LoDTensor:
+        x, (dtype, shape) = as_tensor(value), self.inputs[name]
+        if x.levels:
+            raise ValueError(
+                f"The feed {name!r} is ragged, but an ONNX graph takes padded arrays and lengths. "
+                "Use .to_padded() and .lengths()."
+            )
+        x = conformed(name, x, Spec(x.shape if shape is None else shape, dtype))
+        return cast(x, dtype) if np.can_cast(x.dtype, dtype) else x
+
+    def evaluate(
+        self, weights: dict[str, LoDTensor], feeds: dict[str, LoDTensor], fetch: tuple[str, ...]
+    ) -> list[LoDTensor]:
+        needed, nodes = set(fetch), []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(filter(None, node.outputs)):
+                needed = needed.difference(node.outputs).union(filter(None, node.inputs))
+                nodes.append(node)
+        if unknown := needed.difference(weights, feeds, self.constants):
+            raise ValueError(
+                f"The model has no variables {sorted(unknown)}. Its outputs are {self.fetches}."
+            )
+        # At most, each element of the feeds meets each weight, or each other element.
+        fed = _elements(feeds.values())
+        limit = max(fed, 1) * max(fed, _elements(weights.values()))
+        evaluation = Evaluation(self.constants, weights | feeds, limit)
+        evaluation.run(reversed(nodes))
+        return [evaluation.tensor(name) for name in fetch]
+
+
+def _elements(tensors: Iterable[LoDTensor]) -> int:
+    return sum(math.prod(sizes(each)) for each in tensors)
+
+
+def _check_wiring(network: OnnxNetwork, weights: Iterable[str]) -> None:
+    known = set(network.constants)
+    written = {*known, *weights, *network.feeds}
+    for node in network.nodes:
+        outputs = list(filter(None, node.outputs))
+        if missing := set(filter(None, node.inputs)) - written:
+            raise ValueError(f"The {node} reads {missing}, which nothing before it provides.")
+        if not written.isdisjoint(outputs) or len(set(outputs)) != len(outputs):
+            raise ValueError(f"The {node} writes {outputs}, but a variable is written only once.")
+        check_node(node, known)
+        known.update(outputs if gives_known(node, known) else ())
+        written.update(outputs)
+    if missing := set(network.fetches) - written:
+        raise ValueError(f"Nothing in the model provides its outputs {missing}.")
+
+
+def load(source: Any) -> Model:
+    """Open an ONNX model, from a path or a `ModelProto`.
+
+    Its real initializers, scalars aside, become the weights. Ops that are not supported are all
+    listed in one error.
+    """
+    reader = Reader(source)
+    graph = reader.graph
+    kinds = {kind_of(node) for graphs in nested_graphs(graph) for node in graphs[-1].node}
+    if unsupported := sorted(kinds - TRANSLATIONS.keys()):
+        raise ValueError(
+            f"The model has unsupported ONNX ops: {', '.join(unsupported)}. To lift out a "
+            "recurrent node alone, use lt.nn.LSTM.from_onnx, or GRU's or RNN's."
+        )
+    stored = {tensor.name: reader.array(tensor) for tensor in graph.initializer}
+    if len(stored) != len(graph.initializer) or graph.sparse_initializer:
+        raise ValueError("The model's initializers must be dense, and have different names.")
+    weights = {name: Parameter(v) for name, v in stored.items() if v.dtype.kind == "f" and v.ndim}
+    network = OnnxNetwork(
+        [reader.node(node) for node in graph.node],
+        {name: value for name, value in stored.items() if name not in weights},
+        {each.name: reader.feed(each) for each in graph.input if each.name not in stored},
+        tuple(each.name for each in graph.output),
+    )
+    _check_wiring(network, weights)
+    return Model(network, weights)

@@ -1,0 +1,175 @@
+"""From an untrusted file to plain arrays and nodes. Nothing else sees the `onnx` library."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lodtensor.core.tensor import Shape
+from lodtensor.interop.extras import require
+from lodtensor.jit.arrays import Array
+
+OLDEST_OPSET = 7  # before it, broadcasting followed other rules
+DTYPES = {
+    **{1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64"},
+    **{9: "bool", 11: "float64", 12: "uint32", 13: "uint64"},
+}
+
+
+class Node(NamedTuple):
+    """An absent input or output has the name ""."""
+
+    kind: str
+    name: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: dict[str, Any]
+    opset: int
+
+    def __str__(self) -> str:
+        return f"{self.kind} node {self.name!r}"
+
+
+class Feed(NamedTuple):
+    """An input's dtype, and its shape if the file gives one, with None for a size that may vary."""
+
+    dtype: np.dtype[Any]
+    shape: Shape | None
+
+
+def dtype_of(code: int, who: str) -> np.dtype[Any]:
+    if code not in DTYPES:
+        raise ValueError(
+            f"{who} has ONNX element type {code}, but must be float32, float64, an integer or bool."
+        )
+    return np.dtype(DTYPES[code])
+
+
+def kind_of(node: Any) -> str:
+    """A node's op type, with its domain unless that is the standard one."""
+    return str(node.op_type) if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+
+
+def name_of(node: Any) -> str:
+    """A node's name, or else that of its first output."""
+    return str(node.name or next(filter(None, node.output), ""))
+
+
+def nested_graphs(graph: Any, outer: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
+    """The graph and each graph inside it, every one after those that enclose it."""
+    yield *outer, graph
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+            yield from nested_graphs(inner, (*outer, graph))
+
+
+class Reader:
+    """A model, from a path or a `ModelProto`."""
+
+    def __init__(self, source: Any) -> None:
+        self.onnx = require("onnx", "onnx")
+        self.folder: Path | None = None
+        if isinstance(source, self.onnx.ModelProto):
+            model = source
+        else:
+            path = Path(os.fsdecode(source))
+            self.folder, model = path.parent.resolve(), self.parse(path)
+        versions = [each.version for each in model.opset_import if each.domain in ("", "ai.onnx")]
+        if not (versions and model.graph.output):
+            raise ValueError("The ONNX model has no outputs or no opset. Is the file truncated?")
+        self.graph, self.opset = model.graph, versions[0]
+        newest = self.onnx.defs.onnx_opset_version()
+        if not OLDEST_OPSET <= self.opset <= newest:
+            raise ValueError(
+                f"The ONNX model has opset {self.opset}, but must have {OLDEST_OPSET} to {newest}. "
+                "Convert it with onnx.version_converter, or upgrade the onnx package."
+            )
+        self.context = self.onnx.checker.C.CheckerContext()
+        self.context.ir_version = self.onnx.IR_VERSION
+        self.context.opset_imports = {"": self.opset, "ai.onnx": self.opset}
+
+    def parse(self, path: Path) -> Any:
+        try:
+            return self.onnx.ModelProto.FromString(path.read_bytes())
+        except require("google.protobuf.message", "onnx").DecodeError as error:
+            raise ValueError(f"{path} is truncated or is no ONNX model: {error}") from error
+
+    def node(self, proto: Any) -> Node:
+        """A node that fits its op's schema."""
+        names = tuple(proto.input), tuple(proto.output)
+        node = Node(kind_of(proto), name_of(proto), *names, {}, self.opset)
+        # The checker would look for external data, so it gets empty tensors.
+        bare = self.onnx.NodeProto()
+        bare.CopyFrom(proto)
+        for attribute in bare.attribute:
+            if attribute.HasField("t"):
+                attribute.t.CopyFrom(self.onnx.TensorProto(data_type=1, dims=[0]))
+        try:
+            self.onnx.checker.check_node(bare, self.context)
+        except (self.onnx.checker.ValidationError, UnicodeDecodeError) as error:
+            raise ValueError(f"The {node} is malformed: {error}") from error
+        return node._replace(attributes={a.name: self.attribute(a, node) for a in proto.attribute})
+
+    def attribute(self, proto: Any, node: Node) -> Any:
+        value = self.onnx.helper.get_attribute_value(proto)
+        if isinstance(value, self.onnx.TensorProto):
+            return self.array(value)
+        items = value if isinstance(value, list) else [value]
+        if not all(isinstance(item, int | float | bytes) for item in items):
+            raise ValueError(f"The attribute {proto.name!r} of the {node} is not supported.")
+        items = [v.decode(errors="replace") if isinstance(v, bytes) else v for v in items]
+        return items if isinstance(value, list) else items[0]
+
+    def feed(self, proto: Any) -> Feed:
+        tensor = proto.type.tensor_type
+        sizes = tuple(
+            axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else None
+            for axis in tensor.shape.dim
+        )
+        dtype = dtype_of(tensor.elem_type, f"The input {proto.name!r}")
+        return Feed(dtype, sizes if tensor.HasField("shape") else None)
+
+    def array(self, proto: Any) -> Array:
+        who, shape = f"The tensor {proto.name!r}", tuple(proto.dims)
+        dtype, count = dtype_of(proto.data_type, who), math.prod(shape)
+        if min(shape, default=0) < 0 or proto.HasField("segment"):
+            raise ValueError(f"{who} has the negative shape {shape}, or is stored in segments.")
+        if proto.data_location == self.onnx.TensorProto.EXTERNAL:
+            raw = self.external(proto, count * dtype.itemsize, who)
+        elif proto.HasField("raw_data"):
+            raw = proto.raw_data
+        else:
+            values = getattr(proto, self.onnx.helper.tensor_dtype_to_field(proto.data_type))
+            raw = np.array(values).astype(dtype.newbyteorder("<")).tobytes()
+        if len(raw) != count * dtype.itemsize:
+            raise ValueError(
+                f"{who} claims to be {dtype} of shape {shape}, but holds {len(raw)} bytes."
+            )
+        stored = np.uint8 if dtype.kind == "b" else dtype.newbyteorder("<")
+        return np.frombuffer(raw, stored).astype(dtype).reshape(shape)
+
+    def external(self, proto: Any, size: int, who: str) -> bytes:
+        entries = {entry.key: str(entry.value) for entry in proto.external_data}
+        location = entries.get("location", "")
+        if self.folder is None:
+            raise ValueError(f"{who} is stored in {location!r}. Pass the model's path instead.")
+        path = Path(os.path.realpath(self.folder / location))
+        if not (path.is_relative_to(self.folder) and os.path.isfile(path)):
+            raise ValueError(
+                f"{who} is stored in {location!r}, which is no file inside the model's folder."
+            )
+        offset, length = entries.get("offset", "0"), entries.get("length", str(size))
+        available = path.stat().st_size
+        if not offset.isdecimal() or length != str(size) or int(offset) + size > available:
+            raise ValueError(
+                f"{who} needs {size} bytes, and claims {length} from offset {offset} of "
+                f"{location!r}, which has {available}."
+            )
+        with path.open("rb") as file:
+            file.seek(int(offset))
+            return file.read(size)

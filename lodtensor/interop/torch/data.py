@@ -1,0 +1,143 @@
+"""To and from PyTorch's tensors, packed sequences and jagged tensors."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from lodtensor.core import lod as lods
+from lodtensor.core.lod import Offsets
+from lodtensor.core.tensor import LoDTensor, as_array, wrap
+from lodtensor.jit.arrays import Array
+
+
+def array_of(tensor: torch.Tensor) -> Array:
+    """The values of a tensor, shared and without its history."""
+    if not tensor.is_cpu:
+        raise ValueError(
+            f"lodtensor takes PyTorch tensors on the CPU only, but got one on {tensor.device}. "
+            "Move it with .cpu(), or use torch.nn's own layers on that device."
+        )
+    if tensor.dtype == torch.bfloat16:
+        raise TypeError("NumPy has no bfloat16. Convert the tensor with .float().")
+    return as_array(tensor.numpy(force=True))
+
+
+def tensor_of(array: Array) -> torch.Tensor:
+    """Shared, unless the array is read-only or runs backwards, which a tensor cannot express."""
+    can_share = array.flags.writeable and min(array.strides, default=0) >= 0
+    return torch.from_numpy(array if can_share else array.copy())
+
+
+def inverse(permutation: Offsets) -> Offsets:
+    result = np.empty_like(permutation)
+    result[permutation] = np.arange(len(permutation))
+    return result
+
+
+def _counts_above(sizes: Offsets) -> Offsets:
+    """For sizes in falling order, how many exceed 0, 1, 2... Lengths give batch sizes, and back."""
+    return np.searchsorted(-sizes, -np.arange(sizes[0]))
+
+
+class Packing:
+    """The permutation between a PackedSequence's rows, step by step, and a LoD's.
+
+    The LoD lists the sequences as they were before sorting, so states need no permutation.
+    """
+
+    def __init__(self, packed: PackedSequence) -> None:
+        self.indices = packed[1:]
+        sizes = lods.integers(array_of(packed.batch_sizes), "batch_sizes")
+        rows = len(packed.data)
+        if not sizes.size or sizes[-1] < 1 or (sizes[1:] > sizes[:-1]).any() or sizes.sum() != rows:
+            raise ValueError(
+                f"PackedSequence: batch_sizes is {sizes}, but must be positive, never rise, and "
+                f"add up to the {rows} rows of data."
+            )
+        ranks = np.arange(sizes[0])
+        if packed.sorted_indices is not None:
+            order = lods.integers(array_of(packed.sorted_indices), "sorted_indices")
+            if not np.array_equal(np.sort(order), ranks):
+                raise ValueError(
+                    f"PackedSequence: sorted_indices is {order}, but must name each of the "
+                    f"{len(ranks)} sequences once."
+                )
+            ranks = inverse(order)
+        lengths = _counts_above(sizes)[ranks]
+        self.lod = (lods.from_counts(lengths),)
+        steps = np.arange(rows) - self.lod[0][:-1].repeat(lengths)
+        self.packed_rows = lods.from_counts(sizes)[steps] + ranks.repeat(lengths)
+        self.lod_rows = inverse(self.packed_rows)
+
+    def unpack(self, rows: Array) -> LoDTensor:
+        return wrap(rows.take(self.packed_rows, axis=0), self.lod)
+
+    def pack(self, rows: Array) -> Array:
+        return rows.take(self.lod_rows, axis=0)
+
+
+def from_packed(x: PackedSequence) -> LoDTensor:
+    """Copy a PackedSequence. The sequences are in the order that they had before packing.
+
+    >>> from_packed(torch.nn.utils.rnn.pack_sequence([torch.ones(3), torch.ones(1)])).lengths()
+    array([3, 1])
+    """
+    if not isinstance(x, PackedSequence):
+        raise TypeError(f"from_packed: x is a {type(x).__name__}, but must be a PackedSequence.")
+    return Packing(x).unpack(array_of(x.data))
+
+
+def to_packed(x: LoDTensor) -> PackedSequence:
+    """Copy a batch with one level into a PackedSequence, which can hold no empty sequence."""
+    _require_one_level(x, "to_packed")
+    lengths = x.lengths()
+    if not (lengths.size and lengths.all()):
+        found = f"sequence {lengths.argmin()}" if lengths.size else "the batch"
+        raise ValueError(
+            f"to_packed: {found} is empty, which a PackedSequence cannot express. "
+            "Use to_jagged, or pick x[x.lengths() > 0]."
+        )
+    order = np.argsort(-lengths, kind="stable")
+    indices = tensor_of(_counts_above(lengths[order])), tensor_of(order)
+    packed = PackedSequence(torch.empty(len(x.data), 0), *indices)
+    return PackedSequence(tensor_of(Packing(packed).pack(x.data)), *packed[1:])
+
+
+def from_jagged(x: torch.Tensor) -> LoDTensor:
+    """A nested tensor of layout `torch.jagged`. Its values are shared, unless they have gaps."""
+    if not (isinstance(x, torch.Tensor) and x.layout == torch.jagged):
+        found = f"has layout {x.layout}" if isinstance(x, torch.Tensor) else "is no tensor"
+        raise TypeError(f"from_jagged: x {found}, but must be nested with layout=torch.jagged.")
+    if not isinstance(x.shape[1], torch.SymInt):
+        raise ValueError(
+            f"from_jagged: x has shape {tuple(x.shape)}, but must be ragged in axis 1. "
+            "Transpose it first."
+        )
+    if x.lengths() is not None:
+        x = x.contiguous()
+    values, offsets = array_of(x.values()), array_of(x.offsets())
+    return LoDTensor(values[offsets[0] : offsets[-1]], [offsets - offsets[0]])
+
+
+def to_jagged(x: LoDTensor) -> torch.Tensor:
+    """A batch with one level as a nested tensor of layout `torch.jagged` that shares its rows."""
+    _require_one_level(x, "to_jagged")
+    lengths = x.lengths().tolist()
+    return torch.nested.nested_tensor_from_jagged(
+        tensor_of(x.data),
+        tensor_of(x.lod[0]),
+        min_seqlen=min(lengths, default=0),
+        max_seqlen=max(lengths, default=0),
+    )
+
+
+def _require_one_level(x: LoDTensor, who: str) -> None:
+    if not isinstance(x, LoDTensor):
+        raise TypeError(f"{who}: x is a {type(x).__name__}, but must be a LoDTensor.")
+    if x.levels != 1:
+        raise ValueError(
+            f"{who}: x has shape {x.shape}, but needs exactly one level of sequences. "
+            "Choose one with lt.lod_reset."
+        )

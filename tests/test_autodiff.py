@@ -1,0 +1,102 @@
+"""`grad`, `value_and_grad` and `vjp`."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import lodtensor as lt
+from tests.helpers import ragged
+
+
+@dataclasses.dataclass(frozen=True)
+class Line:
+    slope: float
+    offsets: list
+    name: str = "line"
+
+
+def test_a_gradient_mirrors_its_tree():
+    def loss(p):
+        return lt.sum(p["line"].slope * p["line"].offsets[0])
+
+    gradient = lt.grad(loss)({"line": Line(2.0, [np.ones(3), np.ones(2, np.float32)])})["line"]
+    assert (gradient.name, gradient.slope.item()) == ("line", 3)
+    assert gradient.offsets[0].data.tolist() == [2, 2, 2]
+    assert_allclose(gradient.offsets[1].data, np.zeros(2, np.float32), strict=True)
+
+
+def test_argnums_and_aux():
+    def function(a, b, c, scale=1):
+        return a * b * c * scale, {"sum": a + b}
+
+    (value, aux), gradients = lt.value_and_grad(function, (2, 0), True)(2.0, 3.0, 4.0, scale=2)
+    assert [value.item(), aux["sum"].item(), *map(float, gradients)] == [48, 5, 12, 24]
+
+
+def test_python_control_flow():
+    def halve_until_small(x):
+        while x > 1:
+            x = x / 2
+        return x
+
+    assert lt.grad(halve_until_small)(5.0).item() == 1 / 8
+
+
+def test_a_parameter_used_twice_gets_one_summed_gradient():
+    w = lt.parameter(3.0)
+    first, second = lt.grad(lambda p: p[0] * 2 + p[1] ** 2)([w, w])
+    assert first is second
+    assert first.item() == 8
+
+
+def test_stop_gradient_and_second_derivatives():
+    assert lt.grad(lambda x: lt.stop_gradient(x) * x)(3.0).item() == 3
+    assert lt.grad(lambda x: x * float(lt.stop_gradient(x)))(3.0).item() == 3
+    assert lt.grad(lt.grad(lambda x: x**3))(2.0).item() == 12
+
+
+def test_rows_and_lod_come_off_and_on_differentiably(rng):
+    x = ragged(rng, [2, 1], 2)
+    gradient = lt.grad(lambda x: lt.sum(lt.LoDTensor(x.rows() * 2, [[0, 1, 3]])[1]))(x)
+    assert gradient.lod[0] is x.lod[0]
+    assert gradient.data.tolist() == [[0, 0], [2, 2], [2, 2]]
+
+
+def test_a_pullback_can_be_called_again_and_takes_none():
+    _, pullback = lt.vjp(lambda x: (x * 2, x * 3), np.ones(2))
+    assert pullback((np.ones(2), None))[0].data.tolist() == [2, 2]
+    assert pullback((np.ones(2), np.ones(2)))[0].data.tolist() == [5, 5]
+    with pytest.raises(ValueError, match=r"shape \(3,\) for a result of shape \(2,\)"):
+        pullback((np.ones(3), None))
+
+
+@pytest.mark.parametrize(
+    ("function", "argument", "message"),
+    [
+        (lambda x: lt.sum(x.data), np.ones(2), "cut it off"),
+        (lambda x: lt.sum(np.asarray(x)), np.ones(2), "cut it off"),
+        (lambda x: x * float(x), 1.0, "cut it off"),
+        (lambda x: x, np.ones(2), "scalar"),
+        (lambda x: lt.sum(x) * 1.0, np.arange(2), "floating-point"),
+        (lambda x: lt.argmax(x) * 1.0, np.ones(2), "ReduceOp.*no gradient"),
+        (lambda x: lt.sum(x.astype(int) * 1.0), np.ones(2), "CastOp.*no gradient"),
+    ],
+)
+def test_what_cannot_be_differentiated_raises(function, argument, message):
+    with pytest.raises(TypeError, match=message):
+        lt.grad(function)(argument)
+
+
+def test_a_second_derivative_through_a_loop_raises(rng):
+    gru, x = lt.nn.GRU(2, 3, dtype=np.float64), ragged(rng, [3], 2)
+    with pytest.raises(TypeError, match="no gradient"):
+        lt.grad(lambda x: lt.sum(lt.grad(lambda x: lt.sum(gru(x)[0]))(x)))(x)
+
+
+def test_a_value_that_escaped_raises():
+    escaped = []
+    lt.grad(lambda x: escaped.append(x) or x)(1.0)
+    with pytest.raises(RuntimeError, match="escaped"):
+        escaped[0] + 1

@@ -1,0 +1,79 @@
+"""The `lodtensor` command."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from numpy.testing import assert_allclose
+
+import lodtensor as lt
+from lodtensor.cli import main
+from tests.helpers import ragged
+
+LAYER = lt.nn.GRU(3, 4, rng=0)
+
+
+@pytest.fixture
+def x(rng, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x = ragged(rng, [2, 0, 3, 1, 4], 3, dtype=np.float32)
+    lt.export("model", lambda x: {"y": LAYER(x)[0], "h": LAYER(x)[1][0]}, x=x)
+    np.savez("in.npz", **{"x": x.data, "x.lod0": x.lod[0]})
+    return x
+
+
+def test_run_on_npz(x, capsys):
+    assert main(["run", "model", "in.npz", "-o", "out.npz", "--batch-size", "2"]) == 0
+    with np.load("out.npz") as out:
+        assert sorted(out) == ["h", "y", "y.lod0"]
+        assert_allclose(out["y"], LAYER(x)[0].data, atol=1e-6)
+        assert out["y.lod0"].tolist() == x.lod[0].tolist()
+    assert "3/3" in capsys.readouterr().err
+
+
+def test_run_on_parquet_as_pandas_would_write_it(x):
+    column = pa.array([rows.tolist() for rows in x.to_sequences()])
+    pq.write_table(pa.table({"id": range(5), "x": column}), "in.parquet", row_group_size=2)
+    assert main(["run", "model", "in.parquet", "-o", "out.parquet", "--fetch", "h"]) == 0
+    assert_allclose(pq.read_table("out.parquet")["h"].to_pylist(), LAYER(x)[1][0], atol=1e-6)
+
+
+def test_an_output_of_the_whole_batch_is_not_computed_in_pieces(x):
+    lt.export("model", lambda x: lt.mean(x), x=x)
+    assert main(["run", "model", "in.npz", "-o", "out.npz", "--batch-size", "2"]) == 0
+    assert_allclose(np.load("out.npz")["output"], x.data.mean(), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("nothing in.npz -o out.npz", "does not exist"),
+        ("model nothing.npz -o out.npz", "No such file"),
+        ("model other.npz -o out.npz", r"needs the feeds \['x'\]"),
+        ("model cut.npz -o out.npz", "truncated"),
+        ("model in.npz -o out.csv", "must end in"),
+        ("model in.npz -o in.npz", "would replace an input"),
+        ("model in.npz -o out.npz --fetch z", "no variable"),
+    ],
+)
+def test_mistakes_give_one_line(arguments, message, x, tmp_path, capsys):
+    np.savez("other.npz", words=x.data)
+    (tmp_path / "cut.npz").write_bytes((tmp_path / "in.npz").read_bytes()[:-30])
+    assert main(["run", *arguments.split()]) == 1
+    assert re.search(f"^lodtensor: .*{message}", capsys.readouterr().err)
+    assert not list(tmp_path.glob("out*"))
+
+
+def test_explain_and_warmup(x, capsys):
+    assert main(["explain", "model"]) == main(["warmup", "model"]) == main(["warmup"]) == 0
+    assert re.search("Before:.*FusedRecurrentOp.*The cache is in", capsys.readouterr().out, re.S)
+
+
+def test_the_demo_learns(capsys):
+    assert main(["demo", "--epochs", "1"]) == 0
+    output = capsys.readouterr().out
+    accuracy, baseline = map(float, re.findall(r"([\d.]+)%", output)[:2])
+    assert accuracy > baseline + 5
+    assert float(re.search(r"within (\S+) of NumPy", output)[1]) < 1e-4

@@ -1,0 +1,198 @@
+"""Row-wise ops against NumPy and PyTorch, and their gradients against finite differences."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from torch.nn import functional
+
+import lodtensor as lt
+from tests.helpers import check_gradient, ragged
+
+W, B = np.linspace(-1, 1, 24).reshape(6, 4), np.linspace(1, 2, 6)
+
+# Each is applied to (3, None, 6) with m = lt, and to its rows with m = torch.
+ROW_WISE = {
+    "arithmetic": lambda m, x, c: (2 - x) * x / (3 + x * x) + c(B) - (-x),
+    "powers": lambda m, x, c: x**2 + m.abs(x) ** 0.5 + (x * x + 1) ** -1.3 + 2**x + (x + 9) ** -2,
+    "product": lambda m, x, c: x @ c(W),
+    "product with a vector": lambda m, x, c: x @ c(B),
+    "activations": lambda m, x, c: m.tanh(x) + m.sigmoid(x) * m.relu(x) + m.exp(x) + m.expm1(x),
+    "logarithms": lambda m, x, c: m.log(x * x) + m.log1p(x * x) + m.sqrt(m.abs(x)) * m.sign(x),
+    "choices": lambda m, x, c: m.where((x > 0) | (x <= -1), m.maximum(x, x * x), m.minimum(x, c(B))),
+    "clip": lambda m, x, c: m.clip(x, -0.5, 0.7),
+    "joins": lambda m, x, c: m.concat(m.split(x, [1, 5], -1)[::-1], -1) * m.stack([x, x], -1)[..., 0],
+    "sums": lambda m, x, c: m.sum(x, -1) + m.mean(x, -1) * m.logsumexp(x, -1),
+    "softmax": lambda m, x, c: m.softmax(x, -1) + m.log_softmax(x, -1),
+}
+
+
+@pytest.mark.parametrize("name", ROW_WISE)
+def test_row_wise_ops_keep_the_lod(name, rng):
+    x, function = ragged(rng, [[2, 0, 1], [2, 0, 3]], 6), ROW_WISE[name]
+    y = function(lt, x, np.asarray)
+    assert y.lod[1] is x.lod[1]
+    assert_allclose(y.data, function(torch, torch.tensor(x.data), torch.tensor), atol=1e-13)
+    check_gradient(lambda x: function(lt, x, np.asarray), x, tolerance=1e-5)
+    assert function(lt, x[:0], np.asarray).data.shape == (0, *y.row_shape)
+
+
+REFERENCES = {
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log1p": np.log1p,
+    "tanh": np.tanh,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "softplus": lambda x: np.logaddexp(0, x),
+    "log_sigmoid": lambda x: -np.logaddexp(0, -x),
+}
+
+
+@pytest.mark.parametrize("name", REFERENCES)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_activations_are_accurate_in_relative_terms(name, dtype, rng):
+    info = np.finfo(dtype)
+    sizes = np.exp(rng.uniform(np.log(info.tiny), np.log(info.max), 20_001))
+    spans = [rng.uniform(-limit, limit, 20_000) for limit in (3, 100, 750)]
+    x = np.concatenate([sizes, -sizes, *spans, [0, np.inf, -np.inf, np.nan]]).astype(dtype)
+    with np.errstate(all="ignore"):
+        expected = REFERENCES[name](x.astype(np.longdouble)).astype(dtype)
+    assert_allclose(getattr(lt, name)(x), expected, rtol=4 * info.eps, atol=info.tiny)
+
+
+@given(st.integers(0, 20), st.integers(0, 70), st.integers(0, 140), st.booleans())
+def test_products_of_any_size(rows, depth, width, single):
+    rng, dtype = np.random.default_rng(0), np.float32 if single else np.float64
+    x, w, b = (rng.normal(size=s).astype(dtype) for s in ((rows, depth), (width, depth), width))
+    y, pullback = lt.vjp(lt.linear, x, w, b)
+    close = {"atol": 1e-3 if single else 1e-11, "rtol": 1e-5 if single else 1e-12}
+    assert_allclose(y, x @ w.T + b, **close)
+    assert_allclose(x[:, ::-1] @ lt.LoDTensor(w.T[::-1]), x @ w.T, **close)
+    for found, expected in zip(pullback(y), (y.data @ w, y.data.T @ x, y.data.sum(0)), strict=True):
+        assert_allclose(found, expected, **close)
+
+
+def test_large_products_on_threads(rng, threads):
+    threads(3)
+    x, d = rng.normal(size=(1001, 130)), rng.normal(size=(1001, 301))
+    y, pullback = lt.vjp(lambda w: x @ w, d[:130])
+    assert_allclose(y, x @ d[:130], atol=1e-11)
+    assert_allclose(pullback(d)[0], x.T @ d, atol=1e-10)
+
+
+@pytest.mark.parametrize(
+    "shapes", [((4,), (4,)), ((4,), (4, 3)), ((2, 5, 4), (4, 3)), ((2, 5, 4), (2, 4, 3))]
+)
+def test_matmul_follows_numpy(shapes, rng):
+    a, b = (rng.normal(size=shape) for shape in shapes)
+    assert_allclose(lt.matmul(a, b), a @ b)
+    check_gradient(lt.matmul, a, b)
+
+
+@pytest.mark.parametrize("name", ["sum", "mean", "max", "min", "logsumexp"])
+@pytest.mark.parametrize("axis", [None, 0, -1, (0, 2)])
+@pytest.mark.parametrize("keepdims", [False, True])
+def test_reductions(name, axis, keepdims, rng):
+    x = rng.normal(size=(2, 3, 4))
+    reference = getattr(np, name, lambda x, *a, **k: np.log(np.sum(np.exp(x), *a, **k)))
+    expected = reference(x, axis, keepdims=keepdims)
+    assert_allclose(getattr(lt, name)(x, axis, keepdims).data, expected, strict=True)
+    check_gradient(lambda x: getattr(lt, name)(x, axis, keepdims), x)
+
+
+def test_reducing_a_ragged_tensor(rng):
+    x = ragged(rng, [2, 3], 4)
+    assert lt.mean(x).item() == pytest.approx(x.data.mean())
+    assert_array_equal(lt.argmax(x).data, x.data.argmax(-1))
+    for axis in (0, 1):
+        with pytest.raises(ValueError, match="sequence_pool"):
+            lt.sum(x, axis)
+
+
+def test_ties_share_the_gradient():
+    assert lt.grad(lt.max)(np.array([1.0, 3, 3])).data.tolist() == [0, 0.5, 0.5]
+    assert lt.grad(lambda x: lt.maximum(x, x))(2.0).item() == 1
+
+
+def test_reshape_and_transpose_work_on_rows(rng):
+    x = ragged(rng, [2, 3], 6)
+
+    def function(x):
+        return lt.softmax(lt.transpose(x.reshape(2, -1), (0, 1, 3, 2)), axis=2)
+
+    expected = torch.tensor(x.data).reshape(5, 2, 3).transpose(1, 2).softmax(1)
+    assert_allclose(function(x).data, expected)
+    check_gradient(function, x)
+
+
+def test_broadcasting_and_its_gradient(rng):
+    x, scores = ragged(rng, [2, 3], 3, 4), ragged(rng, [2, 3])
+    assert_allclose((x * scores).data, x.data * scores.data[:, None, None])
+    check_gradient(lambda a, b, c, d: a * b + c / d, x, scores, B[:3, None], np.array(2.0))
+    check_gradient(lambda a, b: a * b, B[:, None], W[:1])
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (lambda rng: ragged(rng, [3, 2], 4), "sequence 0 of level 0 has length 2 in one and 3"),
+        (lambda rng: ragged(rng, [5], 4), "same LoD"),
+        (lambda rng: ragged(rng, [[1, 1], [2, 3]], 4), "same LoD"),
+        (lambda rng: np.zeros((5, 4)), "sequence_expand"),
+        (lambda rng: np.zeros((2, 4)), "sequence_expand"),
+        (lambda rng: np.zeros(3), "do not broadcast"),
+    ],
+)
+def test_operands_that_do_not_fit(other, message, rng):
+    with pytest.raises(ValueError, match=message):
+        ragged(rng, [2, 3], 4) + other(rng)
+
+
+def test_numbers_and_integers_do_not_widen_a_float():
+    x = lt.LoDTensor(np.ones(2, np.float32))
+    for y in (x * 0.1, x / np.sqrt(2), x + np.arange(2), x * (x > 0), lt.where(x > 0, x, 0)):
+        assert y.dtype == np.float32
+    assert (x + np.ones(2)).dtype == np.float64
+
+
+def test_layer_norm_and_losses_match_pytorch(rng):
+    x, labels = ragged(rng, [2, 3], 6), np.array([0, 5, 2, 2, 1])
+    rows, gain = torch.tensor(x.data), torch.tensor(B)
+    assert_allclose(lt.layer_norm(x, B, -B).data, functional.layer_norm(rows, (6,), gain, -gain))
+    for reduction in ("mean", "sum", "none"):
+        expected = functional.cross_entropy(rows, torch.tensor(labels), reduction=reduction)
+        assert_allclose(lt.cross_entropy(x, labels, reduction).data, expected)
+        expected = functional.mse_loss(rows, rows * 3, reduction=reduction)
+        assert_allclose(lt.squared_error(x, x * 3, reduction).data, expected)
+    check_gradient(lambda x, w, b: lt.cross_entropy(lt.layer_norm(x, w, b), labels), x, B, B + 1)
+
+
+def test_large_and_masked_logits():
+    logits = np.array([[1e30, -np.inf, 1e30], [-np.inf] * 3], np.float32)
+    assert lt.softmax(logits).data.tolist() == [[0.5, 0, 0.5], [0, 0, 0]]
+    loss, gradient = lt.value_and_grad(lt.cross_entropy)(logits[:1], [0])
+    assert loss.item() == pytest.approx(np.log(2))
+    assert gradient.data.tolist() == [[-0.5, 0, 0.5]]
+    assert lt.logsumexp(logits, -1).data.tolist() == [pytest.approx(1e30), -np.inf]
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [([0, 3], "label 3 is out of range"), ([-1, 0], "label -1"), ([0], "shape"), ([0.0, 1], "integers")],
+)
+def test_bad_labels(labels, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        lt.cross_entropy(np.zeros((2, 3)), labels)
+
+
+def test_dropout(rng):
+    x = lt.LoDTensor.from_lengths(np.ones((100, 100), np.float32), [100])
+    assert lt.dropout(x, 0.3) is x
+    y = lt.dropout(x, 0.25, rng)
+    assert_allclose(np.unique(y.data), [0, 4 / 3])
+    assert (y.dtype, y.data.mean()) == (np.float32, pytest.approx(1, abs=0.03))
+    with pytest.raises(TypeError, match="Generator"):
+        lt.dropout(x, 0.5, rng=0)
