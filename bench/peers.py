@@ -82,7 +82,9 @@ def forward_peers(ours, theirs, x, threads):
         peers[f"PyTorch, {name}"] = torch.inference_mode()(lambda i=inputs: [*map(theirs, i)])
     expected = ours(x)[0][0].data
     assert_allclose(peers["PyTorch, padded"]()[0][0][: len(expected), 0], expected, atol=1e-4)
-    assert_allclose(peers["ONNX Runtime, padded"]()[0][0][: len(expected), 0, 0], expected, atol=1e-4)
+    assert_allclose(
+        peers["ONNX Runtime, padded"]()[0][0][: len(expected), 0, 0], expected, atol=1e-4
+    )
     return peers
 
 

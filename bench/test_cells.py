@@ -118,7 +118,13 @@ def test_a_users_cell(race, step, hidden, backward, threads):
     target = "with backward (mean 4x)" if backward else "forward (mean 3x)"
     work = 2 * len(x.data) * 2 * gates * hidden**2 * (2.5 if backward else 1)
     ours = train if backward else lambda: cell(p, x, init=init)
-    race(f"A user's cell, {target}, {threads} thread(s)", f"{step.__name__}, hidden {hidden}", ours, peers, work)
+    race(
+        f"A user's cell, {target}, {threads} thread(s)",
+        f"{step.__name__}, hidden {hidden}",
+        ours,
+        peers,
+        work,
+    )
 
 
 @lt.cell

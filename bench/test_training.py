@@ -31,7 +31,9 @@ def test_ragged(race, kind, hidden, threads):
     race(group, f"{kind}, hidden {hidden}", step, peers, 3 * flops(ours, len(x.data)))
 
 
-@pytest.mark.parametrize("loss", [lt.sum, lambda y: lt.sum(lt.sequence_pool(y, "last"))], ids=["all", "last"])
+@pytest.mark.parametrize(
+    "loss", [lt.sum, lambda y: lt.sum(lt.sequence_pool(y, "last"))], ids=["all", "last"]
+)
 def test_time_per_row_is_flat(race, loss):
     layer = lt.nn.LSTM(64, 64, rng=0)
     long, short = (training_step(layer, sequences([n] * 8, 64), loss) for n in (10_000, 100))

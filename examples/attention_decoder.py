@@ -48,7 +48,9 @@ class Translator(lt.nn.Module):
 
 
 def numbers(rng, count):
-    return lt.LoDTensor.from_sequences([rng.integers(10, size=n) for n in rng.integers(1, 10, count)])
+    return lt.LoDTensor.from_sequences(
+        [rng.integers(10, size=n) for n in rng.integers(1, 10, count)]
+    )
 
 
 def main():

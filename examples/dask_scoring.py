@@ -25,7 +25,9 @@ def score(partition, model):
 
 def main():
     rng = np.random.default_rng(0)
-    words = lt.LoDTensor.from_sequences([rng.integers(99, size=n) for n in rng.integers(30, size=400)])
+    words = lt.LoDTensor.from_sequences(
+        [rng.integers(99, size=n) for n in rng.integers(30, size=400)]
+    )
     embedding, gru = lt.nn.Embedding(99, 16, rng=rng), lt.nn.GRU(16, 32, rng=rng)
 
     def predict(words):

@@ -47,7 +47,9 @@ def main():
         optimizer.step(gradient(model, *documents(rng, 64)))
     text, labels = documents(rng, 1000)
     accuracy = np.mean(lt.argmax(model(text)).data == labels)
-    print(f"Accuracy {accuracy:.1%}; always giving one answer: {max(labels.mean(), 1 - labels.mean()):.1%}")
+    print(
+        f"Accuracy {accuracy:.1%}; always giving one answer: {max(labels.mean(), 1 - labels.mean()):.1%}"
+    )
     return accuracy
 
 

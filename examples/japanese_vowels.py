@@ -62,14 +62,21 @@ def with_pytorch(x, labels, seed):
 
     def train(batch):
         optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(scores(padded[batch], lengths[batch]), labels[batch]).backward()
+        torch.nn.functional.cross_entropy(
+            scores(padded[batch], lengths[batch]), labels[batch]
+        ).backward()
         optimizer.step()
 
-    return train, lambda x: scores(*map(torch.tensor, (x.to_padded(), x.lengths()))).argmax(1).numpy()
+    return (
+        train,
+        lambda x: scores(*map(torch.tensor, (x.to_padded(), x.lengths()))).argmax(1).numpy(),
+    )
 
 
 def main(folder, compare):
-    (x, labels), (test, answers) = (read(folder / f"JapaneseVowels_{p}.ts") for p in ("TRAIN", "TEST"))
+    (x, labels), (test, answers) = (
+        read(folder / f"JapaneseVowels_{p}.ts") for p in ("TRAIN", "TEST")
+    )
     x, test = ((each - x.data.mean(0)) / x.data.std(0) for each in (x, test))
     for library in [with_lodtensor, with_pytorch][: 1 + compare]:
         accuracies, times = [], []
@@ -87,7 +94,9 @@ def main(folder, compare):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("folder", type=Path)
     parser.add_argument("--compare", action="store_true")
     main(**vars(parser.parse_args()))

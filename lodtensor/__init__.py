@@ -16,7 +16,6 @@ from lodtensor.jit.cpu.threads import get_num_threads, set_num_threads
 from lodtensor.nn.functions import cross_entropy, layer_norm, log_softmax, softmax, squared_error
 from lodtensor.ops import index as _index
 from lodtensor.ops.dropout import bernoulli, dropout
-from lodtensor.ops.elementwise import absolute as abs
 from lodtensor.ops.elementwise import (
     ElementwiseOp,
     clip,
@@ -37,6 +36,7 @@ from lodtensor.ops.elementwise import (
     tanh,
     where,
 )
+from lodtensor.ops.elementwise import absolute as abs
 from lodtensor.ops.join import ConcatOp, SplitOp, concat, split, stack
 from lodtensor.ops.levels import lod_reset
 from lodtensor.ops.matmul import MatMulOp, linear, matmul

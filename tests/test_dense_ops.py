@@ -21,9 +21,13 @@ ROW_WISE = {
     "product with a vector": lambda m, x, c: x @ c(B),
     "activations": lambda m, x, c: m.tanh(x) + m.sigmoid(x) * m.relu(x) + m.exp(x) + m.expm1(x),
     "logarithms": lambda m, x, c: m.log(x * x) + m.log1p(x * x) + m.sqrt(m.abs(x)) * m.sign(x),
-    "choices": lambda m, x, c: m.where((x > 0) | (x <= -1), m.maximum(x, x * x), m.minimum(x, c(B))),
+    "choices": lambda m, x, c: m.where(
+        (x > 0) | (x <= -1), m.maximum(x, x * x), m.minimum(x, c(B))
+    ),
     "clip": lambda m, x, c: m.clip(x, -0.5, 0.7),
-    "joins": lambda m, x, c: m.concat(m.split(x, [1, 5], -1)[::-1], -1) * m.stack([x, x], -1)[..., 0],
+    "joins": lambda m, x, c: (
+        m.concat(m.split(x, [1, 5], -1)[::-1], -1) * m.stack([x, x], -1)[..., 0]
+    ),
     "sums": lambda m, x, c: m.sum(x, -1) + m.mean(x, -1) * m.logsumexp(x, -1),
     "softmax": lambda m, x, c: m.softmax(x, -1) + m.log_softmax(x, -1),
 }
@@ -181,7 +185,12 @@ def test_large_and_masked_logits():
 
 @pytest.mark.parametrize(
     ("labels", "message"),
-    [([0, 3], "label 3 is out of range"), ([-1, 0], "label -1"), ([0], "shape"), ([0.0, 1], "integers")],
+    [
+        ([0, 3], "label 3 is out of range"),
+        ([-1, 0], "label -1"),
+        ([0], "shape"),
+        ([0.0, 1], "integers"),
+    ],
 )
 def test_bad_labels(labels, message):
     with pytest.raises((TypeError, ValueError), match=message):

@@ -30,7 +30,10 @@ class Tagger(lt.nn.Module):
 
     def __call__(self, words):
         scores = self.activation(self.out(self.lstm(self.embedding(words))[0]))
-        return {"tags": self.crf.decode(scores), "mean": lt.sequence_pool(lt.softmax(scores), "mean")}
+        return {
+            "tags": self.crf.decode(scores),
+            "mean": lt.sequence_pool(lt.softmax(scores), "mean"),
+        }
 
 
 @pytest.fixture
@@ -41,7 +44,10 @@ def path(tmp_path):
 def test_a_tree_comes_back_whole(path, rng):
     w = lt.parameter(np.eye(3)[::-1])
     x = ragged(rng, [[2, 0], [0, 3]], 2).astype(np.float32)[..., ::-1]
-    lt.save(path, {"x": x, 7: [w, w, np.array(True)], "é/.": (None, "text", 2**70, float("inf")), "rng": rng})
+    lt.save(
+        path,
+        {"x": x, 7: [w, w, np.array(True)], "é/.": (None, "text", 2**70, float("inf")), "rng": rng},
+    )
     loaded = lt.load(path)
     assert loaded.pop("rng").random() == rng.random()
     assert_trees_close(loaded, [x, w, w, np.array(True)], 0)
@@ -191,7 +197,9 @@ def places(node):
 @given(
     name=st.sampled_from(["tree", "model"]),
     where=st.integers(0, 10**6),
-    value=st.sampled_from([None, -1, 0, 3, 10**12, 1.5, [], [10**12], {}, "in0", "exit()", "object"]),
+    value=st.sampled_from(
+        [None, -1, 0, 3, 10**12, 1.5, [], [10**12], {}, "in0", "exit()", "object"]
+    ),
 )
 def test_a_damaged_description_gives_an_error_or_a_result(name, where, value, tmp_path_factory):
     source = VERSION_1 / f"{name}.safetensors"
@@ -200,7 +208,9 @@ def test_a_damaged_description_gives_an_error_or_a_result(name, where, value, tm
     everywhere = list(places(content))
     node, key = everywhere[where * 7919 % len(everywhere)]
     node[key] = value
-    path = rewritten(source, tmp_path_factory.getbasetemp() / "damaged", content=json.dumps(content))
+    path = rewritten(
+        source, tmp_path_factory.getbasetemp() / "damaged", content=json.dumps(content)
+    )
     try:
         loaded = lt.load(path) if name == "tree" else lt.load_model(path)
     except ValueError as error:

@@ -112,7 +112,9 @@ def test_layer(kind, options, step, size, rng):
     x = ragged(rng, [4, 0, 6, 1], 5)
     assert_matches(layer, x, run_sequence)
     assert_fused(layer)
-    assert_array_equal(kind.from_state_dict(layer.state_dict(), **options)(x)[0].data, layer(x)[0].data)
+    assert_array_equal(
+        kind.from_state_dict(layer.state_dict(), **options)(x)[0].data, layer(x)[0].data
+    )
 
 
 def test_slstm_stays_finite_where_its_gates_would_overflow(rng):

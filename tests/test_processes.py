@@ -33,7 +33,11 @@ print(len(recorder.buffer))
 
 
 def start(script, root=ROOT, **environment):
-    environment = {**os.environ, "PYTHONPATH": str(root), **{k: str(v) for k, v in environment.items()}}
+    environment = {
+        **os.environ,
+        "PYTHONPATH": str(root),
+        **{k: str(v) for k, v in environment.items()},
+    }
     command = [sys.executable, "-c", PRELUDE + textwrap.dedent(script)]
     return subprocess.Popen(command, env=environment, cwd=root, stdout=subprocess.PIPE, text=True)
 
@@ -97,7 +101,9 @@ def test_an_upgrade_that_changes_a_kernel_takes_effect(filled, expected, tmp_pat
     assert run("print(result())", root=tmp_path, LODTENSOR_CACHE_DIR=tmp_path / "cache") == ["0.0"]
 
 
-def test_eight_threads_and_a_fork_during_the_first_compile_with_nowhere_to_write(expected, tmp_path):
+def test_eight_threads_and_a_fork_during_the_first_compile_with_nowhere_to_write(
+    expected, tmp_path
+):
     (tmp_path / "home").touch()  # nothing can be made below a file, even by root
     script = """
         from concurrent.futures import ThreadPoolExecutor

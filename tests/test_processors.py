@@ -99,11 +99,16 @@ for text in [*modules, str(module)]:
     ("machine", "expected"),
     [
         (["aarch64-unknown-linux-gnu", "neoverse-n1", "+neon", "16"], ["fmla\tv", "FPCR", "yield"]),
-        (["x86_64-unknown-linux-gnu", "icelake-server", "", "64"], ["vfmadd231ps", "%zmm27", "{%k"]),
+        (
+            ["x86_64-unknown-linux-gnu", "icelake-server", "", "64"],
+            ["vfmadd231ps", "%zmm27", "{%k"],
+        ),
     ],
     ids=["neon", "avx512"],
 )
 def test_code_is_emitted_for(machine, expected):
     command = [sys.executable, "-c", EMIT, *machine]
-    assembly = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
+    assembly = subprocess.run(
+        command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
     assert all(each in assembly for each in expected)

@@ -44,7 +44,9 @@ def test_chunks_give_the_same_bits_as_the_whole(name, rng):
     layer, x = LAYERS[name](), ragged(rng, [9, 2, 0, 300], 33, dtype=np.float32)
     cuts = [4, 2, 0, 77]
     halves = [
-        lt.LoDTensor.from_sequences([np.split(s, [cut])[at] for s, cut in zip(x.to_sequences(), cuts, strict=True)])
+        lt.LoDTensor.from_sequences(
+            [np.split(s, [cut])[at] for s, cut in zip(x.to_sequences(), cuts, strict=True)]
+        )
         for at in range(2)
     ]
     first, state = layer(halves[0])
@@ -214,4 +216,6 @@ def test_nothing_compiles_again_for_new_sizes(rng, threads):
 def test_the_floating_point_mode_stays_as_found(rng):
     lt.nn.LSTM(33, 64)(ragged(rng, [50] * 50, 33))
     assert np.float32(1e-38) / np.float32(100) > 0
-    assert lt.sequence_pool(lt.LoDTensor(np.full((10**6, 1), 5e-324), [range(10**6 + 1)]), "sum").data.all()
+    assert lt.sequence_pool(
+        lt.LoDTensor(np.full((10**6, 1), 5e-324), [range(10**6 + 1)]), "sum"
+    ).data.all()

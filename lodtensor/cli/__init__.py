@@ -46,7 +46,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             case "demo":
                 demo.run(options.epochs)
             case "run":
-                scoring.run(options.model, options.input, options.output, options.fetch, options.batch_size)
+                scoring.run(
+                    options.model, options.input, options.output, options.fetch, options.batch_size
+                )
             case "explain":
                 model = lt.load_model(options.model)
                 print(model.explain(model.example_feeds()))

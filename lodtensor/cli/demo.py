@@ -106,4 +106,6 @@ def run(epochs: int) -> None:
         f"Never adding a space gives {np.mean(truth == 0):.1%}."
     )
     for line in rng.choice(np.flatnonzero(text.lengths() > 50), 4, replace=False):
-        print(f"\n  {restored(text[line].data, [])}\n  {restored(text[line].data, guess[line].data)}")
+        print(
+            f"\n  {restored(text[line].data, [])}\n  {restored(text[line].data, guess[line].data)}"
+        )

@@ -17,5 +17,7 @@ def progress(items: Sequence[T], label: str) -> Iterator[T]:
         mark = done * (100 if is_terminal else 10) // len(items)
         if mark > shown:
             shown, bar = mark, "#" * (done * WIDTH // len(items))
-            line = f"{label} [{bar:-<{WIDTH}}] {done}/{len(items)} {time.perf_counter() - start:.1f} s"
+            line = (
+                f"{label} [{bar:-<{WIDTH}}] {done}/{len(items)} {time.perf_counter() - start:.1f} s"
+            )
             print(line, end="\r" if is_terminal and done < len(items) else "\n", file=sys.stderr)

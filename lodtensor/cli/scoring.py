@@ -72,7 +72,9 @@ def run(model_path: Path, source: Path, target: Path, fetch: list[str] | None, s
     starts = range(0, count, size) if len(counts) == 1 else range(0)
     batches = []
     for start in progress(starts, "scoring"):
-        batches.append(model.run({name: x[start : start + size] for name, x in feeds.items()}, fetch))
+        batches.append(
+            model.run({name: x[start : start + size] for name, x in feeds.items()}, fetch)
+        )
         if any(y.shape[:1] != (min(size, count - start),) for y in batches[-1]):
             batches = []  # an output that is not per sequence may depend on the whole batch
             break

@@ -13,7 +13,9 @@ from lodtensor.jit.cpu import threads
 
 def run(models: list[Path]) -> None:
     if cache.folder() is None:
-        raise OSError(f"There is no private cache at {cache.root_folder()}. Set LODTENSOR_CACHE_DIR.")
+        raise OSError(
+            f"There is no private cache at {cache.root_folder()}. Set LODTENSOR_CACHE_DIR."
+        )
     threads.board_for(2)
     for path in progress(models, "models"):
         model = lt.load_model(path)
@@ -21,7 +23,10 @@ def run(models: list[Path]) -> None:
     # Stages differ only in whether the width fills whole vectors.
     layers = [] if models else list(itertools.product((lt.nn.LSTM, lt.nn.GRU, lt.nn.RNN), (16, 7)))
     for kind, size in progress(layers, "layers"):
-        layer, x = kind(size, size), lt.LoDTensor.from_lengths(np.ones((3, size), np.float32), [2, 1])
+        layer, x = (
+            kind(size, size),
+            lt.LoDTensor.from_lengths(np.ones((3, size), np.float32), [2, 1]),
+        )
         layer(x)
         lt.grad(lambda layer, x: lt.sum(layer(x)[0]), (0, 1))(layer, x)
     print(f"The cache is in {cache.folder()}")

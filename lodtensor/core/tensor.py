@@ -44,7 +44,9 @@ def _converter(module: str, name: str) -> Callable[..., Any]:
     """A function of `lodtensor.interop`, which is imported only when it is called."""
 
     def convert(*args: Any, **kwargs: Any) -> Any:
-        return getattr(importlib.import_module(f"lodtensor.interop.{module}"), name)(*args, **kwargs)
+        return getattr(importlib.import_module(f"lodtensor.interop.{module}"), name)(
+            *args, **kwargs
+        )
 
     convert.__name__, convert.__doc__ = name, f"See `lodtensor.interop.{module}.{name}`."
     return convert

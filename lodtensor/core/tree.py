@@ -100,7 +100,9 @@ def _unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
         return structure.value
     kind, keys, parts = structure
     children = [_unflatten(part, leaves) for part in parts]
-    return build(kind, dict(enumerate(children) if keys is None else zip(keys, children, strict=True)))
+    return build(
+        kind, dict(enumerate(children) if keys is None else zip(keys, children, strict=True))
+    )
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

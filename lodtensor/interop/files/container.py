@@ -74,7 +74,9 @@ class Reader:
                 self._check(metadata, kind)
                 self.arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
         except safetensors.SafetensorError as error:
-            raise ValueError(f"{path} is truncated, or is not a safetensors file: {error}") from None
+            raise ValueError(
+                f"{path} is truncated, or is not a safetensors file: {error}"
+            ) from None
         with self.blaming_the_file():
             self.content = json.loads(metadata["content"])
         self._parameters: dict[str, Parameter] = {}

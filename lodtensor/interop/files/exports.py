@@ -36,7 +36,9 @@ def export(path: PathLike, function: Callable[..., Any], /, **examples: Any) -> 
     with Recorder() as trace:
         feeds = {name: trace.input(_free_spec(as_tensor(x))) for name, x in examples.items()}
         is_named = feeds.keys() <= inspect.signature(function).parameters.keys()
-        outputs, structure = tree.flatten(function(**feeds) if is_named else function(*feeds.values()))
+        outputs, structure = tree.flatten(
+            function(**feeds) if is_named else function(*feeds.values())
+        )
         program = trace.program(list(feeds.values()), list(map(as_tensor, outputs)))
     if not outputs:
         raise ValueError("export: the function returns no tensor.")
