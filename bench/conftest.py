@@ -2,31 +2,17 @@
 
 import math
 import statistics
-import time
 from collections import defaultdict
 
 import pytest
 
 import lodtensor as lt
+from bench.timing import turn
 
 ROUNDS = 5
-TURN_SECONDS = 0.04
-SETTLE_SECONDS = 0.03  # for the previous contender's threads to stop spinning
 
 results = defaultdict(list)
 notes = []
-
-
-def turn(function):
-    """The times of as many calls as fit into one turn, after one that warms the caches."""
-    time.sleep(SETTLE_SECONDS)
-    function()
-    times, end = [], time.perf_counter() + TURN_SECONDS
-    while not times or time.perf_counter() < end:
-        start = time.perf_counter()
-        function()
-        times.append(time.perf_counter() - start)
-    return times
 
 
 def lower_quartile(times):
@@ -48,17 +34,16 @@ def threads(request):
 def race(benchmark):
     """race(group, case, ours, peers) times all in alternation, and returns the ratio.
 
-    `peers` maps names to functions, or to seconds measured elsewhere. A group is one row of
-    targets, such as "LSTM forward (mean 2.2x, none under 1.5x)".
+    `peers` maps names to functions, or to objects that time their own `turn()`. A group is one
+    row of targets, such as "LSTM forward (mean 2.2x, none under 1.5x)".
     """
 
     def run(group, case, ours, peers, flops=None):
-        contenders = {"ours": ours, **{name: f for name, f in peers.items() if callable(f)}}
         times = defaultdict(list)
         for _ in range(ROUNDS):
-            for name, function in contenders.items():
-                times[name] += turn(function)
-        best = {**peers, **{name: lower_quartile(each) for name, each in times.items()}}
+            for name, function in {"ours": ours, **peers}.items():
+                times[name] += turn(function) if callable(function) else function.turn()
+        best = {name: lower_quartile(each) for name, each in times.items()}
         own = best.pop("ours")
         peer = min(best, key=best.get)
         results[group].append((case, own, peer, best[peer], flops))

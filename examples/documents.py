@@ -47,9 +47,8 @@ def main():
         optimizer.step(gradient(model, *documents(rng, 64)))
     text, labels = documents(rng, 1000)
     accuracy = np.mean(lt.argmax(model(text)).data == labels)
-    print(
-        f"Accuracy {accuracy:.1%}; always giving one answer: {max(labels.mean(), 1 - labels.mean()):.1%}"
-    )
+    baseline = max(labels.mean(), 1 - labels.mean())
+    print(f"Accuracy {accuracy:.1%}; always giving one answer: {baseline:.1%}")
     return accuracy
 
 

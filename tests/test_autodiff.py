@@ -95,6 +95,12 @@ def test_a_second_derivative_through_a_loop_raises(rng):
         lt.grad(lambda x: lt.sum(lt.grad(lambda x: lt.sum(gru(x)[0]))(x)))(x)
 
 
+def test_a_pullback_takes_plain_rows_for_a_ragged_result():
+    x = lt.LoDTensor.from_sequences([[1.0, 2.0], [3.0]])
+    (d_x,) = lt.vjp(lambda x: x * x, x)[1](np.array([1.0, 10.0, 100.0]))
+    assert [each.tolist() for each in d_x.to_sequences()] == [[2, 40], [600]]
+
+
 def test_a_value_that_escaped_raises():
     escaped = []
     lt.grad(lambda x: escaped.append(x) or x)(1.0)

@@ -1,6 +1,7 @@
 """The `lodtensor` command."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -69,6 +70,19 @@ def test_mistakes_give_one_line(arguments, message, x, tmp_path, capsys):
 def test_explain_and_warmup(x, capsys):
     assert main(["explain", "model"]) == main(["warmup", "model"]) == main(["warmup"]) == 0
     assert re.search("Before:.*FusedRecurrentOp.*The cache is in", capsys.readouterr().out, re.S)
+
+
+def test_a_paddle_model_on_a_parquet_column_of_ids(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    folder = Path(__file__).parent / "fixtures" / "paddle_models" / "bigru_crf"
+    with np.load(folder / "io.npz") as io:
+        words, tags = (np.split(io[n][:, 0], io[f"{n}.lod0"][1:-1]) for n in ("in.words", "out.0"))
+    pq.write_table(pa.table({"words": words}), "in.parquet")
+    assert main(["run", str(folder), "in.parquet", "-o", "out.parquet", "--batch-size", "2"]) == 0
+    found = pq.read_table("out.parquet").column(0).to_pylist()
+    assert found == [each[:, None].tolist() for each in tags]
+    assert main(["explain", str(folder)]) == 0
+    assert "CRFDecodeOp" in capsys.readouterr().out
 
 
 def test_the_demo_learns(capsys):

@@ -1,4 +1,4 @@
-"""Paddle's inference models: recorded answers, fine-tuning, and files that are not to be trusted."""
+"""Paddle's inference models: recorded answers, fine-tuning, and untrusted files."""
 
 import pickle
 import shutil

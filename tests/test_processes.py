@@ -206,14 +206,15 @@ def test_vector_code_stays_inside_its_buffers():
             assert ctypes.CDLL(None).mprotect(fence, mmap.PAGESIZE, 0) == 0
             return pages[room - size : room].view(dtype).reshape(shape)
         from lodtensor.jit import arrays
-        arrays.empty = arrays.zeros = lambda like, shape, dtype=None: fenced(shape, dtype or like.dtype)
+        arrays.empty = arrays.zeros = lambda x, shape, dtype=None: fenced(shape, dtype or x.dtype)
         for size in (1, 7, 19):
             layer = lt.nn.LayerNormLSTM(size, size, dtype=np.float64)
             vars(layer).update({k: fenced(v.shape) for k, v in layer.state_dict().items()})
             x = lt.LoDTensor.from_lengths(fenced((9, size)), [2, 7])
             def loss(layer, x):
-                y = lt.sequence_softmax(lt.tanh(layer(x, (fenced((1, 2, size)),) * 2)[0] @ fenced((size, size))))
-                return lt.sum(lt.sequence_pool(y, "max") + lt.sequence_pool(lt.sequence_reverse(y), "sum"))
+                y = layer(x, (fenced((1, 2, size)),) * 2)[0] @ fenced((size, size))
+                y = lt.sequence_reverse(lt.sequence_softmax(lt.tanh(y)))
+                return lt.sum(lt.sequence_pool(y, "max") + lt.sequence_pool(y, "sum"))
             print(np.isfinite(lt.value_and_grad(loss, (0, 1))(layer, x)[0].item()))
     """
     assert run(script) == ["True"] * 3

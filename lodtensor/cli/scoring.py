@@ -28,7 +28,7 @@ def require_feeds(path: Path, found: list[str], model: Model) -> None:
 
 
 def read(path: Path, model: Model) -> dict[str, lt.LoDTensor]:
-    """Parquet has a column for each feed. An .npz has `name`, and `name.lod0`... if it is ragged."""
+    """Parquet has a column for each feed. An .npz has `name`, and if ragged `name.lod0`..."""
     if is_parquet(path):
         data = require("pyarrow.parquet", "arrow").ParquetDataset(path)
         require_feeds(path, data.schema.names, model)

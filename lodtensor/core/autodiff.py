@@ -87,7 +87,8 @@ def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> t
     def pullback(d_result: Any) -> Any:
         given = tree.leaves_like(structure, d_result, "The pullback's argument")
         pairs = zip(given, outputs, strict=True)
-        return run.gradients(outputs, [None if d is None else _fitted(d, y) for d, y in pairs])
+        fitted = [None if d is None else _fitted(d, run.tape.unwrap(y)) for d, y in pairs]
+        return run.gradients(outputs, fitted)
 
     result = tree.unflatten(structure, map(run.released, outputs))
     return (result, pullback, run.aux) if has_aux else (result, pullback)

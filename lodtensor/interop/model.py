@@ -38,7 +38,7 @@ class Network(Immutable):
 
 
 def conformed(name: str, value: Any, spec: Spec) -> LoDTensor:
-    """A feed of the right shape, converted to the model's dtype if that loses no more than digits."""
+    """A feed of the right shape, in the model's dtype if that loses no more than digits."""
     x = as_tensor(value)
     fits = x.levels == spec.levels and shapes_agree(x.shape, spec.shape)
     is_empty = x.trace is None and not x.data.size

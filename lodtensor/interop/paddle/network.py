@@ -36,6 +36,10 @@ class PaddleNetwork(Network):
         self.operations, self.declared = tuple(operations), declared
         self.feeds, self.fetches = tuple(declared), fetches
 
+    def feed_spec(self, name: str) -> Spec:
+        shape, dtype, levels = self.declared[name]
+        return Spec((*[None] * (levels + 1), *shape[1:]) if levels else shape, dtype, levels)
+
     def checked(self, name: str, value: Any) -> LoDTensor:
         x, (shape, dtype, levels) = as_tensor(value), self.declared[name]
         who = f"The feed {name!r}"
@@ -71,10 +75,7 @@ class PaddleNetwork(Network):
         specs = self.declared.values()
         if all(levels and shape and None not in shape[1:] for shape, _, levels in specs):
             with Recorder() as trace:
-                feeds: dict[str, LoDTensor] = {
-                    name: trace.input(Spec((*[None] * (levels + 1), *shape[1:]), dtype, levels))
-                    for name, (shape, dtype, levels) in self.declared.items()
-                }
+                feeds: Any = {name: trace.input(self.feed_spec(name)) for name in self.feeds}
                 self.evaluate(weights, feeds, self.fetches)
 
     def _require_variables(self, fetch: tuple[str, ...], given: Iterable[str]) -> None:
