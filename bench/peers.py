@@ -39,7 +39,7 @@ def torch_inputs(x):
     return inputs
 
 
-def onnx_session(module, threads, inputs):
+def onnx_model(module, inputs):
     """One recurrent node with the module's weights. `inputs` names the optional ones it takes."""
     kind = type(module).__name__
 
@@ -66,10 +66,13 @@ def onnx_session(module, threads, inputs):
         [declared(name) for name in outputs],
         [numpy_helper.from_array(value, name) for name, value in weights.items()],
     )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+
+
+def onnx_session(module, threads, inputs):
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = threads
-    return onnxruntime.InferenceSession(model.SerializeToString(), settings)
+    return onnxruntime.InferenceSession(onnx_model(module, inputs).SerializeToString(), settings)
 
 
 def forward_peers(ours, theirs, x, threads):

@@ -5,6 +5,7 @@ are checked before they are timed. A backward case times only that pass, on both
 """
 
 import functools
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import awkward as ak
@@ -15,9 +16,10 @@ import torch.nn.functional as F
 from numpy.testing import assert_allclose
 
 import lodtensor as lt
-from bench import conftest
 from bench.inputs import ragged_lengths, sequences
 from lodtensor.core.tape import Tape
+
+pytestmark = pytest.mark.usefixtures("short_turns")
 
 BATCHES = {
     "2048 ragged x 1": (ragged_lengths(2048), 1),
@@ -372,14 +374,6 @@ CASES = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def short_turns(monkeypatch):
-    """There are hundreds of races here, and most calls take well under a millisecond."""
-    monkeypatch.setattr(conftest, "ROUNDS", 3)
-    monkeypatch.setattr(conftest, "TURN_SECONDS", 0.008)
-    monkeypatch.setattr(conftest, "SETTLE_SECONDS", 0.008)
-
-
 @functools.cache
 def batch_of(shape):
     return Batch(*SHAPES[shape])
@@ -406,43 +400,32 @@ def backward_pass(case, batch):
     return functools.partial(tape.pull_back, [out], [d_out], inputs), d_out
 
 
-def report(race, direction, label, ours, peers, moved):
-    """Race the peers, or with no peers a copy of the bytes moved. Either target will do."""
-    if peers:
-        race(f"Sequence ops, {direction}, against peers (2x)", label, ours, peers)
-    else:
-        group = f"Sequence ops, {direction}, against moving the bytes (0.8x)"
-        race(group, label, ours, {"copy": mover(*moved)})
+def report(race, direction, op, shape, threads, ours, peers, moved):
+    copy = None if op in COMPUTE_BOUND else mover(*moved)
+    group = f"Sequence ops, {direction} (2x, or 1.25 copies), {threads} thread(s)"
+    race(group, f"{op}, {shape}", ours, peers, copy=copy)
 
 
-def against_both(cases):
-    """Each case against the peers and, unless arithmetic is its cost, against a copy."""
-    copies = [(*case, "copy") for case in cases if case[0] not in COMPUTE_BOUND]
-    return pytest.mark.parametrize(
-        ("op", "shape", "rival"), [(*case, "peers") for case in cases] + copies
-    )
-
-
-@against_both(CASES)
-def test_forward(op, shape, rival, threads, race):
+@pytest.mark.parametrize(("op", "shape"), CASES)
+def test_forward(op, shape, threads, race):
     case = OPS[op](batch_of(shape))
     tensors = [torch.from_numpy(x.data) for x in case.inputs]
     peers = {name: functools.partial(f, *tensors) for name, f in case.in_torch.items()}
-    peers = peers | case.others if rival == "peers" else {}
+    peers |= case.others
     ours = functools.partial(case.ours, *case.inputs)
     for peer in peers.values():
         assert_allclose(as_numpy(ours()), as_numpy(peer()), rtol=2e-3, atol=2e-3)
     read = case.reads or sum(x.data.nbytes for x in case.inputs)
     moved = read, ours().data.nbytes
-    report(race, "forward", f"{op}, {shape}, {threads} threads", ours, peers, moved)
+    report(race, "forward", op, shape, threads, ours, peers, moved)
 
 
-@against_both([case for case in CASES if case[0] not in [*ON_IDS, "crf_decode"]])
-def test_backward(op, shape, rival, threads, race):
+@pytest.mark.parametrize(("op", "shape"), [c for c in CASES if c[0] not in [*ON_IDS, "crf_decode"]])
+def test_backward(op, shape, threads, race):
     batch = batch_of(shape)
     case = OPS[op](batch)
     (ours, d_out), peers = backward_pass(case, batch), {}
-    for name, function in case.in_torch.items() if rival == "peers" else ():
+    for name, function in case.in_torch.items():
         tensors = [torch.from_numpy(x.data).requires_grad_() for x in case.inputs]
         result = function(*tensors)
         weights = torch.from_numpy(d_out.data).view(result.shape)
@@ -453,11 +436,16 @@ def test_backward(op, shape, rival, threads, race):
             assert_allclose(as_numpy(own), as_numpy(theirs), rtol=2e-3, atol=2e-2)
     written = sum(x.data.nbytes for x in case.inputs)
     moved = written if op == "pad" else d_out.data.nbytes, written  # padding is never read
-    report(race, "backward", f"{op}, {shape}, {threads} threads", ours, peers, moved)
+    report(race, "backward", op, shape, threads, ours, peers, moved)
 
 
 @pytest.mark.parametrize("op", OPS)
 def test_tiny_batch(op, race):
     case = OPS[op](Batch(TINY, 4))
     ours = functools.partial(case.ours, *case.inputs)
-    race("A sequence op on a tiny batch (8 us)", op, ours, {"the target": 8e-6})
+    race(
+        "A sequence op on a tiny batch (8 us)",
+        op,
+        ours,
+        {"the target": SimpleNamespace(turn=lambda: [8e-6])},
+    )

@@ -8,8 +8,8 @@ from bench.inputs import ragged_lengths, sequences
 from bench.peers import flops, training_peers, twins
 
 
-def training_step(layer, x, loss=lt.sum):
-    gradient = lt.grad(lambda layer, x: loss(layer(x)[0]), (0, 1))
+def training_step(layer, x, loss=lt.sum, prepare=lambda function: function):
+    gradient = prepare(lt.grad(lambda layer, x: loss(layer(x)[0]), (0, 1)))
     weights = [(each, each.data) for each in layer.parameters().values()]
 
     def step():

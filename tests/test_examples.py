@@ -4,13 +4,15 @@ import doctest
 import importlib
 import pkgutil
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import lodtensor as lt
-from examples import attention_decoder, dask_scoring, documents, japanese_vowels
+from docs import build_api
+from examples import attention_decoder, dask_scoring, documents, japanese_vowels, lac
 
 ROOT = Path(__file__).parent.parent
 
@@ -38,6 +40,25 @@ def test_the_classifier_reads_its_format_and_learns(tmp_path, rng, capsys):
     assert capsys.readouterr().out.count("100.0%") == 10
 
 
+def test_lac_cuts_text_into_words_with_a_small_stand_in_model(tmp_path):
+    shutil.copytree(ROOT / "tests/fixtures/paddle_models/bigru_crf", tmp_path / "model")
+    files = {
+        "word.dic": "0\t \n1\t天气\n2\t好\n3\tOOV\n4\tab\n5\t!\n",
+        "tag.dic": "".join(f"{tag}\tn-B\n" for tag in range(20)),
+        "q2b.dic": "\uff01\t!\n",
+        "small_seg.dic": "天气 5\n很好 5\n",
+    }
+    (tmp_path / "conf").mkdir()
+    for name, text in files.items():
+        (tmp_path / "conf" / name).write_text(text, "utf-8")
+    tagger = lac.Tagger(tmp_path)
+    found = tagger(["天气很好 ab", ""])
+    assert found == [[(word, "n") for word in ("天气", "很", "好", " ", "ab")], []]
+    assert [tagger.id_of(token) for token in ("\uff01", "很")] == [5, 3]
+    tagger.tags = {0: "n-B", 1: "v-I"}
+    assert tagger.words("abc", [1, 0, 1]) == [("a", "v"), ("bc", "v")]
+
+
 def blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
@@ -52,6 +73,10 @@ def test_a_page_of_the_manual_runs(page, tmp_path, monkeypatch):
     for block in blocks(page):
         exec(compile(block, page, "exec"), namespace)
     assert namespace.keys() - {"__name__", "__builtins__"}
+
+
+def test_the_api_reference_is_current():
+    assert (ROOT / "docs" / "api.md").read_text("utf-8") == build_api.reference(), "run make docs"
 
 
 def test_docstring_examples():

@@ -1,6 +1,7 @@
 """ONNX models, against the onnx package's own cases, ONNX Runtime and PyTorch."""
 
 import importlib
+import linecache
 import pickle
 import re
 import subprocess
@@ -189,12 +190,14 @@ def test_a_model_is_traced_once_for_a_shape_and_runs_fused(tagger, monkeypatch):
 def test_numbers_from_the_file_stay_out_of_the_compiled_step():
     options = {"clip": 0.8125, "activations": ["LeakyRelu"], "activation_alpha": [0.4375]}
     model, feeds = recurrent_model("RNN", **options)
+    load(model).run(feeds)
     report = load(model).explain(feeds)
-    steps = "".join(line for line in report.splitlines() if line.lstrip().startswith("|"))
-    assert "where" in steps
+    files = [name for name in linecache.cache if name.startswith("<lodtensor")]
+    source = "".join(line for name in files for line in linecache.getlines(name))
+    assert "where" in source
     for number in ("0.8125", "0.4375"):
         assert number in report
-        assert number not in steps
+        assert number not in source
 
 
 def test_a_model_pickles_and_fetches_any_variable(tagger):

@@ -1,6 +1,7 @@
 """Paddle's inference models: recorded answers, fine-tuning, and untrusted files."""
 
 import pickle
+import re
 import shutil
 import struct
 import tracemalloc
@@ -110,8 +111,8 @@ def test_fetch_reaches_any_variable():
 @pytest.mark.parametrize(("name", "loops"), [("bigru_crf", 4), ("senta_lstm", 2)])
 def test_projections_move_into_fused_loops(name, loops):
     text = paddle.load(MODELS / name).explain(recorded(name, "in."))
-    assert f"project_in_loop x{loops}" in text
-    assert text.count("fused: ahead [product") == loops
+    assert "project_in_loop" in text
+    assert len(re.findall(r"memories=[12].* fused: ahead \[product", text)) == loops
     assert name != "bigru_crf" or "join_directions x2" in text
 
 

@@ -10,7 +10,7 @@ from lodtensor.interop.paddle.vocabulary import translates
 from lodtensor.ops import reduce
 from lodtensor.ops import sequence as ops
 from lodtensor.ops.elementwise import maximum, where
-from lodtensor.ops.values import cast, stop_gradient, zeros_like
+from lodtensor.ops.values import FLOAT32, cast, stop_gradient, zeros_like
 
 
 @translates("linear_chain_crf", "LogLikelihood")
@@ -34,7 +34,8 @@ def warpctc(
     loss = ops.ctc_loss(Logits, scalars(Label), blank)
     if norm_by_times:  # Paddle divides the gradient by the frames, and leaves the loss alone
         value, frames = stop_gradient(loss), maximum(ops.sequence_lengths(Logits), 1)
-        loss = value + where(value < math.inf, loss - value, 0.0) / frames
+        scale = cast(1 / cast(frames, FLOAT32), loss.dtype)  # in float32, whatever the loss is
+        loss = value + where(value < math.inf, loss - value, 0.0) * scale
     return column(loss)
 
 
