@@ -70,7 +70,7 @@ class Tagger:
     def __call__(self, lines):
         tokens = [list(self.tokens(line)) for line in lines]
         ids = lt.LoDTensor.from_sequences([list(map(self.id_of, each)) for each in tokens])
-        (tags,) = self.model.run({"words": ids})
+        tags = self.model.run({"words": ids})[0]
         return list(map(self.words, tokens, (each[:, 0] for each in tags.to_sequences())))
 
 
