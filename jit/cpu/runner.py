@@ -52,7 +52,7 @@ class Runner:
         self.fixed_bytes = int(self.code[time_loop.AHEAD]) * WORD + target.CACHE_LINE
         self.slot_bytes = size[Place.SLOT] + 2 * size[Place.PREVIOUS] + time_loop.RUN_WORDS * WORD
         self.window_bytes = size[Place.WINDOW] + ENTRY_BYTES + WORD
-        self.ragged_buffers = sum(buffer.ragged for buffer in scratch)
+        self.ragged_buffers = Counter(buffer.place for buffer in scratch if buffer.ragged)
         self.window = min(max(WINDOW_BYTES // self.window_bytes, 48), 192) // MOST_ROWS * MOST_ROWS
 
         self.row_work = sum(map(work_of, instructions))
@@ -133,17 +133,19 @@ class Runner:
                 order = shortfalls.argsort()
                 longest = -int(shortfalls[order[0]])
         work, slot_bytes, source_bytes = rows * self.row_work, self.slot_bytes, 0
+        window_bytes = self.window_bytes
         if source is not None:
             positions = int(np.diff(source).max())
             work += rows * positions * self.position_work
             source_bytes = padded(positions * self.itemsize)
-            slot_bytes += self.ragged_buffers * source_bytes
+            slot_bytes += self.ragged_buffers[Place.SLOT] * source_bytes
+            window_bytes += self.ragged_buffers[Place.WINDOW] * source_bytes
         if work <= 2 * time_loop.SHARED_WORK and batch <= MOST_ROWS:
             parts, helpers, slots = 1, 1, batch
         else:
             parts, helpers, slots = self.divide(batch, rows or 1, longest or 1, work)
         window = slots if rows <= slots else max(slots, min(self.window, rows))
-        part_bytes = (self.fixed_bytes + slots * slot_bytes + window * self.window_bytes) | 127
+        part_bytes = (self.fixed_bytes + slots * slot_bytes + window * window_bytes) | 127
         scratch = np.empty(time_loop.HEADER_BYTES + parts * (part_bytes + 1), np.uint8)
         board = threads.board_for(parts * helpers) if parts * helpers > 1 else 0
         settings = (
