@@ -1,5 +1,7 @@
-"""Making arrays on the device that holds another one."""
+"""Arrays on either device: telling which one, making others beside them, and moving them."""
 
+import functools
+import importlib
 from typing import Any
 
 import numpy as np
@@ -7,11 +9,77 @@ import numpy as np
 # A NumPy array, or one on a GPU that NumPy's functions dispatch to.
 Array = Any
 
+DEVICES = ("cpu", "cuda")
+
+# Until the first array is on a GPU, ops need not look where their inputs are.
+gpu_in_use = False
+
+
+@functools.cache
+def gpu() -> Any:
+    """The module `jit.cuda.memory`, which is imported only when a GPU is first asked for."""
+    global gpu_in_use
+    try:
+        importlib.import_module("numba_cuda")
+        memory = importlib.import_module("lodtensor.jit.cuda.memory")
+    except ImportError as error:
+        raise ImportError(
+            f'The device "cuda" needs numba-cuda and CuPy, but found: {error}. Install lodtensor '
+            'with its cuda extra: in a checkout, pip install ".[cuda]".'
+        ) from error
+    memory.card()
+    gpu_in_use = True
+    return memory
+
+
+def on_gpu(value: Any) -> bool:
+    return type(value) is not np.ndarray and hasattr(value, "__cuda_array_interface__")
+
+
+def device_of(array: Array) -> str:
+    return "cuda" if on_gpu(array) else "cpu"
+
+
+def to_host(value: Any) -> Any:
+    """An array on a GPU as a NumPy array, which waits for the GPU; anything else as it is."""
+    return gpu().download(value) if type(value) is not np.ndarray and on_gpu(value) else value
+
+
+def to_device(array: Array, device: str) -> Array:
+    """The array itself if it is there already, and otherwise a copy."""
+    if device not in DEVICES:
+        raise ValueError(
+            f"device is {device!r}, but must be one of {DEVICES}. To choose among several GPUs, "
+            "set CUDA_VISIBLE_DEVICES."
+        )
+    return to_host(array) if device == "cpu" else array if on_gpu(array) else gpu().upload(array)
+
+
+def beside(other: Array, array: Array) -> Array:
+    """The array, on the device of `other`."""
+    return array if type(array) is type(other) else to_device(array, device_of(other))
+
 
 def empty(beside: Array, shape: tuple[int, ...], dtype: Any = None) -> Array:
     """An uninitialised C-contiguous array, with the dtype of `beside` unless one is given."""
-    return np.empty(shape, dtype or beside.dtype)
+    if type(beside) is np.ndarray or not on_gpu(beside):
+        return np.empty(shape, dtype or beside.dtype)
+    return gpu().empty(shape, dtype or beside.dtype)
 
 
 def zeros(beside: Array, shape: tuple[int, ...], dtype: Any = None) -> Array:
-    return np.zeros(shape, dtype or beside.dtype)
+    if type(beside) is np.ndarray or not on_gpu(beside):
+        return np.zeros(shape, dtype or beside.dtype)
+    return gpu().zeros(shape, dtype or beside.dtype)
+
+
+def contiguous(array: Array, dtype: Any = None) -> Array:
+    """`np.ascontiguousarray`, which is one of the few that do not dispatch."""
+    if type(array) is np.ndarray or not on_gpu(array):
+        return np.ascontiguousarray(array, dtype)
+    return gpu().contiguous(array, dtype)
+
+
+def take_rows(array: Array, rows: Array) -> Array:
+    """A copy of the rows at indices that are known to be in range, and may be on the host."""
+    return array.take(beside(array, rows), axis=0)

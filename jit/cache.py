@@ -71,9 +71,20 @@ class DiskCache(caching.NullCache):  # type: ignore[misc]
     def __init__(self, name: str) -> None:
         self.name = name
 
+    def target(self, codegen: Any) -> Any:
+        """What tells apart the machines that the code runs on."""
+        return codegen.magic_tuple()
+
+    def reduce(self, result: Any) -> Any:
+        """What to store of a compiled function, or None if it cannot outlive this process."""
+        return None if result.library.has_dynamic_globals else result._reduce()
+
+    def rebuild(self, context: Any, state: Any) -> Any:
+        return compiler.CompileResult._rebuild(context, *state)
+
     def file(self, signature: Any, codegen: Any) -> Path | None:
         settings = numba.config.BOUNDSCHECK, int(numba.config.OPT)
-        key = digest(repr((self.name, str(signature), codegen.magic_tuple(), settings)))
+        key = digest(repr((self.name, str(signature), self.target(codegen), settings)))
         return (place := folder()) and place / f"{key}.bin"
 
     def load_overload(self, signature: Any, context: Any) -> Any:
@@ -85,22 +96,26 @@ class DiskCache(caching.NullCache):  # type: ignore[misc]
         checksum, payload = stored[:CHECKSUM_BYTES], stored[CHECKSUM_BYTES:]
         if checksum != hashlib.sha256(payload).digest():
             return None
-        return compiler.CompileResult._rebuild(context, *pickle.loads(payload))
+        return self.rebuild(context, pickle.loads(payload))
 
     def save_overload(self, signature: Any, result: Any) -> None:
         path = self.file(signature, result.codegen)
-        if path is None or result.library.has_dynamic_globals:
+        if path is None or (state := self.reduce(result)) is None:
             return
-        payload = serialize.dumps(result._reduce())
+        payload = serialize.dumps(state)
         with contextlib.suppress(OSError):  # a full or read-only disk only costs a later compile
             with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
                 draft.write(hashlib.sha256(payload).digest() + payload)
             os.replace(draft.name, path)
 
 
+helpers: set[Callable[..., Any]] = set()
+
+
 def helper(function: Function) -> Function:
     """Make a plain function callable from kernels, which inline it."""
     register_jitable(forceinline=True, **OPTIONS)(function)
+    helpers.add(function)
     return function
 
 

@@ -28,6 +28,10 @@ def indented(lines: list[str]) -> list[str]:
     return [f"    {line}" for line in lines]
 
 
+def function_source(parameters: list[str], lines: list[str]) -> str:
+    return "\n".join([f"def stage({', '.join(parameters)}):", *indented(lines)])
+
+
 class _LoopWriter:
     def __init__(self, loop: Loop, number: int, views: dict[View, int], lanes: int) -> None:
         self.loop, self.prefix, self.views = loop, f"v{number}_", views
@@ -48,8 +52,9 @@ class _LoopWriter:
             *indented(list(self.statements())),
         ]
         for at, fold in folds:
-            total = f"fold_{fold.combine}({self.prefix}{at})"
-            lines.append(f"p{self.views[fold.view]}[{self.index(fold.view)}] = {total}")
+            total = f"{self.prefix}{at}_total"
+            lines += [f"{total} = fold_{fold.combine}({self.prefix}{at})", "if LANE == 0:"]
+            lines.append(f"    p{self.views[fold.view]}[{self.index(fold.view)}] = {total}")
         return ["for at in range(length):", *indented(lines)] if self.is_matrix else lines
 
     def varies(self, view: View) -> bool:

@@ -21,7 +21,7 @@ def kernel_for(name: str) -> Kernel:
             store(out, at, stop - at, function(load(x, at, stop - at)))
 
     body.__qualname__ = name
-    return Kernel(body)
+    return Kernel(body, columns="out")
 
 
 def evaluate(name: str, x: Array) -> Array:

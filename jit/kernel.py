@@ -6,7 +6,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from lodtensor.jit import cache
+from lodtensor.jit import arrays, cache
 from lodtensor.jit.cpu import threads
 from lodtensor.jit.cpu.sharing import as_task, run_task
 
@@ -18,11 +18,13 @@ class Kernel:
     """`body(item, *arguments)` for every item, on as many threads as pay.
 
     Arguments are numbers and arrays. The body sees every array as C-contiguous, so those that it
-    writes to must be; one signature is compiled per combination of dtypes and ranks.
+    writes to must be; one signature is compiled per combination of dtypes and ranks. If any
+    array is on a GPU it runs there, with one thread for each item unless it is `columnwise`.
     """
 
-    def __init__(self, body: Callable[..., None]) -> None:
+    def __init__(self, body: Callable[..., None], columns: str | None = None) -> None:
         self.body = body
+        self.columns = body.__code__.co_varnames.index(columns) - 1 if columns else None
         self.entries: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
     def __call__(self, count: int, *arguments: Any, work: int = 0) -> None:
@@ -40,6 +42,10 @@ class Kernel:
             values.append(value)
         entry = self.entries.get(signature := tuple(key))
         if entry is None:
+            if any(map(arrays.on_gpu, arguments)):
+                from lodtensor.jit.cuda import items
+
+                return items.launch(self, count, arguments)
             entry = self.entries[signature] = self.compile(values)
         if work < 2 * WORK_PER_THREAD:
             entry(0, 1, count, tuple(values))
@@ -64,3 +70,12 @@ class Kernel:
 
         entry.__qualname__ = f"{self.body.__module__}.{self.body.__qualname__}.each"
         return cache.compile_entry(entry, *[numba.int64] * 3, numba.types.Tuple(kinds))
+
+
+def columnwise(name: str) -> Callable[[Callable[..., None]], Kernel]:
+    """A Kernel whose lanes are threads of their own on a GPU, across the rows of one argument.
+
+    Unless those rows have width 1, the body must not fold a vector, read what another lane wrote,
+    or write different values to one place from several lanes.
+    """
+    return lambda body: Kernel(body, name)

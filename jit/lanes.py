@@ -77,6 +77,16 @@ class Lanes:
             self.value, ir.VectorType(integer, own.count) if vector else integer
         )
 
+    def _from_bits(self, bits: Any) -> Lanes:
+        return self._wrap(self.builder.bitcast(bits, self.value.type))
+
+    def _sign_bit(self) -> Any:
+        """Signs are spelt out in bits, because NVVM's old dialect lacks LLVM's own operations."""
+        return self._bits().type(-(2 ** (self.info.bits - 1)))
+
+    def _magnitude_bits(self) -> Any:
+        return self._bits().type(2 ** (self.info.bits - 1) - 1)
+
     def __add__(self, other: Lanes | float) -> Lanes:
         return self._wrap(self.builder.fadd(self.value, self.of(other).value))
 
@@ -90,10 +100,10 @@ class Lanes:
         return self._wrap(self.builder.fdiv(self.value, self.of(other).value))
 
     def __neg__(self) -> Lanes:
-        return self._wrap(self.builder.fneg(self.value))
+        return self.of(-0.0) - self
 
     def __abs__(self) -> Lanes:
-        return self._call("fabs")
+        return self._from_bits(self.builder.and_(self._bits(), self._magnitude_bits()))
 
     def __lt__(self, other: Lanes | float) -> Lanes:
         return self._compare("<", other)
@@ -120,13 +130,14 @@ class Lanes:
         return self._call("sqrt")
 
     def with_sign_of(self, other: Lanes) -> Lanes:
-        return self._call("copysign", other)
+        sign = self.builder.and_(other._bits(), self._sign_bit())
+        return self._from_bits(self.builder.or_(abs(self)._bits(), sign))
 
     def low_bits_to_exponent(self) -> Lanes:
         """The power of two whose exponent field is the low end of this value's mantissa."""
         bits = self._bits()
         shifted = self.builder.shl(bits, bits.type(self.info.nmant))
-        return self._wrap(self.builder.bitcast(shifted, self.value.type))
+        return self._from_bits(shifted)
 
     def frexp(self) -> tuple[Lanes, Lanes]:
         """A positive normal number as a mantissa in [1, 2) and a biased exponent."""

@@ -3,12 +3,12 @@
 from lodtensor.jit import math
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cpu.simd import lanes, load, store
-from lodtensor.jit.kernel import Kernel
+from lodtensor.jit.kernel import columnwise
 
 CHUNK = 4096
 
 
-@Kernel
+@columnwise("out")
 def adam(
     chunk: int,
     rates: Array,

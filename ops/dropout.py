@@ -27,7 +27,12 @@ class BernoulliOp(Op):
 
     def forward(self, rng: Opaque, like: LoDTensor) -> LoDTensor:
         shape = like.data.shape if self.row_shape is None else (len(like), *self.row_shape)
-        flags = np.asarray(rng.value.random(shape, np.float32) < self.rate)
+        if like.device == "cuda":
+            from lodtensor.jit.cuda import draws
+
+            flags = draws.bernoulli(rng.value, self.rate, shape)
+        else:
+            flags = np.asarray(rng.value.random(shape, np.float32) < self.rate)
         return wrap(flags, like.lod if self.row_shape is None else ())
 
     def reads(self, index: int) -> bool:

@@ -71,11 +71,15 @@ class TakeOp(RowWiseOp):
 
     axis: int
 
+    indices = (1,)
+
     def shape(self, x: LoDTensor, indices: LoDTensor) -> Shape:
         self.require_axes(x, -self.axis)
         return *x.shape[: self.axis], *indices.shape, *x.shape[x.ndim + self.axis + 1 :]
 
     def compute(self, x: Array, indices: Array) -> Array:
+        if arrays.on_gpu(x):  # where an index out of range would wrap around
+            indices = arrays.beside(x, np.arange(x.shape[self.axis]).take(arrays.to_host(indices)))
         return np.take(x, indices, self.axis)
 
     def is_weight(self, index: int) -> bool:
@@ -90,12 +94,14 @@ class UntakeOp(RowWiseOp):
 
     axis: int
 
+    indices = (2,)
+
     def shape(self, x: LoDTensor, like: LoDTensor, indices: LoDTensor) -> Shape:
         return like.shape
 
     def compute(self, x: Array, like: Array, indices: Array) -> Array:
         out = arrays.zeros(x, like.shape)
-        key: Any = ..., indices, *[slice(None)] * (-self.axis - 1)
+        key: Any = ..., arrays.beside(x, indices), *[slice(None)] * (-self.axis - 1)
         np.add.at(out, key, x)
         return out
 

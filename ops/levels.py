@@ -1,5 +1,6 @@
 """Dropping and attaching levels of a LoD. The rows stay as they are."""
 
+import sys
 from typing import Any
 
 from lodtensor.core import lod as lods
@@ -52,6 +53,8 @@ class AddLevelsOp(Op):
 
 class OffsetsOp(Op):
     """A tensor of empty rows whose LoD is given by the values of its inputs, one per level."""
+
+    indices = range(1, sys.maxsize)
 
     def infer(self, rows: LoDTensor, *levels: LoDTensor) -> Spec:
         return Spec((None, *[None] * len(levels), 0), rows.dtype, len(levels))

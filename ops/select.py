@@ -28,7 +28,7 @@ def gather(lod: LoD, picked: Offsets) -> tuple[LoD, Offsets]:
 def take(x: LoDTensor, picked: Offsets) -> LoDTensor:
     """The entries of a concrete tensor at indices that are known to be in range."""
     lod, rows = gather(x.lod, picked)
-    return wrap(np.take(x.data, rows, axis=0), lod)
+    return wrap(arrays.take_rows(x.data, rows), lod)
 
 
 def locate(x: LoDTensor, choice: Choice, indices: LoDTensor | None = None) -> tuple[LoD, Any]:
@@ -39,7 +39,7 @@ def locate(x: LoDTensor, choice: Choice, indices: LoDTensor | None = None) -> tu
         if chosen.step == 1:
             return lods.window(x.lod, chosen.start, max(chosen.start, chosen.stop))
         return gather(x.lod, np.array(chosen, np.int64))
-    picked = np.array([choice]) if indices is None else indices.data
+    picked = np.array([choice]) if indices is None else arrays.to_host(indices.data)
     if (stray := (picked < -count) | (picked >= count)).any():
         raise IndexError(f"Index {picked[stray][0]} is out of range for {count} sequences.")
     if choice is None:
@@ -51,6 +51,8 @@ def locate(x: LoDTensor, choice: Choice, indices: LoDTensor | None = None) -> tu
 class SelectOp(Op):
     choice: Choice = None
 
+    indices = (1,)
+
     def infer(self, x: LoDTensor, indices: LoDTensor | None = None) -> Spec:
         if not x.levels or (indices is not None and (indices.ndim != 1 or indices.levels)):
             raise IndexError("Sequences are picked from a ragged tensor by a flat list of indices.")
@@ -60,7 +62,9 @@ class SelectOp(Op):
 
     def forward(self, x: LoDTensor, *indices: LoDTensor) -> LoDTensor:
         lod, rows = locate(x, self.choice, *indices)
-        return wrap(x.data[rows] if isinstance(rows, slice) else np.take(x.data, rows, axis=0), lod)
+        return wrap(
+            x.data[rows] if isinstance(rows, slice) else arrays.take_rows(x.data, rows), lod
+        )
 
     def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
         return UnselectOp(self.choice)(d_out, *inputs)
@@ -70,6 +74,8 @@ class UnselectOp(Op):
     """Zeros in the shape of `like`, with x added to the chosen sequences."""
 
     choice: Choice = None
+
+    indices = (2,)
 
     def infer(self, x: LoDTensor, like: LoDTensor, *indices: LoDTensor) -> Spec:
         return like.spec._replace(dtype=x.dtype)

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from lodtensor.jit.arrays import Array
+from lodtensor.jit.arrays import Array, on_gpu
 from lodtensor.jit.cpu import target, threads
 
 # Floats stand for the wide words because they are the common case, and then need no view.
 WORDS = {np.dtype(word).itemsize: np.dtype(word) for word in ("u1", "u2", "f4", "f8")}
+GPU_PARTS = 1024
 
 
 def as_matrix(array: Array) -> Array:
@@ -28,6 +29,6 @@ def whole_vectors(count: int, dtype: np.dtype[Any]) -> int:
     return count + -count % target.lanes(dtype)
 
 
-def part_count(items: int) -> int:
+def part_count(items: int, beside: Array) -> int:
     """Into how many parts to split items, where each part needs scratch memory of its own."""
-    return max(1, min(items, threads.get_num_threads()))
+    return max(1, min(items, GPU_PARTS if on_gpu(beside) else threads.get_num_threads()))

@@ -2,13 +2,13 @@
 
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cpu.simd import lanes, load, store
-from lodtensor.jit.kernel import Kernel
+from lodtensor.jit.kernel import Kernel, columnwise
 from lodtensor.jit.sequence.move import copy, fill_words
 
 CHUNK = 64  # ids in one item
 
 
-@Kernel
+@columnwise("out")
 def take_rows(chunk: int, ids: Array, table: Array, padding: int, out: Array) -> None:
     width, start, stop = table.shape[1], chunk * CHUNK, min((chunk + 1) * CHUNK, len(ids))
     if width == 1 and padding < 0:
@@ -22,7 +22,7 @@ def take_rows(chunk: int, ids: Array, table: Array, padding: int, out: Array) ->
             copy(table, ids.flat[row] * width, width, out, row * width)
 
 
-@Kernel
+@columnwise("out")
 def add_rows(part: int, parts: int, ids: Array, values: Array, out: Array) -> None:
     """out[ids[k]] += values[k], in order, for the ids in one part of out's rows."""
     height, width = out.shape
@@ -52,7 +52,7 @@ def scatter(seq: int, offsets: Array, ids: Array, updates: Array, x: Array, out:
             out.flat[at + col] += updates[row, col]
 
 
-@Kernel
+@columnwise("out")
 def gather(seq: int, offsets: Array, ids: Array, x: Array, out: Array) -> None:
     """The places of row `seq` of x that the sequence's ids name."""
     size, width = x.shape[1], out.shape[1]

@@ -6,7 +6,7 @@ from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
 from lodtensor.jit.cpu.machine import address_of, copy_bytes
 from lodtensor.jit.cpu.simd import lanes, spread, store_all
-from lodtensor.jit.kernel import Kernel
+from lodtensor.jit.kernel import columnwise
 
 
 @helper
@@ -69,7 +69,7 @@ def fill(filler: Array, start: int, stop: int, out: Array) -> None:
     repeat(filler, 0, filler.size, times, out, start * width)
 
 
-@Kernel
+@columnwise("out")
 def copy_ranges(
     seq: int, offsets: Array, x: Array, sources: Array, out: Array, targets: Array
 ) -> None:
@@ -79,7 +79,7 @@ def copy_ranges(
     copy(x, sources[seq] * width, count * width, out, targets[seq] * width)
 
 
-@Kernel
+@columnwise("out")
 def surround(
     seq: int, offsets: Array, x: Array, filler: Array, targets: Array, bounds: Array, out: Array
 ) -> None:
@@ -91,14 +91,14 @@ def surround(
     fill(filler, stop, bounds[seq + 1], out)
 
 
-@Kernel
+@columnwise("out")
 def repeat_rows(seq: int, offsets: Array, x: Array, out: Array) -> None:
     """Fill a sequence of out with row `seq` of x."""
     width = x.shape[1]
     repeat(x, seq * width, width, offsets[seq + 1] - offsets[seq], out, offsets[seq] * width)
 
 
-@Kernel
+@columnwise("out")
 def repeat_sequences(seq: int, offsets: Array, x: Array, bounds: Array, out: Array) -> None:
     """Fill the rows within `bounds` with copies of a sequence."""
     width, length = x.shape[1], offsets[seq + 1] - offsets[seq]
@@ -107,7 +107,7 @@ def repeat_sequences(seq: int, offsets: Array, x: Array, bounds: Array, out: Arr
         repeat(x, offsets[seq] * width, length * width, times, out, bounds[seq] * width)
 
 
-@Kernel
+@columnwise("out")
 def take_end(seq: int, offsets: Array, x: Array, last: bool, filler: Array, out: Array) -> None:
     """The first or last row of a sequence, or the filler if there is none."""
     width, start, stop = x.shape[1], offsets[seq], offsets[seq + 1]
@@ -117,7 +117,7 @@ def take_end(seq: int, offsets: Array, x: Array, last: bool, filler: Array, out:
         copy(x, (stop - 1 if last else start) * width, width, out, seq * width)
 
 
-@Kernel
+@columnwise("out")
 def put_end(seq: int, offsets: Array, x: Array, last: bool, out: Array) -> None:
     """Zeros, but for row `seq` of x in the first or last row of the sequence."""
     width, start, stop = x.shape[1], offsets[seq], offsets[seq + 1]
@@ -126,7 +126,7 @@ def put_end(seq: int, offsets: Array, x: Array, last: bool, out: Array) -> None:
         copy(x, seq * width, width, out, (stop - 1 if last else start) * width)
 
 
-@Kernel
+@columnwise("out")
 def reverse(seq: int, offsets: Array, x: Array, out: Array) -> None:
     width, start, last = x.shape[1], offsets[seq], offsets[seq + 1] - 1
     if start == last:
@@ -139,7 +139,7 @@ def reverse(seq: int, offsets: Array, x: Array, out: Array) -> None:
             copy(x, (last - t) * width, width, out, (start + t) * width)
 
 
-@Kernel
+@columnwise("out")
 def mask(seq: int, lengths: Array, one: Array, out: Array) -> None:
     """Put ones at the start of a row of zeros."""
     width = out.shape[1]

@@ -6,7 +6,7 @@ from lodtensor.jit import math
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
 from lodtensor.jit.cpu.simd import fold_add, lanes, load, store
-from lodtensor.jit.kernel import Kernel
+from lodtensor.jit.kernel import Kernel, columnwise
 from lodtensor.jit.lanes import formula
 from lodtensor.jit.sequence.columns import max_rows, min_rows, sum_rows
 from lodtensor.jit.sequence.move import copy, fill_words
@@ -34,7 +34,7 @@ def divide_row(kind: int, length: int, x: Array, row: int, out: Array) -> None:
         store(out, at, width - col, load(x, at, width - col) / divisor)
 
 
-@Kernel
+@columnwise("x")
 def add_up(seq: int, offsets: Array, x: Array, kind: int, pad: float, out: Array) -> None:
     width, length = x.shape[1], offsets[seq + 1] - offsets[seq]
     if length == 0:
@@ -47,7 +47,7 @@ def add_up(seq: int, offsets: Array, x: Array, kind: int, pad: float, out: Array
             divide_row(kind, length, out, seq, out)
 
 
-@Kernel
+@columnwise("x")
 def extreme(seq: int, offsets: Array, x: Array, kind: int, pad: float, out: Array) -> None:
     width, length = x.shape[1], offsets[seq + 1] - offsets[seq]
     if length == 0:
@@ -74,7 +74,7 @@ def pool_integers(seq: int, offsets: Array, x: Array, kind: int, pad: Any, out: 
                 out[seq, col] = value
 
 
-@Kernel
+@columnwise("x")
 def divide(seq: int, offsets: Array, x: Array, kind: int, out: Array) -> None:
     """Divide row `seq` as a pool of this kind divides its sum."""
     divide_row(kind, offsets[seq + 1] - offsets[seq], x, seq, out)
@@ -91,7 +91,7 @@ def first_extreme(x: Array, start: int, stop: int, extreme: Any) -> int:
     return start
 
 
-@Kernel
+@columnwise("x")
 def extreme_gradient(
     seq: int, offsets: Array, d_out: Array, extremes: Array, x: Array, unspent: Array, d_x: Array
 ) -> None:
@@ -120,7 +120,7 @@ def extreme_gradient(
             store(unspent, own + col, size, math.where(hit, 0.0, gradient))
 
 
-@Kernel
+@columnwise("x")
 def sum_copies(seq: int, offsets: Array, x: Array, bounds: Array, out: Array) -> None:
     """Add up the copies of a sequence of out that fill the rows of x within `bounds`."""
     width, length = x.shape[1], offsets[seq + 1] - offsets[seq]

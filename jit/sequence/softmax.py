@@ -6,7 +6,7 @@ from lodtensor.jit import math
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
 from lodtensor.jit.cpu.simd import lanes, load, store
-from lodtensor.jit.kernel import Kernel
+from lodtensor.jit.kernel import columnwise
 from lodtensor.jit.lanes import formula
 from lodtensor.jit.sequence.columns import map_rows, max_rows, sum_rows
 from lodtensor.jit.sequence.pool import fill_row
@@ -28,7 +28,7 @@ def weigh(seq: int, offsets: Array, x: Array, peaks: Array, totals: Array, out: 
     sum_rows(out, offsets[seq] * width, length, width, totals, seq * width)
 
 
-@Kernel
+@columnwise("x")
 def softmax(seq: int, offsets: Array, x: Array, totals: Array, out: Array) -> None:
     if x.shape[1] == 1 and offsets[seq + 1] - offsets[seq] == 1:
         value = x.flat[offsets[seq]]
@@ -38,7 +38,7 @@ def softmax(seq: int, offsets: Array, x: Array, totals: Array, out: Array) -> No
     map_rows(share, seq, offsets, out, out, totals, out)
 
 
-@Kernel
+@columnwise("x")
 def logsumexp(
     seq: int, offsets: Array, x: Array, pad: float, totals: Array, weights: Array, out: Array
 ) -> None:
@@ -54,7 +54,7 @@ def logsumexp(
             store(out, at, left, load(out, at, left) + math.log(load(totals, at, left)))
 
 
-@Kernel
+@columnwise("y")
 def softmax_gradient(
     seq: int, offsets: Array, d_y: Array, y: Array, totals: Array, d_x: Array
 ) -> None:

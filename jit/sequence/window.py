@@ -2,12 +2,12 @@
 
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cpu.simd import fold_add, lanes, load, spread, store
-from lodtensor.jit.kernel import Kernel
+from lodtensor.jit.kernel import columnwise
 from lodtensor.jit.sequence.columns import BLOCK
 from lodtensor.jit.sequence.move import copy, repeat
 
 
-@Kernel
+@columnwise("x")
 def unfold(
     seq: int, offsets: Array, shift: int, size: int, x: Array, filler: Array, out: Array
 ) -> None:
@@ -28,7 +28,7 @@ def unfold(
         repeat(filler, 0, 1, (size - end) * width, out, at + end * width)
 
 
-@Kernel
+@columnwise("out")
 def fold(seq: int, offsets: Array, shift: int, size: int, windows: Array, out: Array) -> None:
     """The transpose of `unfold`: a row is place k of the window of row - shift - k."""
     width, start, stop = out.shape[1], offsets[seq], offsets[seq + 1]
@@ -47,7 +47,7 @@ def fold(seq: int, offsets: Array, shift: int, size: int, windows: Array, out: A
             store(out, row * width + col, width - col, total)
 
 
-@Kernel
+@columnwise("x")
 def row_conv(seq: int, offsets: Array, step: int, x: Array, weight: Array, out: Array) -> None:
     """out[row] = the sum over k of x[row + k * step] * weight[k], where step is 1 or -1."""
     width, start, stop = x.shape[1], offsets[seq], offsets[seq + 1]
@@ -67,7 +67,7 @@ def row_conv(seq: int, offsets: Array, step: int, x: Array, weight: Array, out: 
             store(out, row * width + col, left, total)
 
 
-@Kernel
+@columnwise("late")
 def correlate(part: int, offsets: Array, early: Array, late: Array, sums: Array) -> None:
     """sums[part, k] += early[row] * late[row + k], over one part of the sequences."""
     parts, size, width = sums.shape

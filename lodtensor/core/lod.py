@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lodtensor.jit import arrays
+
 Offsets = NDArray[np.int64]
 LoD = tuple[Offsets, ...]
 
@@ -23,7 +25,7 @@ def frozen(offsets: Offsets) -> Offsets:
 
 def integers(values: Any, what: str) -> Offsets:
     """A private int64 copy of a flat list of whole numbers."""
-    array = np.asarray(values)
+    array = np.asarray(arrays.to_host(values))
     if array.ndim != 1:
         raise ValueError(f"{what} must be a flat list of integers, but has shape {array.shape}.")
     if array.size and array.dtype.kind not in "iu":

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from lodtensor.core import lod as lods
 from lodtensor.core.lod import LoD
+from lodtensor.jit import arrays
 
 
 def join(sequences: Iterable[Any], levels: int, dtype: Any) -> tuple[NDArray[Any], LoD]:
@@ -32,9 +33,12 @@ def join(sequences: Iterable[Any], levels: int, dtype: Any) -> tuple[NDArray[Any
 def _concatenate(sequences: list[Any], dtype: Any) -> NDArray[Any]:
     filled = [sequence for sequence in sequences if len(sequence)]
     if not filled:  # only now may an empty array say what its rows would look like
-        arrays = [np.asarray(each) for each in sequences if hasattr(each, "dtype")]
-        return np.array(max(arrays, key=np.ndim, default=np.empty(0, np.float32)), dtype)
+        empties = [np.asarray(arrays.to_host(s)) for s in sequences if hasattr(s, "dtype")]
+        return np.array(max(empties, key=np.ndim, default=np.empty(0, np.float32)), dtype)
     try:
+        if arrays.on_gpu(filled[0]):
+            rows = np.concatenate([arrays.gpu().share(each) for each in filled])
+            return rows.astype(dtype or rows.dtype, copy=False)
         return np.concatenate(filled if dtype is None else [np.asarray(s, dtype) for s in filled])
     except ValueError as error:
         raise ValueError(f"from_sequences: {_mismatch(sequences) or error}") from None
@@ -76,8 +80,9 @@ def pad(data: NDArray[Any], lod: LoD, value: Any) -> NDArray[Any]:
     for offsets in reversed(lod):
         lengths = lods.lengths_of(offsets)
         places = real_places(lengths, int(lengths.max(initial=0)))
-        padded = np.full(places.shape + data.shape[1:], value, data.dtype)
-        padded[places] = data
+        padded = arrays.empty(data, places.shape + data.shape[1:])
+        padded[...] = arrays.beside(data, np.full(np.shape(value), value, data.dtype))
+        padded[arrays.beside(data, places)] = data
         data = padded
     return data
 
@@ -91,4 +96,4 @@ def unpad(padded: NDArray[Any], lengths: Any) -> tuple[NDArray[Any], LoD]:
             f"(sequences, steps, ...) = {padded.shape}. For time-major data, pass "
             "batch_first=False."
         )
-    return padded[real_places(counts, padded.shape[1])], (offsets,)
+    return padded[arrays.beside(padded, real_places(counts, padded.shape[1]))], (offsets,)

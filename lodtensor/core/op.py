@@ -7,14 +7,16 @@ import dataclasses
 import itertools
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
 import numpy as np
 
+from lodtensor.core import devices
 from lodtensor.core.scope import Scope, StepScopes
 from lodtensor.core.tensor import LoDTensor, Opaque, Shape, Spec, as_tensor
+from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 
 if TYPE_CHECKING:
@@ -141,6 +143,7 @@ class Op:
     classes: ClassVar[dict[str, type[Op]]] = {}
     attribute_names: ClassVar[tuple[str, ...]] = ()
     is_random: ClassVar[bool] = False
+    indices: ClassVar[Container[int]] = ()  # inputs that may be on the host when the data is not
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(eq=False, repr=False)(cls)
@@ -195,7 +198,7 @@ class Op:
                 trace = own
         if trace is None:
             self.infer(*inputs)
-            return self.forward(*inputs)
+            return devices.forward(self, inputs) if arrays.gpu_in_use else self.forward(*inputs)
         if not trace.is_open:
             raise RuntimeError(
                 f"{user_line()}: this value escaped from a function that was traced or "

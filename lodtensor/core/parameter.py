@@ -11,6 +11,7 @@ import numpy as np
 
 from lodtensor.core.op import recorder
 from lodtensor.core.tensor import LoDTensor, as_array
+from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 
 T = TypeVar("T")
@@ -27,7 +28,7 @@ class Parameter(LoDTensor):
     is_parameter = True
 
     def __new__(cls, data: Any) -> Parameter:
-        return cls.owning(np.array(as_array(data), order="C"))
+        return cls.owning(as_array(data).copy(order="C"))
 
     @classmethod
     def owning(cls, array: Array) -> Parameter:
@@ -43,19 +44,31 @@ class Parameter(LoDTensor):
             trace.saw_values = True
         return self._data
 
+    @property
+    def device(self) -> str:
+        return arrays.device_of(self._data)
+
+    def _over(self, data: Array) -> Parameter:
+        return Parameter.owning(data)
+
     def assign(self, value: Any) -> None:
-        """Replace the values with a copy of `value`, which must have the same shape."""
+        """Replace the values with a copy of `value`, from any device, of the same shape."""
         array = as_array(value)
         if array.shape != self.shape:
             raise ValueError(
                 f"assign: the parameter has shape {self.shape}, but the value has {array.shape}."
             )
-        self.adopt(array.astype(self.dtype, order="C", casting="same_kind"))
+        if not np.can_cast(array.dtype, self.dtype, "same_kind"):
+            raise TypeError(
+                f"assign: the parameter is {self.dtype}, which cannot hold values of "
+                f"{array.dtype}. Convert them with .astype first."
+            )
+        self.adopt(arrays.beside(self._data, array).astype(self.dtype, order="C"))
 
     def adopt(self, array: Array) -> None:
         """Take over a new array with no copy. Earlier results keep the old one."""
         array = array if array.flags.owndata else array.copy()
-        array.setflags(write=False)
+        _set_writable(array, False)
         self._data = array[...]  # unlike its owner, a view cannot be made writable again
         # No two states of any parameters share a version, so it stands for identity too.
         self.version, self.derived = next(_versions), {}
@@ -65,7 +78,7 @@ class Parameter(LoDTensor):
         # Two references are ours and the argument's; more are views that somebody still holds.
         in_use = max(sys.getrefcount(self._data), sys.getrefcount(self._data.base)) > 2
         array = self._data.copy() if in_use else self._data.base
-        array.setflags(write=True)
+        _set_writable(array, True)
         try:
             array[index] = rows
         finally:
@@ -73,6 +86,11 @@ class Parameter(LoDTensor):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Parameter, (self._data,)
+
+
+def _set_writable(array: Array, is_writable: bool) -> None:
+    if isinstance(array, np.ndarray):  # arrays on a GPU have no such flag
+        array.setflags(write=is_writable)
 
 
 def parameter(data: Any) -> Parameter:

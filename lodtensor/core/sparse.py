@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from lodtensor.core.tensor import LoDTensor, Shape, operators
+from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 
 
@@ -43,6 +44,10 @@ class SparseRows(LoDTensor):
     @property
     def dtype(self) -> np.dtype[Any]:
         return self.values.dtype
+
+    @property
+    def device(self) -> str:
+        return arrays.device_of(self.values)
 
     def joined(self, other: SparseRows) -> SparseRows:
         ids = np.concatenate([self.ids, other.ids])

@@ -57,6 +57,10 @@ class Watched(Tracer):
     def lod(self) -> LoD:
         return self.value.lod
 
+    @property
+    def device(self) -> str:
+        return self.value.device
+
     def __bool__(self) -> bool:
         return bool(self.value)
 

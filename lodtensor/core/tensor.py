@@ -11,6 +11,7 @@ import numpy as np
 from lodtensor.core import lod as lods
 from lodtensor.core import nested
 from lodtensor.core.lod import LoD, Offsets
+from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 
 if TYPE_CHECKING:
@@ -54,15 +55,21 @@ def _converter(module: str, name: str) -> Callable[..., Any]:
 
 def as_array(data: Any) -> Array:
     """Users' data as an array of numbers that kernels can read, shared where possible."""
-    array = np.asarray(data)
+    array = data if type(data) is np.ndarray else _shared(data)
     if array.dtype.kind not in "biuf":
         raise TypeError(
             f"lodtensor computes on real numbers and booleans, but got dtype {array.dtype}. "
             "For a list of sequences of unequal lengths, use LoDTensor.from_sequences."
         )
-    if not (array.dtype.isnative and array.flags.aligned):
+    if type(array) is np.ndarray and not (array.dtype.isnative and array.flags.aligned):
         return array.astype(array.dtype.newbyteorder("="))
     return array
+
+
+def _shared(data: Any) -> Array:
+    if isinstance(data, LoDTensor) and not data.levels:
+        return data.data
+    return arrays.gpu().share(data) if arrays.on_gpu(data) else np.asarray(data)
 
 
 class LoDTensor:
@@ -129,7 +136,7 @@ class LoDTensor:
     @staticmethod
     def from_resets(data: Any, resets: Any) -> LoDTensor:
         """Start a sequence at the first row and at every flagged one."""
-        flags = as_array(resets).astype(bool)
+        flags = arrays.to_host(as_array(resets)).astype(bool)
         if flags.shape != (len(data),):
             raise ValueError(
                 f"from_resets: resets has shape {flags.shape}, but needs a flag for each of "
@@ -147,6 +154,20 @@ class LoDTensor:
     def lod(self) -> LoD:
         """Read-only relative offsets, outermost level first; `()` for a dense tensor."""
         return self._lod
+
+    @property
+    def device(self) -> str:
+        """Where the rows are: "cpu" or "cuda". Offsets are always on the host."""
+        return arrays.device_of(self.data)
+
+    def to(self, device: str) -> LoDTensor:
+        """This tensor if it is on the device already, and otherwise a copy there."""
+        data = self.data
+        moved = arrays.to_device(data, device)
+        return self if moved is data else self._over(moved)
+
+    def _over(self, data: Array) -> LoDTensor:
+        return wrap(data, self._lod)
 
     @property
     def levels(self) -> int:
@@ -199,7 +220,7 @@ class LoDTensor:
 
     def item(self) -> Any:
         """The only element, as a Python number."""
-        return np.asarray(self).item()
+        return np.asarray(self.to("cpu")).item()
 
     def __len__(self) -> int:
         if not self.shape:
@@ -216,10 +237,15 @@ class LoDTensor:
                 f"A ragged tensor of shape {self.shape} is not one array. "
                 "Use .data for its rows, or .to_padded()."
             )
+        if arrays.on_gpu(data):
+            raise TypeError(
+                'This tensor is on "cuda", and NumPy needs it on the host. Use .to("cpu") for a '
+                "copy, or .data for its CuPy array."
+            )
         return np.array(data, dtype, copy=copy)
 
     def __bool__(self) -> bool:
-        return bool(np.asarray(self))
+        return bool(np.asarray(self.to("cpu")))
 
     def __float__(self) -> float:
         return float(self.item())
@@ -240,7 +266,8 @@ class LoDTensor:
             text += (
                 f", lengths={lengths[0] if len(lengths) == 1 else '[' + ', '.join(lengths) + ']'}"
             )
-        data = _brief(self._data)
+        text += ', device="cuda"' if arrays.on_gpu(self._data) else ""
+        data = _brief(arrays.to_host(self._data))
         return f"{text},\n{data})" if "\n" in data else f"{text}, data={data})"
 
     # NumPy then leaves `array @ x` and `array + x` to the reflected operators below.

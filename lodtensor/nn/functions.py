@@ -101,11 +101,12 @@ class LabelsOp(RowWiseOp):
             raise TypeError(f"cross_entropy: labels must be integers, not {labels.dtype}.")
         if classes > 2 ** np.finfo(logits.dtype).nmant:
             raise ValueError(f"cross_entropy: {classes} classes need float64 logits.")
-        if (stray := (labels < 0) | (labels >= classes)).any():
+        values = labels.astype(logits.dtype)
+        if (stray := (values < 0) | (values >= classes)).any():
             raise ValueError(
                 f"cross_entropy: label {labels[stray][0]} is out of range for {classes} classes."
             )
-        return labels.astype(logits.dtype)
+        return values
 
     def passes_gradient(self, index: int) -> bool:
         return False

@@ -2,13 +2,14 @@
 
 import operator
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from lodtensor.core import tree
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.tensor import LoDTensor, as_array, as_tensor
+from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 
 
@@ -28,8 +29,12 @@ class Module(tree.Node):
         return {name: leaf for name, leaf in self._tensors().items() if isinstance(leaf, Parameter)}
 
     def state_dict(self) -> dict[str, Array]:
-        """A copy of every tensor, by dotted name."""
-        return {name: np.array(leaf) for name, leaf in self._tensors().items()}
+        """A NumPy copy of every tensor, by dotted name."""
+        return {name: np.array(as_tensor(x).to("cpu")) for name, x in self._tensors().items()}
+
+    def to(self, device: str) -> Self:
+        """Move every tensor to "cpu" or "cuda", in place, and return the module."""
+        return _moved(self, device)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Copy values into every tensor. If anything does not fit, nothing changes."""
@@ -53,7 +58,8 @@ class Module(tree.Node):
             if isinstance(target, Parameter):
                 target.assign(values[name])
             else:
-                as_tensor(target).data[...] = values[name]
+                data = as_tensor(target).data
+                data[...] = arrays.beside(data, values[name])
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self)
@@ -67,9 +73,33 @@ class Module(tree.Node):
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
+def _moved(value: Any, device: str) -> Any:
+    """Parameters and modules stay the objects that they are, since others may hold them too."""
+    if isinstance(value, Parameter):
+        if (moved := value.to(device)) is not value:
+            value.adopt(moved.data.base)
+        return value
+    if isinstance(value, LoDTensor):
+        return value.to(device)
+    if isinstance(value, np.ndarray) or arrays.on_gpu(value):
+        is_counter = not value.ndim and value.dtype.kind != "f"  # which only the host reads
+        return value if is_counter else arrays.to_device(value, device)
+    children = tree.branches(value)
+    if children is None:
+        return value
+    changed = {key: _moved(child, device) for key, child in children.items()}
+    if all(changed[key] is child for key, child in children.items()):
+        return value
+    if isinstance(value, tree.Node):
+        for name, child in changed.items():
+            setattr(value, name, child)
+        return value
+    return tree.build(type(value), changed)
+
+
 def weights_of(value: Any) -> Array:
-    """An array from any library; PyTorch's parameters must be detached first."""
-    return as_array(value.detach().cpu() if hasattr(value, "detach") else value)
+    """A NumPy array from any library; PyTorch's parameters must be detached first."""
+    return arrays.to_host(as_array(value.detach().cpu() if hasattr(value, "detach") else value))
 
 
 def require_size(name: str, size: Any, least: int = 1) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lodtensor.core import tree
+from lodtensor.core import devices, tree
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.sparse import SparseRows
 from lodtensor.core.tensor import LoDTensor, as_tensor
@@ -77,7 +77,7 @@ class Optimizer(Module):
         scale = 1.0
         if self.clip_norm is not None:
             flat = (_values(gradient).reshape(-1) for _, gradient in pairs.values())
-            norm = math.sqrt(sum(float(np.einsum("i,i", g, g, dtype=np.float64)) for g in flat))
+            norm = math.sqrt(float(sum(np.einsum("i,i", g, g, dtype=np.float64) for g in flat)))
             scale = min(self.clip_norm / (norm + 1e-6), 1.0)
         self.steps += 1
         for name, (parameter, gradient) in pairs.items():
@@ -110,11 +110,21 @@ class Optimizer(Module):
                     f"The gradient of {name} must be another tensor of shape {parameter.shape}, "
                     f"but is {'that parameter' if gradient is parameter else gradient.spec}."
                 )
+            if arrays.gpu_in_use:
+                gradient = self._beside(parameter, name, gradient)
             pairs[name] = (
                 parameter,
                 gradient.merged() if isinstance(gradient, SparseRows) else gradient,
             )
         return pairs
+
+    def _beside(self, parameter: Parameter, name: str, gradient: LoDTensor) -> LoDTensor:
+        gradient = gradient.to(parameter.device) if devices.is_constant(gradient) else gradient
+        found = [("the optimizer's state", arrays.device_of(each)) for each in self.moments[name]]
+        for what, device in [("the gradient", gradient.device), *found]:
+            if device != parameter.device:
+                raise devices.mixed("step", what, device, f"the parameter {name}")
+        return gradient
 
 
 def _values(gradient: LoDTensor) -> Array:

@@ -105,7 +105,8 @@ class RecurrentGradientOp(Op):
 
         specs = op.net_for(*inputs).input_specs
         for at, steps in pieces.items():
-            totals[at] = layout.restore(schedule.concat_outputs(steps[::-1], specs[at]), inputs[0])
+            items = schedule.concat_outputs(steps[::-1], specs[at], inputs[0])
+            totals[at] = layout.restore(items, inputs[0])
         for at, sums in carried.items():
             totals[at] = unbroadcast(schedule.in_callers_order(sums), inputs[at])
         return [totals[at] if at in totals else zeros_like(inputs[at]) for at in self.wanted]

@@ -210,7 +210,7 @@ class RecurrentOp(Op):
 
         traced = self.net_for(*inputs)
         outputs = [
-            schedule.concat_outputs([step[at] for step in steps], traced.specs[name])
+            schedule.concat_outputs([step[at] for step in steps], traced.specs[name], inputs[0])
             for at, name in enumerate(traced.outputs[: self.outlinks])
         ]
         finals = zip(states, *reversed(finished), strict=True)

@@ -1,11 +1,13 @@
 """Which items each step takes, and moving items between steps and tensors."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from lodtensor.core import lod as lods
 from lodtensor.core.tensor import LoDTensor, Spec, wrap
+from lodtensor.jit import arrays
 from lodtensor.jit.plan import Walk
 from lodtensor.ops.select import take
 
@@ -27,11 +29,12 @@ class Schedule:
         live = np.searchsorted(-lengths, -np.arange(lengths.max(initial=0)))
         self.steps = [starts[:count] + t * stride for t, count in enumerate(live)]
 
-    def concat_outputs(self, pieces: Sequence[LoDTensor], spec: Spec) -> LoDTensor:
-        """Each step's values as one tensor in the order of the items. `spec` is a step's."""
+    def concat_outputs(self, pieces: Sequence[LoDTensor], spec: Spec, x: LoDTensor) -> LoDTensor:
+        """Each step's values as one tensor in the order of x's items. `spec` is a step's."""
         if not pieces:
             lod = (lods.from_counts(np.zeros(0, np.int64)),) * spec.levels
-            return wrap(np.zeros((0, *spec.shape[spec.levels + 1 :]), spec.dtype), lod)
+            shape: Any = (0, *spec.shape[spec.levels + 1 :])
+            return wrap(arrays.zeros(x.data, shape, spec.dtype), lod)
         return take(join(pieces), np.argsort(np.concatenate(self.steps)))
 
     def in_callers_order(self, x: LoDTensor) -> LoDTensor:

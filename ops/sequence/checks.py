@@ -127,10 +127,10 @@ def checked_ids(ids: LoDTensor, limit: int, who: str, name: str, reason: str) ->
     """The ids as a flat int64 array, if all are below `limit` and none is negative."""
     flat = as_int64(ids, who, name)
     # Read as unsigned, a negative id is larger than any other.
-    if flat.size and not 0 <= flat[at := flat.view(np.uint64).argmax()] < limit:
+    if flat.size and not 0 <= int(flat[at := flat.view(np.uint64).argmax()]) < limit:
         raise IndexError(
-            f"{who}: {name} holds {ids.data.flat[at]} at position {at}, but must be in "
-            f"[0, {limit}), because {reason}."
+            f"{who}: {name} holds {int(ids.data.ravel()[at])} at position {int(at)}, but must "
+            f"be in [0, {limit}), because {reason}."
         )
     return flat
 

@@ -50,8 +50,8 @@ def _forward_operands(
     data, offsets = emissions.data, emissions.lod[-1]
     lods.require_same(emissions.lod, labels.lod, "crf_loss: emissions and labels")
     tags = checks.checked_ids(labels, data.shape[1], "crf_loss", "labels", "those are the tags")
-    moves, parts = _moves(transitions.data), part_count(len(offsets) - 1)
-    ceilings = moves[crf.FROM :].max(axis=0, initial=np.finfo(FLOAT64).min)
+    moves, parts = _moves(transitions.data), part_count(len(offsets) - 1, data)
+    ceilings = np.maximum(moves[crf.FROM :].max(axis=0), np.finfo(FLOAT64).min)
     with np.errstate(all="ignore"):
         factors = np.exp(moves[crf.FROM :] - ceilings)
     scores = arrays.empty(moves, (parts, steps, len(ceilings)))
@@ -108,7 +108,7 @@ class CRFDecodeOp(Op):
 
     def forward(self, emissions: LoDTensor, transitions: LoDTensor) -> LoDTensor:
         data, offsets, moves = emissions.data, emissions.lod[-1], _moves(transitions.data)
-        parts = part_count(len(offsets) - 1)
+        parts = part_count(len(offsets) - 1, data)
         scores = arrays.empty(moves, (parts, checks.longest(emissions.lengths()), moves.shape[1]))
         out = arrays.empty(data, (len(data),), checks.INT64)
         crf.decode(parts, offsets, data, moves, scores, out, work=_work(data))

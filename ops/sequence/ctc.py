@@ -26,12 +26,12 @@ def _forward_operands(
     ids = checks.checked_ids(labels, classes, "ctc_loss", "labels", "those are the classes")
     if len(ids) and (is_blank := ids == blank)[at := is_blank.argmax()]:
         raise ValueError(
-            f"ctc_loss: labels holds the blank, {blank}, at position {at}, but may hold only other "
-            "classes. Number them around the blank, or pass another blank=."
+            f"ctc_loss: labels holds the blank, {blank}, at position {int(at)}, but may hold only "
+            "other classes. Number them around the blank, or pass another blank=."
         )
     states = 2 * checks.longest(labels.lengths()) + 1
     span = whole_vectors(states + 2 * ctc.MARGIN, FLOAT64) + whole_vectors(1, FLOAT64)
-    parts = part_count(len(offsets) - 1)
+    parts = part_count(len(offsets) - 1, data)
     shapes = (len(data), 2), (parts, steps, span), (parts, ctc.SCRATCH_ROWS, span)
     scratch = [arrays.empty(data, shape, FLOAT64) for shape in shapes]
     work = len(data) * (states * COST + classes)

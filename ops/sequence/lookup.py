@@ -17,7 +17,7 @@ from lodtensor.ops.rowwise import shapes_agree
 from lodtensor.ops.sequence import checks
 from lodtensor.ops.values import float_type, promoted
 
-# Every thread reads all the ids, which pays only if the rows are at least this wide.
+# Every thread reads all the ids, which on the CPU pays only if the rows are at least this wide.
 SHARED_WIDTH = 64
 
 
@@ -25,7 +25,8 @@ def sum_rows_by_id(ids: Array, values: Array, height: int) -> Array:
     """`height` rows of zeros, with `values[k]` added to row `ids[k]`."""
     out = arrays.zeros(values, (height, *values.shape[1:]), float_type(values.dtype))
     terms = as_matrix(values).astype(out.dtype, copy=False)
-    parts = part_count(height) if terms.shape[1] >= SHARED_WIDTH else 1
+    is_shared = terms.shape[1] >= SHARED_WIDTH or arrays.on_gpu(terms)
+    parts = part_count(height, terms) if is_shared else 1
     lookup.add_rows(parts, parts, ids.astype(np.int64, copy=False), terms, as_matrix(out))
     return out.astype(values.dtype, copy=False)
 
@@ -33,6 +34,8 @@ def sum_rows_by_id(ids: Array, values: Array, height: int) -> Array:
 class EmbeddingOp(Op):
     padding_idx: int | None = None
     sparse: bool = False
+
+    indices = (0,)
 
     def infer(self, ids: LoDTensor, table: LoDTensor) -> Spec:
         checks.require_ids(ids, "embedding", "ids")
@@ -77,16 +80,19 @@ class EmbeddingGradientOp(Op):
     padding_idx: int | None = None
     sparse: bool = False
 
+    indices = (1,)
+
     def infer(self, d_out: LoDTensor, ids: LoDTensor, table: LoDTensor) -> Spec:
         return Spec(table.shape, d_out.dtype)
 
     def forward(self, d_out: LoDTensor, ids: LoDTensor, table: LoDTensor) -> LoDTensor:
-        height, flat = len(table), ids.data.ravel()
+        height = len(table)
+        flat = arrays.beside(d_out.data, ids.data.ravel().astype(np.int64, copy=False))
         values = d_out.data.reshape(len(flat), *table.data.shape[1:])
         padding = EmbeddingOp(self.padding_idx).padding_row(height)
         if self.sparse:  # picking rows copies them, so the gradient shares nothing with the caller
             read = np.flatnonzero(flat != padding)
-            return SparseRows(flat[read].astype(np.int64), values.take(read, axis=0), height)
+            return SparseRows(flat[read], values.take(read, axis=0), height)
         out = sum_rows_by_id(flat, values, height)
         if padding >= 0:
             out[padding] = 0

@@ -92,6 +92,8 @@ class SequencePadOp(Op):
 
 
 class SequenceUnpadOp(Op):
+    indices = (1,)
+
     def infer(self, padded: LoDTensor, lengths: LoDTensor) -> Spec:
         checks.require_counts(lengths, "sequence_unpad", "lengths")
         if not (padded.row_shape and lengths.shape):
@@ -113,7 +115,8 @@ class SequenceUnpadOp(Op):
         if lengths.levels:
             lods.require_same(padded.lod, lengths.lod, f"{who}: padded and lengths")
         reason = "none can exceed the padded length"
-        offsets = lods.from_counts(checks.checked_ids(lengths, length + 1, who, "lengths", reason))
+        counts = checks.checked_ids(lengths, length + 1, who, "lengths", reason)
+        offsets = lods.from_counts(arrays.to_host(counts))
         words = as_words(data.reshape(count * length, *row))
         out = arrays.empty(data, (offsets[-1], *row))
         move.copy_ranges(count, offsets, words, np.arange(count) * length, as_words(out), offsets)

@@ -35,12 +35,14 @@ class SequenceReverseOp(Op):
 def _one_each(values: LoDTensor, x: LoDTensor, name: str) -> Offsets:
     """An integer for each innermost sequence of x, from one for each or one for all."""
     if not values.data.ndim:
-        return np.full(len(x.lod[-1]) - 1, values.data, np.int64)
+        return np.full(len(x.lod[-1]) - 1, arrays.to_host(values.data), np.int64)
     checks.check_one_each(values, x.lod, "sequence_slice", name, "x")
-    return checks.as_int64(values, "sequence_slice", name)
+    return arrays.to_host(checks.as_int64(values, "sequence_slice", name))
 
 
 class SequenceSliceOp(Op):
+    indices = (1, 2)
+
     def infer(self, x: LoDTensor, start: LoDTensor, length: LoDTensor) -> Spec:
         checks.require_ragged(x, "sequence_slice")
         checks.require_counts(start, "sequence_slice", "start")
@@ -71,6 +73,8 @@ class SequenceSliceOp(Op):
 
 class SequenceSliceGradientOp(Op):
     """Zeros like x, with each sequence of d_out put in from its start."""
+
+    indices = (2,)
 
     def infer(self, d_out: LoDTensor, x: LoDTensor, start: LoDTensor) -> Spec:
         return x.spec._replace(dtype=d_out.dtype)

@@ -20,7 +20,7 @@ def _filtered(kernel: Kernel, who: str, ids: LoDTensor, *arguments: Any) -> LoDT
     flat, before = checks.as_int64(ids, who, "ids"), ids.lod[-1]
     kept, counts = arrays.empty(flat, flat.shape), arrays.empty(flat, (len(before) - 1,))
     kernel(len(counts), before, flat, *arguments, kept, counts)
-    offsets = lods.from_counts(counts)
+    offsets = lods.from_counts(arrays.to_host(counts))
     out = arrays.empty(flat, (offsets[-1],))
     move.copy_ranges(len(counts), offsets, as_words(kept), before, as_words(out), offsets)
     dtype = checks.require_ids(ids, who, "ids")
@@ -28,6 +28,8 @@ def _filtered(kernel: Kernel, who: str, ids: LoDTensor, *arguments: Any) -> LoDT
 
 
 class SequenceEraseOp(Op):
+    indices = (1,)
+
     def infer(self, ids: LoDTensor, erased: LoDTensor) -> Spec:
         checks.require_ids(erased, "sequence_erase", "tokens")
         return checks.per_row(ids, (), checks.require_tokens(ids, "sequence_erase", "ids"))
@@ -69,7 +71,7 @@ class EditDistanceOp(Op):
         operands = hypotheses.lod[-1], a, references.lod[-1], b
         tokens.edit_distance(count, *operands, costs, out, work=len(a) * len(b) // max(count, 1))
         if self.normalized:
-            out = out / np.maximum(references.lengths(), 1)
+            out = out / arrays.beside(out, np.maximum(references.lengths(), 1))
         return wrap(out, hypotheses.lod[:-1])
 
 

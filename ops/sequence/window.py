@@ -103,7 +103,7 @@ class RowConvGradientOp(Op):
 
     def forward(self, early: LoDTensor, late: LoDTensor, weight: LoDTensor) -> LoDTensor:
         offsets, shape = late.lod[-1], weight.data.shape
-        parts = part_count(len(offsets) - 1)
+        parts = part_count(len(offsets) - 1, late.data)
         sums = arrays.zeros(late.data, (parts, shape[0], math.prod(shape[1:])))
         matrices = as_matrix(early.data), as_matrix(late.data)
         window.correlate(parts, offsets, *matrices, sums, work=late.data.size * shape[0])

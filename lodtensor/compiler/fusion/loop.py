@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
-
-import numpy as np
 
 from lodtensor.compiler.fusion.lower import Lowered, Refusal, lower
 from lodtensor.compiler.passes.step import input_kinds
 from lodtensor.compiler.rewriting import Graph
+from lodtensor.core import devices
 from lodtensor.core.graph import Recorder
 from lodtensor.core.parameter import derived
 from lodtensor.core.program import Program
@@ -27,14 +26,22 @@ from lodtensor.ops.values import cast
 
 
 class Loop:
-    """A lowered step net, ready to run on arrays."""
+    """A lowered step net, ready to run on the arrays of one device."""
 
-    def __init__(self, lowered: Lowered) -> None:
-        self.lowered = lowered
+    def __init__(self, lowered: Lowered, device: str = "cpu") -> None:
+        self.lowered, self.device = lowered, device
 
     @functools.cached_property
-    def run(self) -> Runner:
-        return Runner(self.lowered.plan)
+    def on_gpu(self) -> Loop:
+        return Loop(self.lowered, "cuda")
+
+    @functools.cached_property
+    def run(self) -> Callable[..., None]:
+        if self.device == "cpu":
+            return Runner(self.lowered.plan)
+        from lodtensor.jit.cuda import runner
+
+        return runner.Runner(self.lowered.plan)
 
     def constants(self, shared: Sequence[LoDTensor]) -> tuple[Array, ...]:
         """The last operands of `run`, computed once for as long as the parameters last."""
@@ -42,9 +49,13 @@ class Loop:
 
     def _prepare(self, *shared: LoDTensor) -> tuple[Array, ...]:
         lowered = self.lowered
-        values = [cast(each, lowered.plan.dtype) for each in lowered.constants(*shared)]
+        for each in shared:
+            if each.device != self.device:
+                raise devices.mixed("recurrence", f"a weight, {each.spec},", each.device, "x")
+        constants = lowered.constants(*shared)
+        values = [cast(each, lowered.plan.dtype).to(self.device) for each in constants]
         return tuple(
-            np.ascontiguousarray(value.data) if transposed is None else packed(value, transposed)
+            arrays.contiguous(value.data) if transposed is None else packed(value, transposed)
             for value, transposed in zip(values, lowered.packing, strict=True)
         )
 
@@ -110,15 +121,14 @@ class FusedRecurrentOp(RecurrentOp):
             results.append(result)
             operands.append(array)
         for boot in self.roles(inputs)[1]:
-            operands.append(
-                np.ascontiguousarray(boot.data[None] if self.shared_boot else boot.data)
-            )
+            operands.append(arrays.contiguous(boot.data[None] if self.shared_boot else boot.data))
         for at in lowered.inputs:
-            data = np.ascontiguousarray(inputs[at].data, dtype)
+            data = arrays.contiguous(inputs[at].data, dtype)
             is_stacked = at < self.inlinks and layout.kind.endswith("major")
             operands.append(merge_axes(data) if is_stacked else data)
-        operands += self.loop.constants([inputs[at] for at in lowered.shared])
-        self.loop.run(walk, self.reverse, tuple(operands), *source)
+        loop = self.loop.on_gpu if arrays.on_gpu(x.data) else self.loop
+        operands += loop.constants([inputs[at] for at in lowered.shared])
+        loop.run(walk, self.reverse, tuple(operands), *source)
         return results
 
     def passes_gradient(self, index: int) -> bool:

@@ -13,7 +13,7 @@ from lodtensor.core import lod as lods
 from lodtensor.core import tree
 from lodtensor.core.tape import Tape
 from lodtensor.core.tensor import LoDTensor, wrap
-from lodtensor.interop.torch.data import Packing, array_of, tensor_of
+from lodtensor.interop.torch.data import Packing, array_of, tensor_of, torch_stream
 from lodtensor.jit.arrays import Array
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -88,7 +88,8 @@ class Pullback:
 class LoDTensorFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        results, ctx.pullback = call.run(ctx.needs_input_grad[1:])
+        with torch_stream(tensors):
+            results, ctx.pullback = call.run(ctx.needs_input_grad[1:])
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors)
         return tuple(results)
@@ -102,7 +103,8 @@ class LoDTensorFunction(torch.autograd.Function):
                 "wrong one. Use torch.nn's own layer for that."
             )
         _ = ctx.saved_tensors  # raises if one has changed, or if the graph has been freed
-        gradients = ctx.pullback(d_outputs)
+        with torch_stream(d_outputs):
+            gradients = ctx.pullback(d_outputs)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             del ctx.pullback  # or else a loss that is kept would keep every activation
         return None, *gradients

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
@@ -9,25 +13,36 @@ from torch.nn.utils.rnn import PackedSequence
 from lodtensor.core import lod as lods
 from lodtensor.core.lod import Offsets
 from lodtensor.core.tensor import LoDTensor, as_array, wrap
+from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 
 
 def array_of(tensor: torch.Tensor) -> Array:
     """The values of a tensor, shared and without its history."""
-    if not tensor.is_cpu:
+    if not (tensor.is_cpu or tensor.is_cuda):
         raise ValueError(
-            f"lodtensor takes PyTorch tensors on the CPU only, but got one on {tensor.device}. "
-            "Move it with .cpu(), or use torch.nn's own layers on that device."
+            "lodtensor takes PyTorch tensors on CUDA or on the CPU only, but got one on "
+            f"{tensor.device}. Move it with .cpu(), or use torch.nn's own layers on that device."
         )
     if tensor.dtype == torch.bfloat16:
         raise TypeError("NumPy has no bfloat16. Convert the tensor with .float().")
-    return as_array(tensor.numpy(force=True))
+    return as_array(tensor.detach() if tensor.is_cuda else tensor.numpy(force=True))
 
 
 def tensor_of(array: Array) -> torch.Tensor:
     """Shared, unless the array is read-only or runs backwards, which a tensor cannot express."""
-    can_share = array.flags.writeable and min(array.strides, default=0) >= 0
-    return torch.from_numpy(array if can_share else array.copy())
+    runs_forwards = min(array.strides, default=0) >= 0
+    if arrays.on_gpu(array):
+        return torch.from_dlpack(array if runs_forwards else array.copy())
+    return torch.from_numpy(array if array.flags.writeable and runs_forwards else array.copy())
+
+
+def torch_stream(tensors: Iterable[Any]) -> AbstractContextManager[Any]:
+    """A context in which work on these tensors goes to PyTorch's current stream."""
+    for tensor in tensors:
+        if isinstance(tensor, torch.Tensor) and tensor.is_cuda:
+            return arrays.gpu().using_stream(torch.cuda.current_stream(tensor.device).cuda_stream)
+    return nullcontext()
 
 
 def inverse(permutation: Offsets) -> Offsets:
@@ -72,10 +87,10 @@ class Packing:
         self.lod_rows = inverse(self.packed_rows)
 
     def unpack(self, rows: Array) -> LoDTensor:
-        return wrap(rows.take(self.packed_rows, axis=0), self.lod)
+        return wrap(arrays.take_rows(rows, self.packed_rows), self.lod)
 
     def pack(self, rows: Array) -> Array:
-        return rows.take(self.lod_rows, axis=0)
+        return arrays.take_rows(rows, self.lod_rows)
 
 
 def from_packed(x: PackedSequence) -> LoDTensor:
@@ -100,7 +115,7 @@ def to_packed(x: LoDTensor) -> PackedSequence:
             "Use to_jagged, or pick x[x.lengths() > 0]."
         )
     order = np.argsort(-lengths, kind="stable")
-    indices = tensor_of(_counts_above(lengths[order])), tensor_of(order)
+    indices = tensor_of(_counts_above(lengths[order])), tensor_of(arrays.beside(x.data, order))
     packed = PackedSequence(torch.empty(len(x.data), 0), *indices)
     return PackedSequence(tensor_of(Packing(packed).pack(x.data)), *packed[1:])
 
@@ -117,7 +132,7 @@ def from_jagged(x: torch.Tensor) -> LoDTensor:
         )
     if x.lengths() is not None:
         x = x.contiguous()
-    values, offsets = array_of(x.values()), array_of(x.offsets())
+    values, offsets = array_of(x.values()), arrays.to_host(array_of(x.offsets()))
     return LoDTensor(values[offsets[0] : offsets[-1]], [offsets - offsets[0]])
 
 
@@ -127,7 +142,7 @@ def to_jagged(x: LoDTensor) -> torch.Tensor:
     lengths = x.lengths().tolist()
     return torch.nested.nested_tensor_from_jagged(
         tensor_of(x.data),
-        tensor_of(x.lod[0]),
+        tensor_of(arrays.beside(x.data, x.lod[0])),
         min_seqlen=min(lengths, default=0),
         max_seqlen=max(lengths, default=0),
     )

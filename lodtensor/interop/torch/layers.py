@@ -49,7 +49,7 @@ class _DropIn(torch.nn.RNNBase):
         weights = [named[name] for name in names]
         if (dtype := weights[0].dtype) not in (torch.float32, torch.float64):
             raise TypeError(f"The weights must be float32 or float64, not {dtype}. Use .float().")
-        if torch.is_autocast_enabled("cpu"):
+        if torch.is_autocast_enabled("cuda" if weights[0].is_cuda else "cpu"):
             x, hx = x.to(dtype), tree.map_leaves(lambda each: each.to(dtype), hx)
         rows, batch_sizes = x[:2] if isinstance(x, PackedSequence) else (x, None)
         if hx is None:
@@ -66,7 +66,7 @@ class _DropIn(torch.nn.RNNBase):
 
 
 class LSTM(_DropIn, torch.nn.LSTM):
-    """`torch.nn.LSTM`, computed by lodtensor on the CPU.
+    """`torch.nn.LSTM`, computed by lodtensor.
 
     >>> y, (h, c) = LSTM(8, 32, num_layers=2)(torch.ones(5, 3, 8))
     >>> y.shape, h.shape
@@ -78,13 +78,13 @@ class LSTM(_DropIn, torch.nn.LSTM):
 
 
 class GRU(_DropIn, torch.nn.GRU):
-    """`torch.nn.GRU`, computed by lodtensor on the CPU."""
+    """`torch.nn.GRU`, computed by lodtensor."""
 
     kind = nn.GRU
 
 
 class RNN(_DropIn, torch.nn.RNN):
-    """`torch.nn.RNN`, computed by lodtensor on the CPU."""
+    """`torch.nn.RNN`, computed by lodtensor."""
 
     kind = nn.RNN
     options: ClassVar[list[str]] = [*_DropIn.options, "nonlinearity"]

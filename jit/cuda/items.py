@@ -1,0 +1,93 @@
+"""A `Kernel` on the GPU: its own body, with a row of a block's threads for each item."""
+
+import functools
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numba
+import numpy as np
+from numba import cuda
+from numba.cuda.np.numpy_support import carray
+
+from lodtensor.jit import arrays, cache, codegen
+from lodtensor.jit.cpu import simd
+from lodtensor.jit.cuda import memory, vectors
+from lodtensor.jit.cuda.launch import GpuKernel, pointer_to
+from lodtensor.jit.cuda.threads import THREADS, WARP
+from lodtensor.jit.kernel import Kernel
+from lodtensor.jit.sequence import move
+
+_SHARED_NAMES = "lanes load store store_all spread keep fold_add fold_maximum fold_minimum"
+TWINS = {id(getattr(simd, name)): getattr(vectors, name) for name in _SHARED_NAMES.split()}
+TWINS |= {id(simd): vectors, id(move.copy): vectors.copy}
+
+
+def rebound(function: Any, replace: Callable[[Any], Any]) -> Callable[..., Any]:
+    """The same code, with `replace(value)` for each global that it reads."""
+    own = function.__globals__
+    changes = {name: replace(own[name]) for name in function.__code__.co_names if name in own}
+    return types.FunctionType(function.__code__, own | changes, closure=function.__closure__)
+
+
+@functools.cache
+def ported(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A body or helper, with the GPU's vectors in it and in all that it calls."""
+
+    def replace(value: Any) -> Any:
+        is_helper = isinstance(value, types.FunctionType) and value in cache.helpers
+        return TWINS.get(id(value)) or (ported(value) if is_helper else value)
+
+    return cache.helper(rebound(function, replace))
+
+
+@functools.cache
+def _kernel(body: Callable[..., None], kinds: tuple[tuple[np.dtype[Any], int], ...]) -> GpuKernel:
+    """`kinds` has each argument's dtype and rank, which is 0 for a number."""
+    parameters, signature, values = ["count"], [numba.int64], []
+    for at, (dtype, rank) in enumerate(kinds):
+        sizes = [f"size{at}_{axis}" for axis in range(rank)]
+        parameters += [f"a{at}", *sizes]
+        signature += [pointer_to(dtype) if rank else numba.from_dtype(dtype), *[numba.int64] * rank]
+        values.append(f"carray(a{at}, ({', '.join(sizes)},))" if rank else f"a{at}")
+    lines = [
+        "item = numba.int64(cuda.blockIdx.x) * cuda.blockDim.y + cuda.threadIdx.y",
+        "if item < count:",
+        f"    body(item, {', '.join(values)})",
+    ]
+    vocabulary = {"numba": numba, "cuda": cuda, "carray": carray, "body": ported(body)}
+    name = f"{body.__module__}.{body.__qualname__}"
+    function = codegen.define(codegen.function_source(parameters, lines), vocabulary, name)
+    return GpuKernel(function, signature)
+
+
+@functools.cache
+def lane_count(width: int) -> int:
+    """As many as divide a row, so that a column always falls to the same thread."""
+    return max((n for n in range(1, min(width, THREADS) + 1) if width % n == 0), default=1)
+
+
+def launch(kernel: Kernel, count: int, arguments: Sequence[Any]) -> None:
+    """Host arrays among the arguments, such as offsets, are copied over."""
+    if not count:
+        return
+    kinds: list[tuple[np.dtype[Any], int]] = []
+    values: list[Any] = [int(count)]
+    for value in arguments:
+        if isinstance(value, bool | int | float | np.generic):
+            # A fraction has the precision of the floats before it.
+            is_fraction = isinstance(value, float)
+            dtype = next(d for d, _ in kinds if d.kind == "f") if is_fraction else type(value)
+            kinds.append((np.dtype(dtype), 0))
+            values.append(value.item() if isinstance(value, np.generic) else value)
+        else:
+            array = memory.contiguous(value) if arrays.on_gpu(value) else memory.mirrored(value)
+            kinds.append((array.dtype, array.ndim))
+            values += [array, *array.shape]
+    lanes = 1
+    if kernel.columns is not None:
+        rows = arguments[kernel.columns]
+        lanes = lane_count(rows.shape[-1] if rows.ndim > 1 else THREADS)
+    # Small blocks spread a batch over more of the card.
+    items = max(WARP // lanes, 1)
+    _kernel(kernel.body, tuple(kinds))(-(-int(count) // items), (lanes, items), values)

@@ -1,0 +1,60 @@
+"""What `jit.cpu.simd` means on a GPU: a vector is one row of a block, with a thread per lane.
+
+These threads never exchange values. A body that mixes its lanes is given only one, so that a
+fold has nothing to do.
+"""
+
+from typing import Any
+
+import numba
+from numba import cuda
+
+from lodtensor.jit.arrays import Array
+from lodtensor.jit.cache import helper
+
+
+@helper
+def lanes(memory: Array) -> int:
+    return numba.int64(cuda.blockDim.x)
+
+
+@helper
+def load(memory: Array, index: int, count: int) -> Any:
+    lane = cuda.threadIdx.x
+    return memory.flat[index + lane] if lane < count else memory.dtype.type(0)
+
+
+@helper
+def store(memory: Array, index: int, count: int, value: Any) -> None:
+    if cuda.threadIdx.x < count:
+        store_all(memory, index, value)
+
+
+@helper
+def store_all(memory: Array, index: int, value: Any) -> None:
+    memory.flat[index + cuda.threadIdx.x] = value
+
+
+@helper
+def spread(memory: Array, value: Any) -> Any:
+    return memory.dtype.type(value)
+
+
+@helper
+def keep(value: Any, count: int, filler: Any) -> Any:
+    return value
+
+
+@helper
+def fold_add(value: Any) -> Any:
+    return value
+
+
+fold_maximum = fold_minimum = fold_add
+
+
+@helper
+def copy(x: Array, start: int, count: int, out: Array, at: int) -> None:
+    """In place of `jit.sequence.move.copy`, which moves bytes."""
+    for done in range(cuda.threadIdx.x, count, cuda.blockDim.x):
+        out.flat[at + done] = x.flat[start + done]

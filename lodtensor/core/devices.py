@@ -1,0 +1,47 @@
+"""Bringing an op's inputs together on one device, once a GPU is in use.
+
+Data never moves unasked. But a number belongs to no device, and neither does what ops make from
+numbers, shapes and offsets alone, such as a state of zeros. Those join the data where it is.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from lodtensor.core.tensor import LoDTensor, Opaque
+
+if TYPE_CHECKING:
+    from lodtensor.core.op import Op
+
+_constants: weakref.WeakValueDictionary[int, LoDTensor] = weakref.WeakValueDictionary()
+
+
+def is_constant(x: LoDTensor) -> bool:
+    return x.device == "cpu" and (x.shape == () or id(x) in _constants)
+
+
+def mixed(who: object, name: str, found: str, other: str) -> ValueError:
+    expected = "cpu" if found == "cuda" else "cuda"
+    return ValueError(
+        f'{who}: {name} is on "{found}", but {other} is on "{expected}". They must be on one '
+        'device: move tensors and modules with .to("cuda") or .to("cpu").'
+    )
+
+
+def forward(op: Op, inputs: Sequence[LoDTensor]) -> Any:
+    """`op.forward`, on the GPU if any input is there."""
+    operands = list(inputs)
+    first = next((at for at, x in enumerate(inputs) if x.device == "cuda"), None)
+    for at, x in enumerate(() if first is None else inputs):
+        if x.device == "cuda" or type(x) is Opaque or at in op.indices or not op.reads(at):
+            continue
+        if not is_constant(x):
+            raise mixed(op, f"input {at}, {x.spec},", "cpu", f"input {first}")
+        operands[at] = x.to("cuda")
+    result = op.forward(*operands)
+    if first is not None or all(map(is_constant, inputs)):
+        results = result if type(result) is list else [result]
+        _constants.update({id(y): y for y in results if y.device == "cpu"})
+    return result
