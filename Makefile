@@ -2,13 +2,31 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-cuda gpu-check lint bench
 
 demo: $(VENV)/.base
 	$(BIN)/python -m lodtensor demo
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2
+
+test-cuda: $(VENV)/.test
+	$(BIN)/python -m pytest tests/cuda
+
+# This installs nothing, so that it works offline. It needs the extras cuda and bench.
+GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
+ON_CARD = $(GPU_PYTHON) -m pytest -q --gpu
+SANITIZE = compute-sanitizer --error-exitcode 1 --report-api-errors no --tool
+
+gpu-check:
+	$(GPU_PYTHON) -c "from lodtensor.jit import arrays; print(arrays.gpu().card())"
+	compute-sanitizer --version
+	timeout 260 $(ON_CARD) tests/cuda
+	timeout 100 $(SANITIZE) memcheck $(ON_CARD) --no-pool \
+		tests/cuda/test_ops.py tests/cuda/test_cells.py -k "not full_sizes"
+	timeout 50 $(SANITIZE) racecheck $(ON_CARD) tests/cuda/test_cells.py -k "one_loop or real_size"
+	timeout 40 $(SANITIZE) synccheck $(ON_CARD) tests/cuda/test_cells.py -k "one_loop or real_size"
+	timeout 140 $(GPU_PYTHON) -m pytest -q --benchmark-quiet bench/test_cuda.py
 
 lint: $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff check .

@@ -15,6 +15,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run tests/cuda on a card, not simulated")
+    parser.addoption("--no-pool", action="store_true", help="with --gpu, allocate each array apart")
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

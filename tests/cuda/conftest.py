@@ -1,0 +1,56 @@
+"""The GPU of these tests: a card with --gpu, and otherwise the simulator.
+
+In the simulator, every kernel that is launched is also compiled and assembled for real cards.
+"""
+
+import sys
+
+import pytest
+
+from lodtensor.jit import arrays
+from tests.cuda import stand_in
+
+if sys.platform == "darwin":
+    collect_ignore_glob = ["test_*.py"]
+
+
+@pytest.fixture(scope="package")
+def is_simulated(request):
+    return not request.config.getoption("--gpu")
+
+
+@pytest.fixture(scope="package", autouse=True)
+def gpu(is_simulated, request):
+    if not is_simulated:
+        try:
+            arrays.gpu()
+        except (ImportError, RuntimeError) as error:
+            pytest.exit(str(error), returncode=1)
+        if request.config.getoption("--no-pool"):  # a pool hides overruns from the sanitizer
+            sys.modules["cupy"].cuda.set_allocator(None)
+        yield
+        return
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "cupy", stand_in)
+        arrays.gpu()
+        from lodtensor.jit.cuda.launch import GpuKernel
+        from tests.cuda import assembly, simulator
+
+        def launch(kernel, *configuration):
+            assembly.check(kernel)
+            simulator.launch(kernel, *configuration)
+
+        patch.setattr(GpuKernel, "__call__", launch)
+        yield
+    arrays.gpu.cache_clear()
+    arrays.gpu_in_use = False
+
+
+@pytest.fixture
+def simulated(is_simulated):
+    """The stand-in for CuPy, with no transfers noted yet, for tests that look inside it."""
+    if not is_simulated:
+        pytest.skip("only the simulator can show this")
+    stand_in.reads.clear()
+    stand_in.writes.clear()
+    return stand_in

@@ -1,0 +1,166 @@
+"""Running a kernel's own Python code in numba's simulator, with twins for what that lacks."""
+
+import functools
+import math
+import threading
+import types
+from unittest import mock
+
+import numba
+import numpy as np
+from numba import cuda
+from numba.cuda import simulator
+from numba.cuda.np.numpy_support import carray
+from numpy.lib.stride_tricks import as_strided
+
+from lodtensor.jit import cache
+from lodtensor.jit.cuda import threads
+from lodtensor.jit.cuda.items import rebound
+
+# A simulated thread is a real one, so by default the time loop gets a smaller block.
+SMALL = 32, 8
+FULL = threads.THREADS, threads.WARP
+shape = SMALL
+
+
+class Block:
+    """`cuda` as a kernel sees it: the simulator's, plus shuffles and unwritten shared memory.
+
+    Its barriers are Python's, which are faster and fail if a thread never arrives.
+    """
+
+    def __getattr__(self, name):
+        return getattr(simulator.kernel._get_kernel_context(), name)
+
+    def begin(self, blocks, shared_bytes):
+        size, self.warp = shape
+        self.memory = np.full((blocks, shared_bytes), 0xFF, np.uint8)
+        self.shared = types.SimpleNamespace(array=self.shared_array)
+        self.offered = [None] * size
+        self.warps = [threading.Barrier(self.warp, timeout=60) for _ in range(size // self.warp)]
+        self.barrier = threading.Barrier(size, timeout=60)
+
+    def abort(self):
+        for barrier in (self.barrier, *self.warps):
+            barrier.abort()
+
+    def syncthreads(self):
+        self.barrier.wait()
+
+    def shared_array(self, size, real):
+        return self.memory[self.blockIdx.x].view(real.name)
+
+    def shfl_xor_sync(self, mask, value, distance):
+        own = self.threadIdx.x
+        assert distance < self.warp
+        self.offered[own] = value
+        self.warps[own // self.warp].wait()
+        value = self.offered[own ^ distance]
+        self.warps[own // self.warp].wait()
+        return value
+
+
+block = Block()
+
+
+def pointer(memory, index):
+    assert index >= 0
+    return memory[index:]
+
+
+def flat(array):
+    """The memory from an array's first element to its last, as a pointer reaches it."""
+    span = sum((size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True))
+    return as_strided(array, (span // array.itemsize + 1 if array.size else 0,), (array.itemsize,))
+
+
+def on_numbers(formula):
+    """A formula emits instructions, so the simulator calls it compiled for the host."""
+
+    @functools.cache
+    def compiled(real):
+        def entry(values):
+            return formula(*values)
+
+        entry.__qualname__ = (
+            f"formula_{formula.__code__.co_filename}_{formula.__code__.co_firstlineno}"
+        )
+        kind = numba.types.UniTuple(numba.from_dtype(real), formula.__code__.co_argcount)
+        return cache.compile_entry(entry, kind)
+
+    def run(*values):
+        real = np.float32 if np.float32 in map(type, values) else np.float64
+        return real(compiled(real)(tuple(map(real, values))))
+
+    return run
+
+
+TWINS = {
+    id(cuda): block,
+    id(threads.pointer): pointer,
+    id(threads.afresh): np.int32,
+    id(carray): lambda memory, shape: memory[: math.prod(shape)].reshape(shape),
+}
+
+
+def simulated(value, shape):
+    if id(value) in TWINS:
+        return TWINS[id(value)]
+    is_code = isinstance(value, types.FunctionType | types.ModuleType)
+    return _simulated(value, shape) if is_code else value
+
+
+@functools.cache
+def _simulated(value, shape):
+    replace = functools.partial(simulated, shape=shape)
+    if isinstance(value, types.ModuleType):
+        if not value.__name__.startswith("lodtensor"):
+            return value
+        return types.SimpleNamespace(**{name: replace(v) for name, v in vars(value).items()})
+    if value not in cache.helpers:  # the only other functions that kernels call are formulas
+        return on_numbers(value)
+    return as_kernel(value, shape)
+
+
+@functools.cache
+def as_kernel(function, shape):
+    twin = rebound(function, functools.partial(simulated, shape=shape))
+    twin.__globals__.update(THREADS=shape[0], WARP=shape[1])
+    cells = [types.CellType(simulated(c.cell_contents, shape)) for c in twin.__closure__ or ()]
+    return types.FunctionType(twin.__code__, twin.__globals__, closure=tuple(cells))
+
+
+def launch(kernel, blocks, size, arguments):
+    assert 0 < blocks < 2**31
+    assert 0 < math.prod(size) <= threads.THREADS
+    function, values = as_kernel(kernel.function, shape), []
+    for value, kind in zip(arguments, kernel.signature, strict=True):
+        if isinstance(kind, numba.types.CPointer):
+            assert numba.from_dtype(value.dtype) == kind.dtype
+            values.append(flat(value.memory))
+        else:
+            assert type(value) in (bool, int, float)
+            values.append(kind(value))
+    if "THREADS" in kernel.function.__code__.co_names:
+        size = shape[0], 1
+    block.begin(blocks, kernel.shared_bytes)
+
+    def thread():
+        try:
+            with np.errstate(all="ignore"):
+                function(*values)
+        except Exception as error:
+            errors.append(error)
+            block.abort()
+
+    errors = []
+    with mock.patch.object(simulator.kernel.BlockThread, "is_alive", wait_for_end):
+        simulator.jit(thread)[blocks, size]()
+    if errors:
+        raise errors[0]
+
+
+def wait_for_end(thread):
+    """In place of `is_alive`. The simulator polls that without a pause, and starves the rest."""
+    thread.join()
+    return False

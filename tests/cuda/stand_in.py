@@ -1,0 +1,169 @@
+"""As much of CuPy as lodtensor uses, on host memory, and at least as strict.
+
+An array here never turns into a NumPy array unasked, and never mixes with one. It has only the
+methods and arguments that CuPy's has. Everything that would wait for the GPU is noted in `reads`,
+and every copy to it in `writes`.
+"""
+
+import contextlib
+from types import SimpleNamespace
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+reads, writes = [], []  # sizes, in elements
+
+FUNCTIONS = {np.concatenate, np.einsum, np.may_share_memory, np.ndim, np.sort, np.take, np.where}
+SIZED_BY_VALUES = {np.flatnonzero, np.unique}
+
+
+def unwrapped(value):
+    if isinstance(value, np.ndarray):
+        raise TypeError("Unsupported type <class 'numpy.ndarray'>")
+    if isinstance(value, tuple | list):
+        return type(value)(map(unwrapped, value))
+    return value.memory if isinstance(value, ndarray) else value
+
+
+def wrapped(value):
+    if isinstance(value, tuple):
+        return tuple(map(wrapped, value))
+    return ndarray(np.asarray(value)) if isinstance(value, np.ndarray | np.generic) else value
+
+
+def call(function, *args, **options):
+    with np.errstate(all="ignore"):
+        return wrapped(function(*unwrapped(args), **{k: unwrapped(v) for k, v in options.items()}))
+
+
+class ndarray(NDArrayOperatorsMixin):
+    device = SimpleNamespace(id=0)
+    __cuda_array_interface__ = None
+    __hash__ = None
+
+    def __init__(self, memory, base=None):
+        self.memory, self.base = memory, base
+        self.shape, self.dtype, self.strides = memory.shape, memory.dtype, memory.strides
+        self.ndim, self.size, self.itemsize = memory.ndim, memory.size, memory.itemsize
+        self.flags = SimpleNamespace(owndata=base is None)
+
+    def derived(self, memory):
+        is_view = np.may_share_memory(memory, self.memory)
+        return ndarray(memory, (self if self.base is None else self.base) if is_view else None)
+
+    def __array__(self, *args, **options):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed.")
+
+    def __array_ufunc__(self, ufunc, method, *inputs, **options):
+        if any(getattr(each, "__array_ufunc__", 0) is None for each in inputs):
+            return NotImplemented
+        assert method == "__call__" or (ufunc, method) == (np.add, "at")
+        result = call(getattr(ufunc, method), *inputs, **options)
+        return options["out"][0] if "out" in options else result
+
+    def __array_function__(self, function, types, args, options):
+        if function in SIZED_BY_VALUES:
+            reads.append(1)
+        elif function not in FUNCTIONS:
+            return NotImplemented
+        return call(function, *args, **options)
+
+    def key(self, key):
+        if isinstance(key, ndarray) and key.dtype.kind == "b":
+            reads.append(1)
+        return unwrapped(key)
+
+    def __getitem__(self, key):
+        return self.derived(np.asarray(self.memory[self.key(key)]))
+
+    def __setitem__(self, key, value):
+        self.memory[self.key(key)] = unwrapped(value)
+
+    def __len__(self):
+        return len(self.memory)
+
+    def get(self):
+        reads.append(self.size)
+        return self.memory.copy()
+
+    def __bool__(self):
+        return bool(self.get())
+
+    def __int__(self):
+        return int(self.get())
+
+    def __float__(self):
+        return float(self.get())
+
+    def __format__(self, layout):
+        return format(self.get(), layout)
+
+    def __reduce__(self):
+        return asarray, (self.get(),)
+
+    @property
+    def T(self):
+        return self.derived(self.memory.T)
+
+    def astype(self, dtype, order="K", copy=True):
+        memory = self.memory.astype(dtype, order, copy=copy)
+        return self if memory is self.memory else ndarray(memory)
+
+    def copy(self, order="C"):
+        return ndarray(self.memory.copy(order))
+
+    def take(self, indices, axis=None):
+        return call(np.take, self, indices, axis, mode="wrap")
+
+    def sum(self, axis=None, dtype=None, keepdims=False):
+        return call(np.sum, self, axis, dtype, keepdims=keepdims)
+
+
+def _view(name):
+    return lambda self, *args: self.derived(getattr(self.memory, name)(*args))
+
+
+def _reduction(name):
+    return lambda x, axis=None, keepdims=False: call(getattr(np, name), x, axis, keepdims=keepdims)
+
+
+for _name in ("ravel", "reshape", "swapaxes", "transpose", "view"):
+    setattr(ndarray, _name, _view(_name))
+for _name in ("any", "argmax", "argmin", "max", "min"):
+    setattr(ndarray, _name, _reduction(_name))
+
+
+def empty(shape, dtype):
+    """Filled with NaN or a large number, so that reading what was never written shows."""
+    memory = np.empty(shape, dtype)
+    memory.reshape(-1).view(np.uint8)[...] = 0xFF if memory.dtype.kind == "f" else 1
+    return ndarray(memory)
+
+
+def zeros(shape, dtype):
+    return ndarray(np.zeros(shape, dtype))
+
+
+def asarray(array, order=None):
+    if isinstance(array, ndarray):
+        return array
+    writes.append(array.size)
+    return ndarray(np.array(array, order=order or "K"))
+
+
+def ascontiguousarray(array, dtype=None):
+    return array.derived(np.ascontiguousarray(array.memory, dtype))
+
+
+def matmul(a, b):
+    assert a.ndim == b.ndim == 2
+    return call(np.matmul, a, b)
+
+
+# Two processors, so that a handful of sequences already have to share blocks.
+_limits = {"MultiProcessorCount": 2, "MaxSharedMemoryPerBlockOptin": 163 * 1024}
+cuda = SimpleNamespace(
+    Device=lambda: SimpleNamespace(id=0, compute_capability="80", attributes=_limits),
+    Stream=SimpleNamespace(null=contextlib.nullcontext()),
+    get_current_stream=lambda: SimpleNamespace(ptr=0),
+)
