@@ -1,6 +1,7 @@
 """Compiling a kernel as a launch would, with no driver, and reading what the assembler says."""
 
-import functools
+import contextlib
+import ctypes
 import re
 from types import SimpleNamespace
 from unittest import mock
@@ -14,18 +15,30 @@ from lodtensor.jit.cuda import launch
 TARGETS = "sm_80", "sm_90"
 OLDEST = 8, 0
 
+real_launch = launch.GpuKernel.__call__
+checked = set()
 
-def ptx_of(kernel):
-    """The product's own route, up to the point where the code would be loaded on a card."""
-    device, loaded = SimpleNamespace(compute_capability=OLDEST), SimpleNamespace(handle=0)
+
+@contextlib.contextmanager
+def no_driver():
+    """Lets the product's own route run, and gives the call that would start the kernel."""
+    device, loaded = SimpleNamespace(compute_capability=OLDEST), mock.Mock()
     library = codegen.CUDACodeLibrary
     with (
         mock.patch.object(dispatcher, "get_current_device", return_value=device),
         mock.patch.object(dispatcher._Kernel, "bind"),
         mock.patch.object(library, "_ensure_cc", return_value=OLDEST),
         mock.patch.object(library, "get_cufunc", return_value=loaded),
-        mock.patch.object(launch, "driver"),
+        mock.patch.object(launch, "driver", mock.Mock()),
+        mock.patch.object(launch, "Stream"),
+        mock.patch.object(dispatcher, "LaunchConfig"),
+        mock.patch.object(dispatcher, "launch") as start,
     ):
+        yield start
+
+
+def ptx_of(kernel):
+    with no_driver():
         return kernel.compiled.library.get_asm_str()
 
 
@@ -43,11 +56,19 @@ def assemble(ptx, target):
     return log.decode()
 
 
-@functools.cache
-def check(kernel):
+def check(kernel, *configuration):
+    """Everything about a launch short of running it, once for each kernel."""
+    if kernel in checked:
+        return
+    with no_driver() as start:
+        real_launch(kernel, *configuration)
     ptx = ptx_of(kernel)
+    # A Python integer goes as a pointer.
+    sizes = [{int: 8, bool: 1}.get(type(v)) or ctypes.sizeof(v) for v in start.call_args.args[3:]]
+    assert sizes == [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+) ", ptx)]
     if numba.types.CPointer(numba.float64) not in kernel.signature:
         assert not re.findall(r".*\.f64.*", ptx), "float64 in a kernel that has no such array"
     for target in TARGETS:
         report = assemble(ptx, target)
         assert set(re.findall(r"(\d+) bytes (?:stack|spill)", report)) == {"0"}, report
+    checked.add(kernel)

@@ -37,7 +37,7 @@ def gpu(is_simulated, request):
         from tests.cuda import assembly, simulator
 
         def launch(kernel, *configuration):
-            assembly.check(kernel)
+            assembly.check(kernel, *configuration)
             simulator.launch(kernel, *configuration)
 
         patch.setattr(GpuKernel, "__call__", launch)

@@ -102,6 +102,10 @@ class ndarray(NDArrayOperatorsMixin):
         return asarray, (self.get(),)
 
     @property
+    def data(self):
+        return SimpleNamespace(ptr=self.memory.ctypes.data)
+
+    @property
     def T(self):
         return self.derived(self.memory.T)
 
