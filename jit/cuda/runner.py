@@ -71,9 +71,9 @@ def summed_on_chip(instructions: Sequence[Product | Stage]) -> Iterator[Product 
 
 def columns(operands: Sequence[Array], view: View) -> Array:
     array = operands[view.buffer.operand]  # type: ignore[index]
-    rows = (
-        array if array.shape[1:] == (view.buffer.width,) else array.reshape(-1, view.buffer.width)
-    )
+    # An output may be wider than its buffer, where both directions write into one array.
+    is_matrix = array.ndim == 2 and array.shape[1] >= view.buffer.width
+    rows = array if is_matrix else array.reshape(-1, view.buffer.width)
     return rows[:, view.offset : view.offset + view.width]
 
 

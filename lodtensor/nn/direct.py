@@ -7,6 +7,7 @@ and leaves errors to the general path.
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,8 @@ from lodtensor.compiler.fusion.loop import Loop, loop_for
 from lodtensor.compiler.guard import is_library
 from lodtensor.core import tree
 from lodtensor.core.parameter import Parameter
-from lodtensor.core.tensor import LoDTensor, wrap
+from lodtensor.core.tensor import LoDTensor, as_array, wrap
+from lodtensor.jit import arrays
 from lodtensor.jit.plan import Walk
 
 
@@ -27,6 +29,10 @@ class Direct:
         self.dtype, self.input_size, self.sizes = layer.dtype, layer.input_size, layer.state_sizes
         self.count = sum(map(len, layers))
         self.zeros = [np.zeros((self.count, 1, size), self.dtype) for size in self.sizes]
+
+    @functools.cached_property
+    def gpu_zeros(self) -> list[Any]:
+        return [arrays.to_device(each, "cuda") for each in self.zeros]
 
     @staticmethod
     def of(layer: Any, cell: Cell) -> Direct | None:
@@ -55,6 +61,8 @@ class Direct:
             value = value._data
         if type(value) is np.ndarray and value.dtype.kind == "f" and value.flags.aligned:
             return np.ascontiguousarray(value, self.dtype)
+        if arrays.gpu_in_use and arrays.on_gpu(value):
+            return arrays.contiguous(as_array(value), self.dtype)
         return None
 
     def __call__(self, x: Any, state: Any, dense: str) -> tuple[LoDTensor, Any] | None:
@@ -71,23 +79,27 @@ class Direct:
         else:
             return None
 
-        finals = [np.empty((self.count, walk[0], size), self.dtype) for size in self.sizes]
-        boots = self.zeros
+        kind = type(rows)
+        on_host = kind is np.ndarray
+        empty = np.empty if on_host else arrays.gpu().empty
+        finals = [empty((self.count, walk[0], size), self.dtype) for size in self.sizes]
+        boots = self.zeros if on_host else self.gpu_zeros
         if state is not None:
             given = state if type(state) is tuple and len(finals) > 1 else (state,)
             boots = [self.array(each) for each in given]
             if len(boots) != len(finals):
                 return None
             for boot, final in zip(boots, finals):  # noqa: B905 (strict= costs as much as the loop)
-                if boot is None or boot.shape != final.shape:
+                if type(boot) is not kind or boot.shape != final.shape:
                     return None
 
         at, width, states = 0, self.sizes[0], finals + boots
         for directions in self.layers:
-            y = np.empty((len(rows), width * len(directions)), self.dtype)
+            y = empty((len(rows), width * len(directions)), self.dtype)
             for reverse, (loop, shared) in enumerate(directions):
                 out = y[:, reverse * width :] if reverse else y
                 own = [each[at] for each in states]
+                loop = loop if on_host else loop.on_gpu
                 loop.run(walk, reverse == 1, (out, *own, rows, *loop.constants(shared)))
                 at += 1
             rows = y

@@ -10,6 +10,7 @@ from lodtensor import nn
 from lodtensor.jit import arrays
 from tests.cuda.compare import assert_same_on_gpu, moved
 from tests.helpers import assert_trees_close, ragged
+from tests.test_generated_steps import MOVES
 
 LENGTHS = [2, 0, 3, 1, 3]
 
@@ -79,6 +80,13 @@ def test_any_batch(lengths, rng):
 def test_dense_input_in_both_directions(batch_first, rng):
     layer = nn.GRU(3, 4, 2, batch_first=batch_first, bidirectional=True, rng=0)
     assert_same_on_gpu(call, layer, dense(rng, 2, 3, 3))
+
+
+def test_inference_takes_the_short_way(rng):
+    layer = nn.GRU(3, 4, 2, bidirectional=True, rng=0)
+    with mock.patch.object(nn.GRU, "checked_input", side_effect=AssertionError):
+        assert_same_on_gpu(call, layer, floats(rng, LENGTHS, 3), gradients=False)
+        assert_same_on_gpu(call, layer, dense(rng, 2, 1, 3), dense(rng, 4, 1, 4), gradients=False)
 
 
 def test_float64(rng):
@@ -185,3 +193,20 @@ def test_a_nan_stays_in_its_sequence(rng):
     expected = layer(x)
     assert np.isnan(expected[0].data).any(axis=1).sum() == 3
     assert_trees_close(moved(layer.to("cuda")(x.to("cuda")), "cpu"), expected, 1e-5)
+
+
+def test_a_step_that_mixes_every_kind_of_instruction(rng, loops):
+    @lt.cell
+    def cell(p, x, h, context):
+        values = [context[0], x, h]
+        for at, name in enumerate(["joined", "roll", "split", "constant", "scalar", "attend"]):
+            values.append(MOVES[name](p, values[-1], values[at], context[1]))
+        return (values[-1], lt.tanh(x @ p["w"]) @ p["wide"], x @ p["w"]), lt.tanh(values[-1])
+
+    def run(p, x, h, context):
+        return cell(p, x, h, context=context)
+
+    p = {"w": dense(rng, 3, 3), "wide": dense(rng, 3, 6), "b": dense(rng, 3), "k": dense(rng)}
+    context = dense(rng, 3, 3), floats(rng, [2, 4, 0], 3)
+    assert_same_on_gpu(run, p, floats(rng, [2, 1, 3], 3), dense(rng, 3, 3), context)
+    assert len(loops()) == 2
