@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import textwrap
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
+from lodtensor.core.lazy import lazy
 from lodtensor.core.op import Op, as_operand, listed
 from lodtensor.core.scope import Scope
 from lodtensor.core.tensor import LoDTensor, Spec
@@ -50,7 +50,7 @@ class Program:
         for op in self.ops:
             op.run(scope)
 
-    @functools.cached_property
+    @lazy
     def _spent(self) -> list[list[str]]:
         """For each op, the variables that nothing needs after it."""
         last = {name: at for at, op in enumerate(self.ops) for name in (*op.inputs, *op.outputs)}
@@ -76,7 +76,7 @@ class Program:
     def input_specs(self) -> list[Spec]:
         return [self.specs[name] for name in self.inputs]
 
-    @functools.cached_property
+    @lazy
     def _key(self) -> tuple[int, Hashable]:
         ops = tuple((op.key, tuple(op.inputs), tuple(op.outputs)) for op in self.ops)
         key = ops, self.inputs, self.outputs, tuple(map(self.specs.get, self.inputs))

@@ -7,7 +7,6 @@ and leaves errors to the general path.
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from lodtensor.compiler.fusion.hoist import hoisted
 from lodtensor.compiler.fusion.loop import Loop, loop_for
 from lodtensor.compiler.guard import is_library
 from lodtensor.core import tree
+from lodtensor.core.lazy import lazy
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.tensor import LoDTensor, as_array, wrap
 from lodtensor.jit import arrays
@@ -30,7 +30,7 @@ class Direct:
         self.count = sum(map(len, layers))
         self.zeros = [np.zeros((self.count, 1, size), self.dtype) for size in self.sizes]
 
-    @functools.cached_property
+    @lazy
     def gpu_zeros(self) -> list[Any]:
         return [arrays.to_device(each, "cuda") for each in self.zeros]
 

@@ -12,6 +12,7 @@ from lodtensor.compiler.passes.step import input_kinds
 from lodtensor.compiler.rewriting import Graph
 from lodtensor.core import devices
 from lodtensor.core.graph import Recorder
+from lodtensor.core.lazy import lazy
 from lodtensor.core.parameter import derived
 from lodtensor.core.program import Program
 from lodtensor.core.tensor import LoDTensor, Spec, operators, wrap
@@ -31,11 +32,11 @@ class Loop:
     def __init__(self, lowered: Lowered, device: str = "cpu") -> None:
         self.lowered, self.device = lowered, device
 
-    @functools.cached_property
+    @lazy
     def on_gpu(self) -> Loop:
         return Loop(self.lowered, "cuda")
 
-    @functools.cached_property
+    @lazy
     def run(self) -> Callable[..., None]:
         if self.device == "cpu":
             return Runner(self.lowered.plan)
@@ -76,7 +77,7 @@ class FusedRecurrentOp(RecurrentOp):
 
     is_fused = True
 
-    @functools.cached_property
+    @lazy
     def loop(self) -> Any:
         return loop_for(self.step_net, self.counts, self.totals)
 

@@ -1,10 +1,10 @@
 """Constant folding: what depends only on parameters is computed once, until they change."""
 
-import functools
 from typing import Any
 
 from lodtensor.compiler.rewriting import Graph
 from lodtensor.core.graph import Recorder, Variable, ancestry, between, crossing
+from lodtensor.core.lazy import lazy
 from lodtensor.core.op import Op
 from lodtensor.core.parameter import Parameter, derived
 from lodtensor.core.program import Program
@@ -28,7 +28,7 @@ class FoldedOp(Op):
         values = self.program(*parameters)
         return [Parameter.owning(value.data.astype(value.dtype, order="C")) for value in values]
 
-    @functools.cached_property
+    @lazy
     def fixed(self) -> list[LoDTensor]:
         return self.compute()
 
