@@ -10,6 +10,7 @@ import pytest
 
 import lodtensor as lt
 from bench.inputs import sequences
+from lodtensor.jit.cpu import recycling
 
 TRIVIAL = """
 import numba, numpy as np
@@ -56,8 +57,10 @@ def test_start_up(note, tmp_path):
 def extra_bytes(function):
     """The peak of memory during a call, less its results. Kernels allocate only through NumPy."""
     function()
+    recycling.clear()
     tracemalloc.start()
     results = function()
+    recycling.clear()
     kept, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     del results

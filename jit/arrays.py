@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from lodtensor.jit.cpu import recycling
+
 # A NumPy array, or one on a GPU that NumPy's functions dispatch to.
 Array = Any
 
@@ -63,13 +65,18 @@ def beside(other: Array, array: Array) -> Array:
 def empty(beside: Array, shape: tuple[int, ...], dtype: Any = None) -> Array:
     """An uninitialised C-contiguous array, with the dtype of `beside` unless one is given."""
     if type(beside) is np.ndarray or not on_gpu(beside):
-        return np.empty(shape, dtype or beside.dtype)
+        return recycling.empty(shape, dtype or beside.dtype)
     return gpu().empty(shape, dtype or beside.dtype)
+
+
+def owned_like(array: Array) -> Array:
+    """An uninitialised array that owns its memory, as a parameter's must."""
+    return empty(array, array.shape) if on_gpu(array) else np.empty(array.shape, array.dtype)
 
 
 def zeros(beside: Array, shape: tuple[int, ...], dtype: Any = None) -> Array:
     if type(beside) is np.ndarray or not on_gpu(beside):
-        return np.zeros(shape, dtype or beside.dtype)
+        return recycling.zeros(shape, dtype or beside.dtype)
     return gpu().zeros(shape, dtype or beside.dtype)
 
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from lodtensor.core.op import Op
+from lodtensor.core.op import Op, common
 from lodtensor.core.tensor import LoDTensor, Shape, Spec, operators, wrap
-from lodtensor.jit import arrays
+from lodtensor.jit import arrays, reductions
 from lodtensor.jit.arrays import Array
 from lodtensor.ops.rowwise import RowWiseOp
 
@@ -43,7 +43,9 @@ class SumToOp(Op):
         data, shape = x.data, like.data.shape
         aligned = (1,) * (data.ndim - len(shape)) + shape
         axes = tuple(axis for axis, size in enumerate(aligned) if size != data.shape[axis])
-        return wrap((data.sum(axes, keepdims=True) if axes else data).reshape(shape), like.lod)
+        return wrap(
+            (reductions.reduce("sum", data, axes) if axes else data).reshape(shape), like.lod
+        )
 
     def reads(self, index: int) -> bool:
         return index == 0
@@ -77,14 +79,14 @@ class RepeatOp(Op):
 
 
 def broadcast(x: LoDTensor, like: LoDTensor) -> LoDTensor:
-    return BroadcastOp()(x, like)
+    return common(BroadcastOp)(x, like)
 
 
 def unbroadcast(d_out: LoDTensor, x: LoDTensor) -> LoDTensor:
     """The gradient of x, given that of a result in which it was repeated."""
     if x.shape == d_out.shape and x.levels == d_out.levels and (x.levels or None not in x.shape):
         return d_out
-    return SumToOp()(d_out, x)
+    return common(SumToOp)(d_out, x)
 
 
 operators["repeat"] = RepeatOp()

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lodtensor.core.op import user_line
+from lodtensor.core.op import common, user_line
 from lodtensor.core.stepping import Stepping
 from lodtensor.core.tensor import LoDTensor, Shape, as_tensor, operators
 from lodtensor.jit import elementwise
@@ -14,7 +14,7 @@ from lodtensor.jit.arrays import Array
 from lodtensor.ops.broadcast import unbroadcast
 from lodtensor.ops.rowwise import RowWiseOp, own_axes
 from lodtensor.ops.shape import with_axes
-from lodtensor.ops.values import as_floats, cast, promoted, require_floats
+from lodtensor.ops.values import FLOAT32, FLOAT64, as_floats, cast, promoted, require_floats
 
 KERNELS = {"exp", "expm1", "log", "log1p", "relu", "sigmoid", "softplus", "tanh"}
 # Functions with boolean results, and how many arguments they take.
@@ -69,7 +69,13 @@ class ElementwiseOp(RowWiseOp):
     def compute(self, *arrays: Array) -> Array:
         if self.function in KERNELS:
             return elementwise.evaluate(self.function, *arrays)
-        return getattr(np, self.function)(*arrays)
+        if self.function == "where":
+            return elementwise.select(*arrays)
+        if self.function == "sign" and arrays[0].dtype in (FLOAT32, FLOAT64):
+            return elementwise.evaluate("sign", *arrays)
+        if self.function in PREDICATES:
+            return getattr(np, self.function)(*arrays)
+        return elementwise.in_numpy(self.function, *arrays)
 
     def gradient(self, index: int, d_out: LoDTensor, out: LoDTensor, *inputs: Any) -> LoDTensor:
         rule = GRADIENTS[self.function][index]
@@ -98,10 +104,9 @@ class ElementwiseOp(RowWiseOp):
 
 def _apply(function: str, *operands: LoDTensor) -> LoDTensor:
     # Ragged operands broadcast row against row, so their rows need equally many axes.
-    ranks = {own_axes(each) for each in operands if each.levels}
-    if len(ranks) > 1:
+    if operands[1:] and len(ranks := {len(x.row_shape) for x in operands if x.levels}) > 1:
         operands = tuple(with_axes(x, max(ranks)) if x.levels else x for x in operands)
-    return ElementwiseOp(function)(*operands)
+    return common(ElementwiseOp, function)(*operands)
 
 
 def _arithmetic(function: str, doc: str = "") -> Callable[..., LoDTensor]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lodtensor.core.op import Op, user_line
+from lodtensor.core.op import Op, common, user_line
 from lodtensor.core.tensor import LoDTensor, Shape, Spec, as_tensor, wrap
 from lodtensor.jit.arrays import Array
 from lodtensor.ops.rowwise import RowWiseOp, own_axes, row_axis, shapes_agree
@@ -86,7 +86,7 @@ def concat(tensors: Iterable[Any], axis: int = -1) -> LoDTensor:
     """
     parts = promoted(*_at_least_one(tensors, "concat"))
     axis = row_axis(parts[0], axis, "concat", "sequence_concat")
-    return ConcatOp(axis)(*parts) if len(parts) > 1 else parts[0]
+    return common(ConcatOp, axis)(*parts) if len(parts) > 1 else parts[0]
 
 
 def stack(tensors: Iterable[Any], axis: int = 0) -> LoDTensor:

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from lodtensor.core import lod as lods
-from lodtensor.core.op import Op
+from lodtensor.core.op import Op, common
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, operators, wrap
 
 
@@ -22,7 +22,7 @@ class DropLevelsOp(Op):
         return wrap(x.data, x.lod[self.count :])
 
     def gradient(self, index: int, d_out: LoDTensor, out: Any, x: LoDTensor) -> LoDTensor:
-        return AddLevelsOp(self.count)(d_out, x)
+        return common(AddLevelsOp, self.count)(d_out, x)
 
     def in_step(self, step: Any, x: LoDTensor) -> Any:
         raise TypeError("A step cannot drop the LoD of its sub-sequence, whose length varies.")
@@ -48,7 +48,7 @@ class AddLevelsOp(Op):
         return index == 0
 
     def gradient(self, index: int, d_out: LoDTensor, *others: Any) -> LoDTensor:
-        return DropLevelsOp(self.count)(d_out)
+        return common(DropLevelsOp, self.count)(d_out)
 
 
 class OffsetsOp(Op):
@@ -68,11 +68,11 @@ class OffsetsOp(Op):
 
 
 def drop_levels(x: LoDTensor, count: int) -> LoDTensor:
-    return DropLevelsOp(count)(x) if count else x
+    return common(DropLevelsOp, count)(x) if count else x
 
 
 def add_levels(x: LoDTensor, like: LoDTensor, count: int) -> LoDTensor:
-    return AddLevelsOp(count)(x, like) if count else x
+    return common(AddLevelsOp, count)(x, like) if count else x
 
 
 def rows(x: LoDTensor) -> LoDTensor:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from lodtensor.core.op import Op, user_line
+from lodtensor.core.op import Op, common, user_line
 from lodtensor.core.parameter import derived
 from lodtensor.core.stepping import PerSequence
 from lodtensor.core.tensor import LoDTensor, Shape, Spec, operators, wrap
@@ -68,9 +68,9 @@ class MatMulOp(RowWiseOp):
     def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> Any:
         x, w = inputs[:2]
         if index == 0:
-            return MatMulOp(not self.transposed)(d_out, w)
+            return common(MatMulOp, not self.transposed)(d_out, w)
         if index == 1:
-            return OuterOp()(d_out, x) if self.transposed else OuterOp()(x, d_out)
+            return common(OuterOp)(*((d_out, x) if self.transposed else (x, d_out)))
         return unbroadcast(d_out, inputs[2])
 
 
@@ -118,13 +118,13 @@ def matmul(a: Any, b: Any) -> LoDTensor:
         return _multiply_and_sum(a, b)
     if b.ndim == 1:
         return drop_axis(MatMulOp()(a, insert_axis(b, -1)), -1)
-    return _multiply_and_sum(a, b) if b.ndim > 2 and not b.levels else MatMulOp()(a, b)
+    return _multiply_and_sum(a, b) if b.ndim > 2 and not b.levels else common(MatMulOp)(a, b)
 
 
 def linear(x: Any, weight: Any, bias: Any = None) -> LoDTensor:
     """x @ weight.T + bias, for a weight of shape (outputs, inputs) as PyTorch keeps it."""
     operands = as_floats(x, weight) if bias is None else as_floats(x, weight, bias)
-    return MatMulOp(transposed=True)(*operands)
+    return common(MatMulOp, True)(*operands)
 
 
 operators["matmul"] = matmul

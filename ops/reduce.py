@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from lodtensor.core.op import Op
+from lodtensor.core.op import Op, common
 from lodtensor.core.stepping import PerSequence
 from lodtensor.core.tensor import LoDTensor, Shape, Spec, as_tensor, operators, wrap
+from lodtensor.jit import reductions
 from lodtensor.jit.arrays import Array
 from lodtensor.ops.broadcast import broadcast
 from lodtensor.ops.elementwise import exp, log, where
@@ -39,11 +40,9 @@ class ReduceOp(RowWiseOp):
         return np.dtype(np.int64) if counts else x.dtype
 
     def compute(self, x: Array) -> Array:
-        if self.kind == "sum":  # NumPy's order of summation follows the layout, so fix that
-            dtype = None if x.dtype.kind == "f" else np.int64
-            return x.astype(x.dtype, order="C", copy=False).sum(self.axes, dtype, keepdims=True)
-        axes = self.axes[0] if self.kind.startswith("arg") else self.axes
-        return getattr(x, self.kind)(axes, keepdims=True)
+        if self.kind.startswith("arg"):
+            return getattr(x, self.kind)(self.axes[0], keepdims=True)
+        return reductions.reduce(self.kind, x, tuple(sorted(self.axes)))
 
     def gradient(self, index: int, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> LoDTensor:
         if self.kind == "sum":
@@ -77,14 +76,14 @@ def _reduce(kind: str, x: Any, axis: Axes, keepdims: bool) -> LoDTensor:
     own = tuple(row_axis(x, each, kind, "sequence_pool") for each in axes[pools:])
     result: LoDTensor = x
     if own:
-        result = ReduceOp("sum" if kind == "mean" else kind, own)(x)
+        result = common(ReduceOp, "sum" if kind == "mean" else kind, own)(x)
     if own and kind == "mean":
         sizes: list[Any] = [x.shape[each] for each in own]
         result = result / (CountOp(own)(x) if None in sizes else math.prod(sizes))
     if pools:
         result = operators["sequence_pool"](result, kind)
-    for dropped, each in enumerate(() if keepdims else reversed(own)):
-        result = drop_axis(result, each + dropped)
+    if own and not keepdims:
+        result = drop_axis(result, *own)
     return result[None] if pools and keepdims and own_axes(result) == result.ndim else result
 
 

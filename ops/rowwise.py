@@ -31,8 +31,10 @@ class RowWiseOp(Op):
         return Spec(self.shape(*inputs), self.dtype(*inputs), levels)
 
     def forward(self, *inputs: Any) -> LoDTensor:
-        lod = common_lod(inputs, self)
-        result = self.compute(*[each.data for each in inputs])
+        if len(inputs) == 1:
+            lod, result = inputs[0].lod, self.compute(inputs[0].data)
+        else:
+            lod, result = common_lod(inputs, self), self.compute(*[each.data for each in inputs])
         return wrap(np.asarray(result) if isinstance(result, np.generic) else result, lod)
 
     def require_axes(self, x: LoDTensor, count: int) -> None:
@@ -56,7 +58,7 @@ def common_lod(inputs: Sequence[LoDTensor], who: object) -> LoD:
     """The LoD that all ragged inputs must share."""
     lod: LoD = ()
     for each in inputs:
-        if (own := each.lod) and lod and not lods.same(lod, own):
+        if (own := each.lod) and lod and own is not lod and not lods.same(lod, own):
             lods.require_same(lod, own, str(who))
         lod = lod or own
     return lod

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lodtensor.core.op import common
 from lodtensor.core.stepping import PerSequence
 from lodtensor.core.tensor import LoDTensor, Shape, as_tensor, operators
 from lodtensor.jit.arrays import Array
@@ -34,10 +35,11 @@ class ReshapeOp(RowWiseOp):
         return *kept, *new
 
     def compute(self, x: Array) -> Array:
-        return x.reshape(self.reshaped(x.shape))
+        kept = x.shape[: x.ndim - self.axes]
+        return x.reshape(kept + self.sizes if x.size else self.reshaped(x.shape))
 
     def gradient(self, index: int, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> LoDTensor:
-        return ReshapeOp(len(self.sizes), last_sizes(x, self.axes))(d_out)
+        return common(ReshapeOp, len(self.sizes), last_sizes(x, self.axes))(d_out)
 
 
 class TransposeOp(RowWiseOp):
@@ -64,17 +66,18 @@ class TransposeOp(RowWiseOp):
 
 def last_sizes(x: LoDTensor, axes: int) -> tuple[int, ...]:
     """The sizes of the last axes, with -1 for an unknown one."""
-    return tuple(-1 if size is None else size for size in x.shape[x.ndim - axes :])
+    return tuple([-1 if size is None else size for size in x.shape[x.ndim - axes :]])
 
 
 def insert_axis(x: LoDTensor, axis: int) -> LoDTensor:
     """x with a new axis of size 1, which ends up at the negative index `axis`."""
-    return ReshapeOp(-axis - 1, (1, *last_sizes(x, -axis - 1)))(x)
+    return common(ReshapeOp, -axis - 1, (1, *last_sizes(x, -axis - 1)))(x)
 
 
-def drop_axis(x: LoDTensor, axis: int) -> LoDTensor:
-    """x without its axis of size 1 at the negative index `axis`."""
-    return ReshapeOp(-axis, last_sizes(x, -axis - 1))(x)
+def drop_axis(x: LoDTensor, *axes: int) -> LoDTensor:
+    """x without its axes of size 1 at these negative indices, which are in order."""
+    sizes = enumerate(last_sizes(x, -axes[0]), axes[0])
+    return common(ReshapeOp, -axes[0], tuple([n for axis, n in sizes if axis not in axes]))(x)
 
 
 def with_axes(x: LoDTensor, rank: int) -> LoDTensor:

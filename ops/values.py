@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lodtensor.core.op import Op
+from lodtensor.core.op import Op, common, recorder
 from lodtensor.core.sparse import SparseRows
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, operators, wrap
 from lodtensor.jit import arrays
@@ -65,12 +65,14 @@ class StopGradientOp(RowWiseOp):
 
 
 def constant(value: float, dtype: Any, shape: tuple[int, ...] = ()) -> LoDTensor:
+    if recorder.get() is None and not arrays.gpu_in_use:  # nothing watches an op with no inputs
+        return wrap(np.full(shape, value, dtype) if shape else np.array(value, dtype))
     return ConstantOp(value, np.dtype(dtype).name, shape)()
 
 
 def zeros_like(x: Any) -> LoDTensor:
     """Zeros with the shape, dtype and LoD of x."""
-    return ZerosLikeOp()(as_tensor(x))
+    return common(ZerosLikeOp)(as_tensor(x))
 
 
 def cast(x: Any, dtype: Any) -> LoDTensor:
@@ -80,7 +82,12 @@ def cast(x: Any, dtype: Any) -> LoDTensor:
         return x
     if np.dtype(dtype).kind not in "biuf":
         raise TypeError(f"cast: dtype must be a real number or bool, not {np.dtype(dtype)}.")
-    return CastOp(np.dtype(dtype).name)(x)
+    return _cast_op(np.dtype(dtype))(x)
+
+
+@functools.cache
+def _cast_op(dtype: np.dtype[Any]) -> Op:
+    return CastOp(dtype.name).frozen()
 
 
 def stop_gradient(x: Any) -> LoDTensor:
@@ -96,8 +103,11 @@ def float_type(*dtypes: np.dtype[Any]) -> np.dtype[Any]:
 
 def as_floats(*values: Any) -> list[LoDTensor]:
     """The values as tensors of one dtype, float32 or float64."""
-    tensors = [as_tensor(value) for value in values]
-    dtype = float_type(*[tensor.dtype for tensor in tensors])
+    tensors = list(map(as_tensor, values))
+    dtypes = [tensor.dtype for tensor in tensors]
+    if len(dtypes) in (dtypes.count(FLOAT32), dtypes.count(FLOAT64)):
+        return tensors
+    dtype = float_type(*dtypes)
     return [cast(tensor, dtype) for tensor in tensors]
 
 
@@ -112,6 +122,9 @@ def require_floats(who: object, *inputs: LoDTensor) -> np.dtype[Any]:
 
 def promoted(*values: Any) -> list[LoDTensor]:
     """The values as tensors of one dtype. Scalars and integers never widen a float."""
+    own = [value.dtype for value in values if isinstance(value, LoDTensor)]
+    if own and own.count(own[0]) == len(values):
+        return list(values)
     values = tuple(v.item() if isinstance(v, np.generic) else v for v in values)
     tensors = [None if type(v) in (bool, int, float) else as_tensor(v) for v in values]
     dtypes = [tensor.dtype for tensor in tensors if tensor is not None]
@@ -137,6 +150,6 @@ operators.update(
     accumulate=accumulate,
     cast=cast,
     constant=constant,
-    copy=lambda x: CastOp(x.dtype.name)(x),
+    copy=lambda x: _cast_op(x.dtype)(x),
     zeros_like=zeros_like,
 )

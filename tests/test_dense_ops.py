@@ -205,3 +205,20 @@ def test_dropout(rng):
     assert (y.dtype, y.data.mean()) == (np.float32, pytest.approx(1, abs=0.03))
     with pytest.raises(TypeError, match="Generator"):
         lt.dropout(x, 0.5, rng=0)
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1, 2, (0, 1), (1, 2), (0, 2)])
+@pytest.mark.parametrize("kind", ["sum", "max", "min"])
+def test_large_strided_reductions(kind, axis, rng):
+    x = rng.normal(size=(70, 9, 1200)).astype(np.float32).T[::2]
+    x[5, 3, 2] = np.nan
+    expected = getattr(x.astype(float), kind)(axis)
+    assert_allclose(getattr(lt, kind)(x, axis), expected, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "shapes", [[(90, 70)] * 2, [(), (90, 70)], [(70,), ()], [(2, 1, 70), (1,)]]
+)
+def test_large_choices(shapes, rng):
+    condition, (a, b) = rng.random((70, 90)).T < 0.5, (rng.normal(size=each) for each in shapes)
+    assert np.array_equal(lt.where(condition, a, b), np.where(condition, a, b))

@@ -147,6 +147,15 @@ def test_randomness_cannot_be_exported(path, rng):
         lt.export(path, lambda x: lt.dropout(x, 0.5, rng), x=np.ones((2, 2)))
 
 
+def test_an_export_takes_dense_input_with_several_free_axes(rng, tmp_path):
+    def function(x):
+        return lt.softmax(lt.layer_norm(x))
+
+    lt.export(tmp_path / "model", function, x=np.ones((2, 3, 4, 5)))
+    x = rng.normal(size=(3, 1, 2, 5))
+    assert_allclose(lt.load_model(tmp_path / "model").run({"x": x})[0], function(x))
+
+
 def test_files_of_version_1_still_open():
     saved = lt.load(VERSION_1 / "tree.safetensors")
     for layer, expected in zip(saved["layers"], saved["outputs"], strict=True):

@@ -6,7 +6,8 @@ from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
 from lodtensor.jit.cpu import frame, product, target, threads
 from lodtensor.jit.cpu.machine import address_of, call, copy_bytes, reserve, words
-from lodtensor.jit.cpu.packing import aligned, copy_panel
+from lodtensor.jit.cpu.packing import copy_panel
+from lodtensor.jit.cpu.recycling import aligned
 from lodtensor.jit.cpu.tile import PANEL_BYTES
 from lodtensor.jit.kernel import Kernel
 
@@ -64,6 +65,8 @@ def outer(x: Array, d: Array) -> Array:
     line = target.CACHE_LINE // dtype.itemsize
     rows = aligned((parts, min(CHUNK, len(x)), (-(-shape[0] // line) | 1) * line), dtype)
     panels = aligned((parts, BLOCK_PANELS * CHUNK * PANEL_BYTES // dtype.itemsize), dtype)
-    out = np.empty((parts, *shape), dtype)
+    out = aligned((parts, *shape), dtype)
     sum_part(parts, product.product_address(dtype), x, d, rows, panels, out, work=work)
-    return out[0] if parts == 1 else out.sum(axis=0)
+    for part in out[1:]:
+        out[0] += part
+    return out[0]

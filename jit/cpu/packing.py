@@ -1,24 +1,13 @@
 """Laying weights out as the panels that the tile reads."""
 
-import math
 from typing import Any
-
-import numpy as np
 
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
-from lodtensor.jit.cpu import target
+from lodtensor.jit.cpu.recycling import aligned
 from lodtensor.jit.cpu.simd import lanes, load, store
 from lodtensor.jit.cpu.tile import PANEL_BYTES, PANEL_VECTORS
 from lodtensor.jit.kernel import Kernel
-
-
-def aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """An uninitialised array that starts on a cache line."""
-    size = math.prod(shape) * dtype.itemsize
-    raw = np.empty(size + target.CACHE_LINE, np.uint8)
-    skip = -raw.ctypes.data % target.CACHE_LINE
-    return raw[skip : skip + size].view(dtype).reshape(shape)
 
 
 @helper

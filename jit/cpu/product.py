@@ -30,6 +30,8 @@ OUT, X, WEIGHTS, START = (at * VIEW_WORDS for at in range(4))
 
 # All rows pass over this many bytes of weights before the next, so that they stay in cache.
 BLOCK_BYTES = 128 * 1024
+# With one tile, only the next step reads them again, and this much is still in the first cache.
+NEAREST_BYTES = 32 * 1024
 ROWS_WORDS = 3 * MOST_ROWS
 EDGE_WORDS = MOST_ROWS * PANEL_BYTES // WORD
 
@@ -46,6 +48,8 @@ def product_address(dtype: np.dtype[Any]) -> int:
         panels = whole + (edge_bytes > 0)
         first, last = panels * start // job[SHARES], panels * stop // job[SHARES]
         block = max(4, BLOCK_BYTES // (4 * PANEL_BYTES * max(depth, 1)) * 4)
+        if count <= 2 and 0 < 2 * PANEL_BYTES * depth <= NEAREST_BYTES:
+            block = NEAREST_BYTES // (2 * PANEL_BYTES * depth) * 2
         blocks = (last - first + block - 1) // block
         rows_at, edge = reserve(ROWS_WORDS), reserve(EDGE_WORDS)
         rows, edge_rows_at = words(rows_at), reserve(ROWS_WORDS)

@@ -1,5 +1,6 @@
 """Running a Plan on the CPU: its code for the time loop, and how the work is divided."""
 
+import functools
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from lodtensor.jit.cpu import target, threads, time_loop
 from lodtensor.jit.cpu.frame import ENTRY_BYTES
 from lodtensor.jit.cpu.machine import WORD
 from lodtensor.jit.cpu.product import product_address
+from lodtensor.jit.cpu.recycling import LEAST_BYTES, aligned
 from lodtensor.jit.cpu.stages import stage_address
 from lodtensor.jit.cpu.tile import MOST_ROWS, PANEL_BYTES
 from lodtensor.jit.cpu.time_loop import RECORD
@@ -22,6 +24,7 @@ WORK_PER_THREAD = 600_000
 STATEMENT_WORK = 4
 INTERRUPTIBLE_WORK = 4_000_000_000  # about a tenth of a second
 WINDOW_BYTES = 128 * 1024
+BYTE = np.dtype(np.uint8)
 
 
 def padded(size: int) -> int:
@@ -59,6 +62,7 @@ class Runner:
         self.position_work = sum(work_of(each, 2) for each in instructions) - self.row_work
         step_weights = sum(work_of(each) for each in plan.step if isinstance(each, Product))
         self.is_heavy = step_weights * self.itemsize > target.WEIGHT_CACHE_BYTES
+        self.size_up = functools.lru_cache(maxsize=256)(self._size_up)
         self.most_slots = 96 if self.is_heavy or not plan.step else 48
 
     def stride(self, buffer: Buffer) -> int:
@@ -98,18 +102,17 @@ class Runner:
         records = [word for section in sections for record in section for word in record]
         return np.array([*bounds, self.itemsize, 0, *records], np.int64)
 
-    def divide(self, batch: int, rows: int, longest: int, work: int) -> tuple[int, int, int]:
+    def divide(self, batch: int, rows: int, longest: int, work: int, count: int) -> tuple[int, ...]:
         """(threads that take sequences, threads that share one's instructions, slots of each).
 
         There are just enough slots for the others to finish while the longest sequence runs, so
         that every step has about as many rows to spread the cost of reading the weights over.
         """
-        count = threads.get_num_threads()
         parts = min(count, max(1, work // WORK_PER_THREAD))
         abreast = rows / longest
         # With few rows each, threads would do better to keep a share of the weights in cache.
         if abreast < parts * (8 if self.is_heavy else 0.8) or batch < count:
-            parts, helpers = 1, count if work > 2 * time_loop.SHARED_WORK else 1
+            parts, helpers = 1, count if work > 4 * time_loop.SHARED_WORK else 1
         else:
             helpers = 1
         needed = -(-rows // (longest * parts))
@@ -117,6 +120,23 @@ class Runner:
         if batch >= 2 * parts * slots or parts == 1:
             slots = -(-slots // MOST_ROWS) * MOST_ROWS
         return parts, helpers, min(slots, batch)
+
+    def _size_up(
+        self, batch: int, rows: int, longest: int, positions: int | None, count: int
+    ) -> tuple[int, int, int, tuple[int, ...]]:
+        """The work, the threads and scratch bytes that it takes, and the last words of its job."""
+        work, source_bytes = rows * self.row_work, 0
+        slot_bytes, window_bytes = self.slot_bytes, self.window_bytes
+        if positions is not None:
+            work += rows * positions * self.position_work
+            source_bytes = padded(positions * self.itemsize)
+            slot_bytes += self.ragged_buffers[Place.SLOT] * source_bytes
+            window_bytes += self.ragged_buffers[Place.WINDOW] * source_bytes
+        parts, helpers, slots = self.divide(batch, rows or 1, longest or 1, work, count)
+        window = slots if rows <= slots else max(slots, min(self.window, rows))
+        part_bytes = ((self.fixed_bytes + slots * slot_bytes + window * window_bytes) | 127) + 1
+        words = parts, helpers, slots, window, part_bytes, source_bytes
+        return work, parts * helpers, time_loop.HEADER_BYTES + parts * part_bytes, words
 
     def __call__(
         self, walk: Walk, reverse: bool, operands: tuple[Array, ...], source: Array | None = None
@@ -127,27 +147,15 @@ class Runner:
         if batch == 0:
             return
         if offsets is not None:
-            rows = longest = int(offsets[-1])
+            rows = longest = offsets.item(-1)
             if batch > 1:
                 shortfalls = offsets[:-1] - offsets[1:]
                 order = shortfalls.argsort()
-                longest = -int(shortfalls[order[0]])
-        work, slot_bytes, source_bytes = rows * self.row_work, self.slot_bytes, 0
-        window_bytes = self.window_bytes
-        if source is not None:
-            positions = int(np.diff(source).max())
-            work += rows * positions * self.position_work
-            source_bytes = padded(positions * self.itemsize)
-            slot_bytes += self.ragged_buffers[Place.SLOT] * source_bytes
-            window_bytes += self.ragged_buffers[Place.WINDOW] * source_bytes
-        if work <= 2 * time_loop.SHARED_WORK and batch <= MOST_ROWS:
-            parts, helpers, slots = 1, 1, batch
-        else:
-            parts, helpers, slots = self.divide(batch, rows or 1, longest or 1, work)
-        window = slots if rows <= slots else max(slots, min(self.window, rows))
-        part_bytes = (self.fixed_bytes + slots * slot_bytes + window * window_bytes) | 127
-        scratch = np.empty(time_loop.HEADER_BYTES + parts * (part_bytes + 1), np.uint8)
-        board = threads.board_for(parts * helpers) if parts * helpers > 1 else 0
+                longest = -shortfalls.item(order.item(0))
+        positions = None if source is None else int((source[1:] - source[:-1]).max())
+        count = threads.get_num_threads()
+        work, count, size, words = self.size_up(batch, rows, longest, positions, count)
+        scratch = np.empty(size, BYTE) if size < LEAST_BYTES else aligned((size,), BYTE)
         settings = (
             id(operands),
             0 if offsets is None else id(offsets),
@@ -155,9 +163,12 @@ class Runner:
             0 if source is None else id(source),
             id(scratch),
             id(self.code),
-            *(board, batch, longest, time_major, reverse),
-            *(parts, helpers, slots, window, part_bytes + 1, source_bytes),
-        )
+            threads.board_for(count) if count > 1 else 0,
+            batch,
+            longest,
+            time_major,
+            reverse,
+        ) + words
         if work < INTERRUPTIBLE_WORK:
             self.entry(settings)
         else:

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from lodtensor.compiler.fusion.hoist import CellOp, report
+from lodtensor.compiler.guard import Guard
 from lodtensor.compiler.step_net import NeedsWiderState, Signature, StepNet, trace_step
 from lodtensor.compiler.traces import Traces, reduced
 from lodtensor.core import tree
 from lodtensor.core.graph import general_spec
-from lodtensor.core.op import as_operand
+from lodtensor.core.op import as_operand, recorder
 from lodtensor.core.stepping import PerSequence, Stepping
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor
 from lodtensor.ops.elementwise import where
 from lodtensor.ops.levels import add_levels
 from lodtensor.ops.recurrent import RecurrentOp
 from lodtensor.ops.recurrent.layout import Layout
-from lodtensor.ops.values import cast, float_type
+from lodtensor.ops.values import cast, default_float, float_type
 
 NUMBERS = (int, float)
+MOST_KNOWN = 256
 
 
 class Application(NamedTuple):
@@ -32,10 +34,21 @@ class Application(NamedTuple):
     structure: tree.Structure
 
     def run(self) -> Any:
-        op = self.op
-        # Random draws must stand in a trace as themselves, so as never to be repeated.
-        run = op.expand if isinstance(op, CellOp) and op.is_random else op
+        op = run = self.op
+        # A trace keeps the op whole for the passes, unless it would then repeat random draws.
+        if type(op) is CellOp and (recorder.get() is None or op.is_random):
+            run = op.run_as_traced  # type: ignore[assignment]
         return tree.unflatten(self.structure, run(*self.inputs))
+
+
+class Known(NamedTuple):
+    """What `Cell.apply` found for arguments of the same outlines. `dtypes` are the state's."""
+
+    guard: Guard
+    op: RecurrentOp
+    dtypes: list[Any]
+    captured: list[LoDTensor]
+    structure: tree.Structure
 
 
 class Cell:
@@ -45,6 +58,7 @@ class Cell:
         functools.update_wrapper(self, function, updated=())
         self.function, self.fuse = function, fuse
         self.traces: Traces[StepNet] = Traces(function)
+        self.known: dict[Hashable, Known] = {}
 
     def __call__(
         self,
@@ -135,9 +149,16 @@ class Cell:
             tree.flatten(init if state is None else state, NUMBERS),
             *([] if context is None else [tree.flatten(context)]),
         ]
-        structure = tuple, None, tuple(part[1] for part in parts)
-        shared, inlinks, boots, *rest = ([as_operand(leaf) for leaf in part[0]] for part in parts)
+        structure = tuple, None, tuple([part[1] for part in parts])
+        shared, inlinks, boots, *rest = [list(map(as_operand, part[0])) for part in parts]
         contexts = rest[0] if rest else []
+        outlines = tuple([each.outline for each in (*shared, *inlinks, *boots, *contexts)])
+        options = state is None, reset is None, dense_layout, level, bool(reverse)
+        key = structure, outlines, options, default_float.get()
+        if (known := self.known.get(key)) and known.guard.holds():
+            inputs = [*inlinks, *map(cast, boots, known.dtypes), *contexts, *shared]
+            return Application(known.op, inputs + known.captured, known.structure)
+        is_plain = reset is None and not any(boot.levels for boot in boots)
         if not inlinks:
             raise TypeError(f"A cell's input must hold at least one tensor, but is {x!r}.")
         layout = Layout.of(inlinks[0], dense_layout, level)
@@ -170,11 +191,14 @@ class Cell:
             except NeedsWiderState as wider:
                 boots[wider.args[0]] = cast(boots[wider.args[0]], wider.args[1])
                 continue
-            return Application(
-                op.recast(CellOp if self.fuse else RecurrentOp, step_net=net.program),
-                [*inlinks, *boots, *contexts, *shared, *starts, *captured],
-                (tuple, None, (net.output, parts[2][1])),
-            )
+            op = op.recast(CellOp if self.fuse else RecurrentOp, step_net=net.program).frozen()
+            results = tuple, None, (net.output, parts[2][1])
+            if is_plain and (guard := self.traces.guard(structure, signature)):
+                if len(self.known) >= MOST_KNOWN:
+                    self.known.clear()
+                self.known[key] = Known(guard, op, [b.dtype for b in boots], captured, results)
+            inputs = [*inlinks, *boots, *contexts, *shared, *starts, *captured]
+            return Application(op, inputs, results)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """As a method, a cell takes its module as `p`."""

@@ -70,8 +70,8 @@ class Compiled:
     def trace(self, *args: Any, **kwargs: Any) -> tuple[Any, list[LoDTensor]]:
         """The function as it was written, and its inputs; None if any of them is itself traced."""
         leaves, structure = tree.flatten((args, kwargs))
-        values = [as_operand(leaf) for leaf in leaves]
-        if any(value.trace for value in values):
+        values = list(map(as_operand, leaves))
+        if any([value.trace for value in values]):  # noqa: C419 (a generator is slower)
             return None, values
         # A parameter is one variable, wherever it appears.
         firsts: dict[LoDTensor, int] = {}
@@ -88,7 +88,8 @@ class Compiled:
             outputs, output = tree.flatten(self.function(*args, **kwargs))
             return Traced(trace.program(inputs, list(map(as_operand, outputs))), output)
 
-        details = *map(general_spec, values), *sources
+        # The outline of a dense value is its spec, and quicker to make.
+        details = *[general_spec(v) if v.levels else v.outline for v in values], *sources
         traced, captured = self.traces.get(structure, details, record)
         return None if any(value.trace for value in captured) else traced, values + captured
 

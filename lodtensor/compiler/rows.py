@@ -7,8 +7,9 @@ from lodtensor.compiler.cell import Cell
 from lodtensor.core.stepping import PerSequence
 from lodtensor.core.tensor import LoDTensor
 from lodtensor.ops.levels import add_levels
+from lodtensor.ops.recurrent.layout import MergeAxesOp, UnmergeAxesOp
 from lodtensor.ops.rowwise import own_axes
-from lodtensor.ops.shape import ReshapeOp, last_sizes
+from lodtensor.ops.shape import drop_axis, insert_axis
 
 
 class RowFunction:
@@ -29,12 +30,15 @@ class RowFunction:
             )
         if isinstance(x, PerSequence):
             return self.function(p, x, *scalars)
-        rows = x.rows()
-        flat = [rows, *(each.rows() for each in scalars)]
-        if rows.ndim != 2:
-            flat = [ReshapeOp(each.ndim, (-1,))(each) for each in flat[1:]]
-            flat.insert(0, ReshapeOp(rows.ndim, (-1, *last_sizes(rows, 1)))(rows))
-        y = self.cell.apply(p, flat, init=(), dense_layout="step").run()[0]
-        if rows.ndim != 2:
-            y = ReshapeOp(y.ndim, last_sizes(rows, rows.ndim)[:-1] + y.shape[1:])(y)
+        y = self.on_dense(p, x.rows(), *(each.rows() for each in scalars))
         return add_levels(y, x, x.levels)
+
+    def on_dense(self, p: Any, *inputs: LoDTensor) -> LoDTensor:
+        """Axes are merged in pairs, since a trace may know the size of none."""
+        rank = inputs[0].ndim
+        if rank == 1:
+            y = self.on_dense(p, *(insert_axis(each, -each.ndim - 1) for each in inputs))
+            return drop_axis(y, -y.ndim)
+        if rank > 2:
+            return UnmergeAxesOp()(self.on_dense(p, *map(MergeAxesOp(), inputs)), inputs[0])
+        return self.cell.apply(p, inputs, init=(), dense_layout="step").run()[0]

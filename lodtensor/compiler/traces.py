@@ -38,6 +38,10 @@ class Traces(Generic[T]):
             self.kept[structure, details] = guard, result, captured
         return result, captured
 
+    def guard(self, structure: tree.Structure, details: Hashable) -> Guard | None:
+        """What tells whether the trace for such arguments still holds, if one is kept."""
+        return self.kept.get((structure, details), [None])[0]
+
 
 def reduced(wrapper: Any, kind: type, *arguments: Any) -> Any:
     """How to pickle a decorated function: by its name if it has taken that, never its traces."""

@@ -17,9 +17,10 @@ class _Differentiation:
     def __init__(
         self, function: Callable[..., Any], primals: Sequence[Any], has_aux: bool, snapshots: bool
     ) -> None:
-        for primal in primals:
-            _require_differentiable(primal)
-        leaves, self.structure = tree.flatten(tuple(primals), numbers=(float,))
+        parts = [tree.flatten(primal, numbers=(float,)) for primal in primals]
+        for primal, (own, _) in zip(primals, parts, strict=True):
+            _require_differentiable(primal, own)
+        leaves, self.structure = tree.joined(parts)
         with Tape(snapshots) as self.tape:
             watched: dict[Any, Any] = {}
             self.inputs = []
@@ -58,8 +59,8 @@ class _Differentiation:
         return tree.unflatten(self.structure, gradients)
 
 
-def _require_differentiable(primal: Any) -> None:
-    dtypes = [as_operand(leaf).dtype for leaf in tree.flatten(primal, numbers=(float,))[0]]
+def _require_differentiable(primal: Any, leaves: list[Any]) -> None:
+    dtypes = [as_operand(leaf).dtype for leaf in leaves]
     others = [dtype for dtype in dtypes if dtype.kind != "f"]
     # A module may hold ids or masks beside its weights; their gradient is None.
     if len(others) == len(dtypes) or (others and not isinstance(primal, tree.Node)):

@@ -98,7 +98,7 @@ class Recorder(Trace):
 def general_spec(value: LoDTensor) -> Spec:
     """A value's spec, without the batch size if it is ragged."""
     spec = value.spec
-    return spec._replace(shape=(None, *spec.shape[1:])) if spec.levels else spec
+    return Spec((None, *spec.shape[1:]), spec.dtype, spec.levels) if spec.levels else spec
 
 
 Replacements = Mapping[Variable, Variable]

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import itertools
 import os
 import sys
-from collections.abc import Container, Sequence
+from collections.abc import Container, Hashable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 # While this thread records a Program, every op goes into it, even one on constants alone.
 recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+
+MOST_OUTLINES = 256
 
 _depths = itertools.count()
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -99,6 +102,14 @@ class Tracer(LoDTensor):
     def levels(self) -> int:
         return self.spec.levels
 
+    @property
+    def ndim(self) -> int:
+        return len(self.spec.shape)
+
+    @property
+    def outline(self) -> Hashable:
+        return None, self.spec
+
     def __len__(self) -> int:
         if self.shape[:1] == (None,):
             raise TypeError(
@@ -118,9 +129,10 @@ class Tracer(LoDTensor):
 
 
 def as_operand(value: Any) -> LoDTensor:
-    return (
-        Opaque(value) if isinstance(value, np.random.Generator | StepScopes) else as_tensor(value)
-    )
+    if isinstance(value, LoDTensor):
+        return value
+    is_opaque = isinstance(value, (np.random.Generator, StepScopes))
+    return Opaque(value) if is_opaque else as_tensor(value)
 
 
 def listed(result: Any) -> list[Any]:
@@ -144,6 +156,7 @@ class Op:
     attribute_names: ClassVar[tuple[str, ...]] = ()
     is_random: ClassVar[bool] = False
     indices: ClassVar[Container[int]] = ()  # inputs that may be on the host when the data is not
+    passed: ClassVar[set[Hashable] | None] = None  # see `frozen`
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(eq=False, repr=False)(cls)
@@ -197,7 +210,13 @@ class Op:
             if own is not None and (trace is None or own.depth > trace.depth):
                 trace = own
         if trace is None:
-            self.infer(*inputs)
+            if (passed := self.passed) is None:
+                self.infer(*inputs)
+            elif (outlines := tuple([value.outline for value in inputs])) not in passed:
+                self.infer(*inputs)
+                if len(passed) >= MOST_OUTLINES:
+                    passed.clear()
+                passed.add(outlines)
             return devices.forward(self, inputs) if arrays.gpu_in_use else self.forward(*inputs)
         if not trace.is_open:
             raise RuntimeError(
@@ -232,6 +251,15 @@ class Op:
         op.inputs, op.outputs = tuple(inputs), tuple(outputs)
         return op
 
+    def frozen(self) -> Self:
+        """Promise that no attribute will change, so that each outline is checked only once."""
+        vars(self)["passed"] = set()
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the fields alone, and nothing that was worked out from them."""
+        return self.attributes | {"inputs": self.inputs, "outputs": self.outputs}
+
     @property
     def attributes(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.attribute_names}
@@ -246,6 +274,12 @@ class Op:
     def __repr__(self) -> str:
         attributes = ", ".join(f"{name}={value!r}" for name, value in self.attributes.items())
         return f"{type(self).__name__}({attributes})"
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def common(kind: Any, *attributes: Any) -> Op:
+    """One frozen op for all calls with these attributes, which must be hashable."""
+    return kind(*attributes).frozen()
 
 
 class _NeverRun(Trace):

@@ -18,14 +18,17 @@ T = TypeVar("T")
 
 MOST_DERIVED = 32  # forms kept for one parameter
 _versions = itertools.count()
+latest = [-1]  # the version that was given out last: while it stays, no parameter has changed
 
 
 class Parameter(LoDTensor):
     """A dense tensor with a private, read-only copy of its data. See `parameter`."""
 
-    __slots__ = ("derived", "version")
+    __slots__ = ("derived", "outline", "version")
     derived: dict[Hashable, tuple[list[int | None], Any]]
+    outline: Hashable
     is_parameter = True
+    levels = 0
 
     def __new__(cls, data: Any) -> Parameter:
         return cls.owning(as_array(data).copy(order="C"))
@@ -70,8 +73,10 @@ class Parameter(LoDTensor):
         array = array if array.flags.owndata else array.copy()
         _set_writable(array, False)
         self._data = array[...]  # unlike its owner, a view cannot be made writable again
+        self.outline = array.shape, array.dtype
         # No two states of any parameters share a version, so it stands for identity too.
         self.version, self.derived = next(_versions), {}
+        latest[0] = self.version
 
     def assign_rows(self, index: Array, rows: Array) -> None:
         """Replace some rows, at a cost that does not grow with the others."""

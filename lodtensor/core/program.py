@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import textwrap
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from lodtensor.core.lazy import lazy
@@ -51,26 +52,30 @@ class Program:
             op.run(scope)
 
     @lazy
-    def _spent(self) -> list[list[str]]:
-        """For each op, the variables that nothing needs after it."""
+    def _steps(self) -> list[tuple[Op, Sequence[str], Sequence[str], list[str]]]:
+        """Each op, its inputs and outputs, and the variables that nothing needs after it."""
         last = {name: at for at, op in enumerate(self.ops) for name in (*op.inputs, *op.outputs)}
-        spent: list[list[str]] = [[] for _ in self.ops]
+        steps: Any = [(copy.copy(op).frozen(), op.inputs, op.outputs, []) for op in self.ops]
         for name in last.keys() - self.outputs:
-            spent[last[name]].append(name)
-        return spent
+            steps[last[name]][-1].append(name)
+        return steps
 
     def __call__(self, *inputs: Any) -> list[LoDTensor]:
         """The outputs for these inputs. Each value is freed after its last use."""
         if len(inputs) != len(self.inputs):
             raise TypeError(f"The program reads {list(self.inputs)}, but got {len(inputs)} values.")
-        values = dict(zip(self.inputs, map(as_operand, inputs), strict=True))
-        for op, spent in zip(self.ops, self._spent, strict=True):
-            results = listed(op(*[values[name] for name in op.inputs]))
-            values.update(zip(op.outputs, results, strict=True))
+        values = dict(zip(self.inputs, map(as_operand, inputs)))  # noqa: B905
+        read = values.__getitem__
+        for op, reads, writes, spent in self._steps:
+            results = op(*map(read, reads))
+            if type(results) is list or len(writes) != 1:
+                values.update(zip(writes, listed(results), strict=True))
+            else:
+                values[writes[0]] = results
             del results
             for name in spent:
                 del values[name]
-        return [values[name] for name in self.outputs]
+        return list(map(read, self.outputs))
 
     @property
     def input_specs(self) -> list[Spec]:

@@ -6,9 +6,12 @@ import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from lodtensor.core.lazy import lazy
 from lodtensor.core.lod import LoD
 from lodtensor.core.op import Op, Trace, Tracer, listed
-from lodtensor.core.tensor import LoDTensor, operators
+from lodtensor.core.tensor import LoDTensor, Spec, operators
 
 
 class Record(NamedTuple):
@@ -33,7 +36,7 @@ def backpropagate(records: Sequence[Record], gradients: dict[Any, LoDTensor]) ->
     """Turn the gradients of results, by key, into those of the values they came from."""
     for op, inputs, input_keys, out, output_keys in reversed(records):
         d_out = [gradients.pop(key, None) for key in output_keys]
-        if all(each is None for each in d_out):
+        if not [each for each in d_out if each is not None]:
             continue
         wanted = [key is not None for key in input_keys]
         terms = op.gradients(wanted, d_out if type(out) is list else d_out[0], out, *inputs)
@@ -49,9 +52,22 @@ class Watched(Tracer):
     key: int
 
     def __new__(cls, trace: Tape, value: LoDTensor) -> Watched:
-        self = super().__new__(cls, trace, value.spec)
-        self.value, self.key, self.is_parameter = value, next(trace.keys), value.is_parameter
+        self = object.__new__(cls)
+        self.trace, self.value, self.key = trace, value, next(trace.keys)
+        self.is_parameter = value.is_parameter
         return self
+
+    @lazy
+    def spec(self) -> Spec:  # type: ignore[override]
+        return self.value.spec
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.value.dtype
+
+    @property
+    def outline(self) -> Hashable:
+        return self.value.outline
 
     @property
     def lod(self) -> LoD:
@@ -86,22 +102,23 @@ class Tape(Trace):
         return snapshot(value) if self.snapshots else value
 
     def key_of(self, value: LoDTensor) -> int | None:
-        return value.key if isinstance(value, Watched) and value.trace is self else None
+        return value.key if value.trace is self else None  # type: ignore[attr-defined]
 
     def unwrap(self, value: LoDTensor) -> LoDTensor:
-        return value.value if isinstance(value, Watched) and value.trace is self else value
+        return value.value if value.trace is self else value  # type: ignore[attr-defined]
 
-    def process(self, op: Op, inputs: Sequence[LoDTensor]) -> Any:
-        keys = [self.key_of(x) if op.passes_gradient(at) else None for at, x in enumerate(inputs)]
-        if all(key is None for key in keys):
+    def process(self, op: Op, inputs: Sequence[Any]) -> Any:
+        passes = op.passes_gradient
+        keys = [x.key if x.trace is self and passes(at) else None for at, x in enumerate(inputs)]
+        if keys.count(None) == len(keys):
             return op(*map(self.unwrap, inputs))
         if (expanded := op.expand(*inputs)) is not NotImplemented:
             return expanded
-        values = [self.unwrap(x) if x.trace is self else self.hold(x) for x in inputs]
+        values = [x.value if x.trace is self else self.hold(x) for x in inputs]
         out = op(*values)
         results = [Watched(self, each) if is_float(each) else each for each in listed(out)]
-        output_keys = [self.key_of(each) for each in results]
-        if all(key is None for key in output_keys):
+        output_keys = list(map(self.key_of, results))
+        if output_keys.count(None) == len(output_keys):
             self.cut_by = op
         else:
             self.records.append(Record(op, values, keys, out, output_keys))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -190,11 +190,17 @@ class LoDTensor:
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return self._data.ndim + len(self._lod)
 
     @property
     def spec(self) -> Spec:
-        return Spec(self.shape, self.dtype, self.levels)
+        return Spec(self.shape, self._data.dtype, len(self._lod))
+
+    @property
+    def outline(self) -> Hashable:
+        """All that a shape rule can see, as a key that is quick to make."""
+        data, lod = self._data, self._lod
+        return (data.shape[1:], data.dtype, *map(len, lod)) if lod else (data.shape, data.dtype)
 
     def lengths(self, level: int = -1) -> Offsets:
         """The length of each sequence of a level, by default the innermost."""

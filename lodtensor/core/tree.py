@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -22,24 +23,30 @@ class Node:
     """A base for classes whose attributes are branches of a tree."""
 
 
-class Fixed:
+class Fixed(str):
     """A part of a tree that is no tensor. Plain values compare by value, others by identity."""
 
-    __slots__ = ("key", "value")
+    value: Any
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
-        self.key = repr(value) if type(value) in PLAIN else id(value)
 
-    def __hash__(self) -> int:
-        return hash(self.key)
+def _fixed(value: Any) -> Fixed:
+    part = Fixed(repr(value) if type(value) in PLAIN else id(value))
+    part.value = value
+    return part
 
-    def __eq__(self, other: object) -> bool:
-        return type(other) is Fixed and self.key == other.key
+
+# Floats are left out, since 0.0 equals -0.0.
+_remembered = functools.lru_cache(maxsize=1024, typed=True)(_fixed)
+_REMEMBERED = frozenset(PLAIN) - {float}
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_leaf_type(kind: type) -> bool:
+    return issubclass(kind, LEAVES) or hasattr(kind, "__array__")
 
 
 def is_leaf(value: Any) -> bool:
-    return isinstance(value, LEAVES) or hasattr(type(value), "__array__")
+    return _is_leaf_type(type(value))  # type: ignore[arg-type]
 
 
 def flatten(tree: Any, numbers: tuple[type, ...] = ()) -> tuple[list[Any], Structure]:
@@ -48,14 +55,20 @@ def flatten(tree: Any, numbers: tuple[type, ...] = ()) -> tuple[list[Any], Struc
     return leaves, _flatten(tree, leaves, numbers)
 
 
+def joined(parts: list[tuple[list[Any], Structure]]) -> tuple[list[Any], Structure]:
+    """Flattened trees as one flattened tuple of them."""
+    leaves = [leaf for own, _ in parts for leaf in own]
+    return leaves, (tuple, None, tuple([structure for _, structure in parts]))
+
+
 def branches(tree: Any) -> dict[Any, Any] | None:
     """The children of a branch by key, position or attribute; None for anything else."""
     if isinstance(tree, dict):
         return tree
-    if isinstance(tree, tuple | list):
-        return dict(zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True))
-    if isinstance(tree, Node | SimpleNamespace):
+    if isinstance(tree, (Node, SimpleNamespace)):
         return vars(tree)
+    if isinstance(tree, (tuple, list)):
+        return dict(zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True))
     if dataclasses.is_dataclass(type(tree)):
         return {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
     return None
@@ -75,18 +88,27 @@ def build(kind: Any, children: dict[Any, Any]) -> Any:
 
 
 def _flatten(tree: Any, leaves: list[Any], numbers: tuple[type, ...]) -> Structure:
-    kind = type(tree)
-    if kind is tuple or kind is list:
-        return kind, None, tuple([_flatten(child, leaves, numbers) for child in tree])
-    if is_leaf(tree) or kind in numbers:
+    kind: Any = type(tree)
+    if _is_leaf_type(kind) or kind in numbers:
         leaves.append(tree)
         return LEAF
-    children = None if kind in PLAIN else branches(tree)
+    if kind is tuple or kind is list:
+        return kind, None, tuple([_flatten(child, leaves, numbers) for child in tree])
+    if kind in _REMEMBERED:
+        return _remembered(tree)
+    children = None if kind is float else branches(tree)
     if children is None:
-        return Fixed(tree)
+        return _fixed(tree)
     numbers = () if isinstance(tree, Node) else numbers
-    keys = None if isinstance(tree, tuple | list) else tuple(children)
-    return kind, keys, tuple([_flatten(child, leaves, numbers) for child in children.values()])
+    keys = None if isinstance(tree, (tuple, list)) else tuple(children)
+    parts: list[Structure] = []
+    for child in children.values():
+        if isinstance(child, LoDTensor):  # by far the most common child, so spare it a call
+            leaves.append(child)
+            parts.append(LEAF)
+        else:
+            parts.append(_flatten(child, leaves, numbers))
+    return kind, keys, tuple(parts)
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
@@ -100,9 +122,9 @@ def _unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
         return structure.value
     kind, keys, parts = structure
     children = [_unflatten(part, leaves) for part in parts]
-    return build(
-        kind, dict(enumerate(children) if keys is None else zip(keys, children, strict=True))
-    )
+    if kind is tuple or kind is list:
+        return kind(children)
+    return build(kind, dict(enumerate(children) if keys is None else zip(keys, children)))  # noqa: B905
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

@@ -7,6 +7,7 @@ and leaves errors to the general path.
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -17,16 +18,20 @@ from lodtensor.compiler.fusion.loop import Loop, loop_for
 from lodtensor.compiler.guard import is_library
 from lodtensor.core import tree
 from lodtensor.core.lazy import lazy
-from lodtensor.core.parameter import Parameter
+from lodtensor.core.parameter import Parameter, latest
 from lodtensor.core.tensor import LoDTensor, as_array, wrap
 from lodtensor.jit import arrays
+from lodtensor.jit.cpu import recycling
 from lodtensor.jit.plan import Walk
+
+_walk = functools.partial(tuple.__new__, Walk)  # in a third of the time of Walk(...)
 
 
 class Direct:
     def __init__(self, layer: Any, layers: list[list[tuple[Loop, list[LoDTensor]]]]) -> None:
         self.layers = layers  # for each direction, its loop and that loop's shared values
-        self.dtype, self.input_size, self.sizes = layer.dtype, layer.input_size, layer.state_sizes
+        self.dtype, self.row_shape, self.sizes = layer.dtype, (layer.input_size,), layer.state_sizes
+        self.kept: tuple[Any, Any] = None, None  # when `prepared` last ran, and its result
         self.count = sum(map(len, layers))
         self.zeros = [np.zeros((self.count, 1, size), self.dtype) for size in self.sizes]
 
@@ -37,6 +42,8 @@ class Direct:
     @staticmethod
     def of(layer: Any, cell: Cell) -> Direct | None:
         """None unless all that the layer computes is fixed by its attributes and its parameters."""
+        if type(vars(layer)["weight_ih_l0"]) is not Parameter:  # as in every step of training
+            return None
         leaves = tree.flatten(layer)[0]
         is_fixed = all(type(leaf) is Parameter and leaf.dtype == layer.dtype for leaf in leaves)
         if not (is_fixed and is_library(layer.options["cell"].__module__)):
@@ -59,49 +66,69 @@ class Direct:
         """The data of a plain dense value in the layer's dtype, or None."""
         if type(value) is LoDTensor and not value._lod:
             value = value._data
-        if type(value) is np.ndarray and value.dtype.kind == "f" and value.flags.aligned:
-            return np.ascontiguousarray(value, self.dtype)
+        if type(value) is np.ndarray:
+            if value.dtype is self.dtype and value.flags.carray:
+                return value
+            is_usable = value.dtype.kind == "f" and value.flags.aligned
+            return np.ascontiguousarray(value, self.dtype) if is_usable else None
         if arrays.gpu_in_use and arrays.on_gpu(value):
             return arrays.contiguous(as_array(value), self.dtype)
         return None
 
-    def __call__(self, x: Any, state: Any, dense: str) -> tuple[LoDTensor, Any] | None:
+    def prepared(self, on_host: bool) -> list[list[tuple[Any, tuple[Any, ...]]]]:
+        """For each layer and direction, what runs its loop and that loop's constants."""
+        stamp, layers = (latest[0], on_host), []
+        for directions in self.layers:
+            loops = [(loop if on_host else loop.on_gpu, shared) for loop, shared in directions]
+            layers.append([(loop.run, loop.constants(shared)) for loop, shared in loops])
+        self.kept = stamp, layers
+        return layers
+
+    def run(self, x: Any, state: Any, dense: str) -> tuple[LoDTensor, Any] | None:
         lod = x._lod if type(x) is LoDTensor else ()
         rows = self.array(x._data if lod else x)
-        if rows is None or rows.shape[-1] != self.input_size:
+        if rows is None or (shape := rows.shape)[-1:] != self.row_shape:
             return None
-        outer = rows.shape[:-1]
-        if len(outer) == 1 and bool(lod) != (dense == "step"):
-            walk = Walk(len(lod[-1]) - 1, 0, lod[-1]) if lod else Walk(outer[0])
-        elif len(outer) == 2 and not lod and dense != "step":
-            walk = Walk(*outer) if dense == "batch_major" else Walk(outer[1], outer[0], None, True)
-            rows = rows.reshape(-1, self.input_size)
+        if len(shape) == 2 and lod and dense != "step":
+            walk = _walk((len(lod[-1]) - 1, 0, lod[-1], False))
+        elif len(shape) == 2 and not lod and dense == "step":
+            walk = _walk((shape[0], 1, None, False))
+        elif len(shape) == 3 and not lod and dense != "step":
+            is_time_major = dense == "time_major"
+            walk = Walk(shape[is_time_major], shape[not is_time_major], None, is_time_major)
+            rows = rows.reshape(-1, shape[2])
         else:
             return None
 
-        kind = type(rows)
-        on_host = kind is np.ndarray
-        empty = np.empty if on_host else arrays.gpu().empty
-        finals = [empty((self.count, walk[0], size), self.dtype) for size in self.sizes]
-        boots = self.zeros if on_host else self.gpu_zeros
-        if state is not None:
-            given = state if type(state) is tuple and len(finals) > 1 else (state,)
-            boots = [self.array(each) for each in given]
-            if len(boots) != len(finals):
+        kind, dtype, count, sizes = type(rows), self.dtype, self.count, self.sizes
+        on_host, batch = kind is np.ndarray, walk[0]
+        empty: Any = np.empty if on_host else arrays.gpu().empty
+        finals = []
+        for size in sizes:
+            finals.append(empty((count, batch, size), dtype))
+        if state is None:
+            states = finals + (self.zeros if on_host else self.gpu_zeros)
+        else:
+            given = state if type(state) is tuple and len(sizes) > 1 else (state,)
+            if len(given) != len(sizes):
                 return None
-            for boot, final in zip(boots, finals):  # noqa: B905 (strict= costs as much as the loop)
-                if type(boot) is not kind or boot.shape != final.shape:
+            states = finals.copy()
+            for at, each in enumerate(given):
+                if type(boot := self.array(each)) is not kind or boot.shape != finals[at].shape:
                     return None
+                states.append(boot)
 
-        at, width, states = 0, self.sizes[0], finals + boots
-        for directions in self.layers:
-            y = empty((len(rows), width * len(directions)), self.dtype)
-            for reverse, (loop, shared) in enumerate(directions):
-                out = y[:, reverse * width :] if reverse else y
-                own = [each[at] for each in states]
-                loop = loop if on_host else loop.on_gpu
-                loop.run(walk, reverse == 1, (out, *own, rows, *loop.constants(shared)))
-                at += 1
+        stamp, layers = self.kept
+        layers = layers if stamp == (latest[0], on_host) else self.prepared(on_host)
+        at, width, length = 0, sizes[0], len(rows)
+        empty = recycling.empty if on_host and length > 1 else empty
+        for directions in layers:
+            out = y = empty((length, width * len(directions)), dtype)
+            for run, constants in directions:
+                # The CPU loop takes an operand whose first axis is 1 as one row, whatever its rank.
+                own = states if on_host and count == batch == 1 else [each[at] for each in states]
+                run(walk, out is not y, (out, *own, rows, *constants))
+                at, out = at + 1, y[:, width:] if len(directions) > 1 else y
             rows = y
-        result = wrap(rows if len(outer) == 1 else rows.reshape(*outer, rows.shape[1]), lod)
+        result = wrap(rows if len(shape) == 2 else rows.reshape(*shape[:2], rows.shape[1]), lod)
         return result, tuple(map(wrap, finals)) if len(finals) > 1 else wrap(finals[0])

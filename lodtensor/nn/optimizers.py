@@ -17,6 +17,8 @@ from lodtensor.nn.module import Module
 
 Rate = float | Callable[[int], float]
 
+_paths = functools.lru_cache(maxsize=16)(tree.paths)
+
 
 def _require(name: str, value: float, below: float = math.inf) -> float:
     if not 0 <= value < below:
@@ -100,7 +102,7 @@ class Optimizer(Module):
         leaves, structure = tree.flatten(self.model)
         given = tree.leaves_like(structure, gradients, "The gradient")
         pairs = {}
-        for name, parameter, gradient in zip(tree.paths(structure), leaves, given, strict=True):
+        for name, parameter, gradient in zip(_paths(structure), leaves, given, strict=True):
             if name not in self.moments or gradient is None:
                 continue
             gradient = as_tensor(gradient)
@@ -158,7 +160,9 @@ class SGD(Optimizer):
             velocity *= self.momentum
             velocity += gradient
             gradient = gradient + self.momentum * velocity if self.nesterov else velocity
-        return np.subtract(weights, lr * gradient, out=arrays.empty(weights, weights.shape))
+        out = np.multiply(gradient, -lr, out=arrays.owned_like(weights))
+        out += weights
+        return out
 
 
 class Adam(Optimizer):
@@ -198,7 +202,7 @@ class Adam(Optimizer):
         decays = (0, 1 - lr * decay) if self.decouples_decay else (decay, 1)
         rates = [scale, *decays, lr / (1 - first**steps), 1 - first, 1 - second]
         rates += [(1 - second**steps) ** -0.5, self.eps]
-        out = arrays.empty(weights, weights.shape)
+        out = arrays.owned_like(weights)
         flat = [each.reshape(-1) for each in (weights, gradient, out, *moments)]
         updates.adam(-(-out.size // updates.CHUNK), np.array(rates, out.dtype), *flat)
         return out

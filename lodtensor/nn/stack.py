@@ -174,7 +174,7 @@ class RecurrentLayer(Module):
         if rng is None and recorder.get() is None:
             if not hasattr(self, "_direct"):
                 object.__setattr__(self, "_direct", Direct.of(self, regularised))
-            if self._direct and (result := self._direct(x, state, dense)):
+            if self._direct and (result := self._direct.run(x, state, dense)):
                 return result
         x = self.checked_input(x, dense)
         boots = self.checked_state(state, x, dense)

@@ -178,8 +178,10 @@ class RecurrentOp(Op):
         ]
 
     def check_steps(self, inlinks: Sequence[LoDTensor], layout: Layout) -> None:
+        lod = inlinks[0].lod
         for x in inlinks[1:]:
-            lods.require_same(inlinks[0].lod[: layout.levels], x.lod[: layout.levels], "recurrence")
+            if x.lod is not lod:
+                lods.require_same(lod[: layout.levels], x.lod[: layout.levels], "recurrence")
 
     def forward(self, *inputs: Any) -> list[LoDTensor]:
         inlinks, boots, contexts, shared = self.roles(inputs)

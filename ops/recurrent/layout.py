@@ -1,5 +1,6 @@
 """How the steps of the sequences lie in a tensor. The entry for one step is an item."""
 
+import functools
 from typing import Any, NamedTuple
 
 from lodtensor.core.op import Op
@@ -20,6 +21,8 @@ class MergeAxesOp(Op):
     """The first two axes of a dense tensor as one."""
 
     def infer(self, x: LoDTensor) -> Spec:
+        if x.levels or x.ndim < 2:
+            raise ValueError(f"MergeAxesOp needs two dense axes, but got shape {x.shape}.")
         return Spec((None, *x.shape[2:]), x.dtype)
 
     def forward(self, x: LoDTensor) -> LoDTensor:
@@ -56,10 +59,10 @@ class Layout(NamedTuple):
     @staticmethod
     def of(x: LoDTensor, dense: str, level: int = -1) -> "Layout":
         """The layout of an input. `dense` is the kind to assume if it has no LoD."""
-        if x.levels and dense != "step":
-            if not -x.levels <= level < x.levels:
+        if (levels := x.levels) and dense != "step":
+            if not -levels <= level < levels:
                 raise ValueError(f"There is no level {level} in an input of shape {x.shape}.")
-            return Layout("lod", level % x.levels + 1)
+            return _of_levels(level % levels + 1)
         if dense not in KINDS[1:] or level != -1 or x.ndim < (1 if dense == "step" else 2):
             expected = (
                 "(B, ...)" if dense == "step" else "ragged, or dense (T, B, ...) with no level"
@@ -89,7 +92,7 @@ class Layout(NamedTuple):
 
     def outer_data_shape(self, x: LoDTensor) -> tuple[int, ...]:
         """The leading axes of an array with a row for each item."""
-        return (int(x.lod[self.levels - 1][-1]),) if self.levels else x.data.shape[: self.axes]
+        return (x.lod[self.levels - 1].item(-1),) if self.levels else x.data.shape[: self.axes]
 
     def items(self, x: LoDTensor) -> LoDTensor:
         """All items along one axis."""
@@ -109,3 +112,6 @@ class Layout(NamedTuple):
             return Walk(len(x))
         first, second = x.data.shape[:2]
         return Walk(second, first, None, True) if self.kind == "time_major" else Walk(first, second)
+
+
+_of_levels = functools.cache(functools.partial(Layout, "lod"))

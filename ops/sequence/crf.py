@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from lodtensor.core import lod as lods
-from lodtensor.core.op import Op
+from lodtensor.core.op import Op, common
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
@@ -78,7 +78,7 @@ class CRFLossOp(Op):
         return index != 2
 
     def gradients(self, wanted: Any, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> Any:
-        return [*CRFLossGradientOp()(d_out, *inputs), None]
+        return [*common(CRFLossGradientOp)(d_out, *inputs), None]
 
 
 class CRFLossGradientOp(Op):
@@ -130,7 +130,7 @@ def crf_loss(emissions: Any, transitions: Any, labels: Any) -> LoDTensor:
     >>> np.exp(crf_loss(emissions, np.zeros((4, 2)), labels).data).round(6).tolist()
     [4.0, 1.0]
     """
-    return CRFLossOp()(*checks.as_float_pair(emissions, transitions), as_tensor(labels))
+    return common(CRFLossOp)(*checks.as_float_pair(emissions, transitions), as_tensor(labels))
 
 
 def crf_decode(emissions: Any, transitions: Any) -> LoDTensor:
@@ -142,4 +142,4 @@ def crf_decode(emissions: Any, transitions: Any) -> LoDTensor:
     >>> crf_decode(emissions, np.zeros((4, 2))).data.tolist()
     [1, 0]
     """
-    return CRFDecodeOp()(*checks.as_float_pair(emissions, transitions))
+    return common(CRFDecodeOp)(*checks.as_float_pair(emissions, transitions))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lodtensor.core import lod as lods
-from lodtensor.core.op import Op
+from lodtensor.core.op import Op, common
 from lodtensor.core.sparse import SparseRows
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, operators, wrap
 from lodtensor.jit import arrays
@@ -137,7 +137,7 @@ class SequenceScatterOp(Op):
         return index != 1
 
     def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
-        return d_out if index == 0 else SequenceScatterGradientOp()(d_out, inputs[1])
+        return d_out if index == 0 else common(SequenceScatterGradientOp)(d_out, inputs[1])
 
 
 class SequenceScatterGradientOp(Op):
@@ -181,7 +181,7 @@ def sequence_scatter(x: Any, ids: Any, updates: Any) -> LoDTensor:
     x, updates = as_tensor(x), as_tensor(updates)
     if x.dtype != updates.dtype:
         x, updates = promoted(x, updates)
-    return SequenceScatterOp()(x, as_tensor(ids), updates)
+    return common(SequenceScatterOp)(x, as_tensor(ids), updates)
 
 
 operators.update(embedding=embedding, sum_rows_by_id=sum_rows_by_id)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lodtensor.core import lod as lods
-from lodtensor.core.op import Op
+from lodtensor.core.op import Op, common
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
@@ -88,7 +88,7 @@ class SequencePadOp(Op):
     def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
         if index == 1:
             raise TypeError("sequence_pad has no gradient for pad_value. Use lt.stop_gradient.")
-        return SequenceUnpadOp()(d_out, SequenceLengthsOp()(inputs[0]))
+        return common(SequenceUnpadOp)(d_out, common(SequenceLengthsOp)(inputs[0]))
 
 
 class SequenceUnpadOp(Op):
@@ -126,7 +126,7 @@ class SequenceUnpadOp(Op):
         return index == 0
 
     def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
-        return SequenceUnpadGradientOp()(d_out, inputs[0])
+        return common(SequenceUnpadGradientOp)(d_out, inputs[0])
 
 
 class SequenceUnpadGradientOp(Op):
@@ -171,7 +171,7 @@ def sequence_lengths(x: Any) -> LoDTensor:
     >>> sequence_lengths(lt.LoDTensor.from_sequences([[1, 2], []])).data.tolist()
     [2, 0]
     """
-    return SequenceLengthsOp()(as_tensor(x))
+    return common(SequenceLengthsOp)(as_tensor(x))
 
 
 def sequence_pad(x: Any, pad_value: Any = 0, length: int | None = None) -> LoDTensor:
@@ -199,7 +199,7 @@ def sequence_unpad(padded: Any, lengths: Any) -> LoDTensor:
     >>> sequence_unpad(np.array([[1, 2], [3, 4]]), [0, 1]).to_sequences()
     [array([], dtype=int64), array([3])]
     """
-    return SequenceUnpadOp()(as_tensor(padded), as_tensor(lengths))
+    return common(SequenceUnpadOp)(as_tensor(padded), as_tensor(lengths))
 
 
 def sequence_mask(lengths: Any, length: int | None = None, dtype: Any = bool) -> LoDTensor:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lodtensor.core.op import Op
+from lodtensor.core.op import Op, common
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, operators, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.sequence import move, pool, softmax
@@ -70,8 +70,8 @@ class SequencePoolOp(Op):
         if self.kind in LINEAR_KINDS:
             return SequenceExpandAsOp(kind=self.kind)(d_out, x)
         if self.kind == "logsumexp":
-            return SequenceSoftmaxOp()(x) * SequenceExpandAsOp()(d_out, x)
-        return SequenceExtremeGradientOp()(d_out, out, x)
+            return common(SequenceSoftmaxOp)(x) * common(SequenceExpandAsOp)(d_out, x)
+        return common(SequenceExtremeGradientOp)(d_out, out, x)
 
 
 class SequenceExtremeGradientOp(Op):
@@ -151,7 +151,9 @@ def sequence_pool(x: Any, kind: str, pad_value: float = 0) -> LoDTensor:
     x = as_tensor(x)
     if kind in FLOAT_KINDS or x.dtype.char == "e":
         x = checks.as_float(x)
-    return SequencePoolOp(kind, checks.as_number(pad_value, "sequence_pool", "pad_value"))(x)
+    pad = checks.as_number(pad_value, "sequence_pool", "pad_value")
+    is_usual = kind in KINDS and type(pad_value) is int  # as keys, 0.0 and -0.0 would be equal
+    return (common(SequencePoolOp, kind, pad) if is_usual else SequencePoolOp(kind, pad))(x)
 
 
 def sequence_expand_as(x: Any, like: Any, level: int = -1) -> LoDTensor:
@@ -164,14 +166,14 @@ def sequence_expand_as(x: Any, like: Any, level: int = -1) -> LoDTensor:
     >>> sequence_expand_as(np.array([7, 8, 9]), like).data.tolist()
     [7, 7, 9]
     """
-    return SequenceExpandAsOp(int(level))(as_tensor(x), as_tensor(like))
+    return common(SequenceExpandAsOp, int(level))(as_tensor(x), as_tensor(like))
 
 
 def expand_to(x: LoDTensor, like: LoDTensor) -> LoDTensor:
     """Give every row of `like` the row of x for its outermost entry."""
     for level in range(like.levels - 1):
         x = SequenceExpandAsOp(level)(x, like)
-    return SequenceExpandAsOp()(x, like)
+    return common(SequenceExpandAsOp)(x, like)
 
 
 operators.update(sequence_pool=sequence_pool, expand_to=expand_to)

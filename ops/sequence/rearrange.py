@@ -9,7 +9,7 @@ import numpy as np
 
 from lodtensor.core import lod as lods
 from lodtensor.core.lod import Offsets
-from lodtensor.core.op import Op
+from lodtensor.core.op import Op, common
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.sequence import move
@@ -29,7 +29,7 @@ class SequenceReverseOp(Op):
         return wrap(out, x.lod)
 
     def gradient(self, index: int, d_out: LoDTensor, *others: Any) -> LoDTensor:
-        return SequenceReverseOp()(d_out)
+        return common(SequenceReverseOp)(d_out)
 
 
 def _one_each(values: LoDTensor, x: LoDTensor, name: str) -> Offsets:
@@ -68,7 +68,7 @@ class SequenceSliceOp(Op):
         return index == 0
 
     def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
-        return SequenceSliceGradientOp()(d_out, *inputs[:2])
+        return common(SequenceSliceGradientOp)(d_out, *inputs[:2])
 
 
 class SequenceSliceGradientOp(Op):
@@ -122,7 +122,7 @@ def sequence_reverse(x: Any) -> LoDTensor:
     >>> sequence_reverse(lt.LoDTensor.from_sequences([[1, 2], [], [3]])).data.tolist()
     [2, 1, 3]
     """
-    return SequenceReverseOp()(as_tensor(x))
+    return common(SequenceReverseOp)(as_tensor(x))
 
 
 def sequence_slice(x: Any, start: Any, length: Any) -> LoDTensor:
@@ -133,7 +133,7 @@ def sequence_slice(x: Any, start: Any, length: Any) -> LoDTensor:
     >>> sequence_slice(lt.LoDTensor.from_sequences([[1, 2, 3], [4]]), 1, [2, 0]).data.tolist()
     [2, 3]
     """
-    return SequenceSliceOp()(as_tensor(x), checks.as_counts(start), checks.as_counts(length))
+    return common(SequenceSliceOp)(as_tensor(x), checks.as_counts(start), checks.as_counts(length))
 
 
 def sequence_reshape(x: Any, row_shape: int | Sequence[int]) -> LoDTensor:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lodtensor.core import lod as lods
-from lodtensor.core.op import Op
+from lodtensor.core.op import Op, common
 from lodtensor.core.tensor import LoDTensor, Spec, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.kernel import Kernel
@@ -32,7 +32,7 @@ class SequenceSoftmaxOp(Op):
         return _by_columns(softmax.softmax, x)
 
     def gradient(self, index: int, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> LoDTensor:
-        return SequenceSoftmaxGradientOp()(d_out, out)
+        return common(SequenceSoftmaxGradientOp)(d_out, out)
 
 
 class SequenceSoftmaxGradientOp(Op):
@@ -58,4 +58,4 @@ def sequence_softmax(x: Any) -> LoDTensor:
     >>> sequence_softmax(lt.LoDTensor.from_sequences([[3.0, 3.0], [0.0, -np.inf]])).data.tolist()
     [0.5, 0.5, 1.0, 0.0]
     """
-    return SequenceSoftmaxOp()(checks.as_float(x))
+    return common(SequenceSoftmaxOp)(checks.as_float(x))

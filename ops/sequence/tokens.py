@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lodtensor.core import lod as lods
-from lodtensor.core.op import Op
+from lodtensor.core.op import Op, common
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.kernel import Kernel
@@ -82,7 +82,7 @@ def sequence_erase(ids: Any, tokens: Any) -> LoDTensor:
     array([2, 0])
     """
     erased = as_tensor(list(tokens) if isinstance(tokens, set | frozenset) else tokens)
-    return SequenceEraseOp()(as_tensor(ids), erased)
+    return common(SequenceEraseOp)(as_tensor(ids), erased)
 
 
 def ctc_align(ids: Any, blank: int = 0, merge_repeated: bool = True) -> LoDTensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lodtensor.core.op import Op
+from lodtensor.core.op import Op, common
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.sequence import window
@@ -92,7 +92,7 @@ class RowConvOp(Op):
         if index == 0:
             return RowConvOp(not self.backwards)(d_out, weight)
         early, late = (x, d_out) if self.backwards else (d_out, x)
-        return RowConvGradientOp()(early, late, weight)
+        return common(RowConvGradientOp)(early, late, weight)
 
 
 class RowConvGradientOp(Op):
@@ -146,7 +146,7 @@ def sequence_conv(x: Any, weight: Any, start: int | None = None) -> LoDTensor:
     size, width, filters = shape
     start = -(size // 2) if start is None else operator.index(start)
     windows = ReshapeOp(2, (size * width,))(SequenceEnumerateOp(size, 0, start)(x))
-    return MatMulOp()(windows, ReshapeOp(3, (size * width, filters))(weight))
+    return common(MatMulOp)(windows, ReshapeOp(3, (size * width, filters))(weight))
 
 
 def row_conv(x: Any, weight: Any) -> LoDTensor:
@@ -157,4 +157,4 @@ def row_conv(x: Any, weight: Any) -> LoDTensor:
     >>> row_conv(lt.LoDTensor.from_sequences([[1.0, 2.0], [4.0]]), [1.0, 10.0]).data.tolist()
     [21.0, 2.0, 4.0]
     """
-    return RowConvOp()(*checks.as_float_pair(x, weight))
+    return common(RowConvOp)(*checks.as_float_pair(x, weight))

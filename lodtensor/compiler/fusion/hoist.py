@@ -12,6 +12,7 @@ from lodtensor.compiler.passes import step
 from lodtensor.compiler.passes.step import ROW, SEQUENCE, input_kinds
 from lodtensor.compiler.rewriting import Graph, apply_rules
 from lodtensor.core.graph import Recorder, Variable, between, crossing
+from lodtensor.core.lazy import lazy
 from lodtensor.core.program import Program
 from lodtensor.core.stepping import is_batched
 from lodtensor.core.tensor import LoDTensor
@@ -69,22 +70,31 @@ def hoisted(net: Program, counts: tuple[int, int, int]) -> Hoisted:
 class CellOp(RecurrentOp):
     """A recurrence that runs in the fused loop if it can, and step by step otherwise."""
 
-    def inner(self, parts: Hoisted) -> RecurrentOp:
+    @lazy
+    def parts(self) -> tuple[Hoisted, RecurrentOp]:
+        """The two parts of the step net, and the op that runs the second."""
+        parts = hoisted(self.step_net, self.counts)
         inlinks, _, contexts = parts.counts
         kind = FusedRecurrentOp if parts.refusal is None else RecurrentOp
-        return self.recast(kind, step_net=parts.net, inlinks=inlinks, contexts=contexts)
+        inner = self.recast(kind, step_net=parts.net, inlinks=inlinks, contexts=contexts)
+        return parts, inner.frozen()
 
     def expand(self, *inputs: LoDTensor) -> Any:
-        parts = hoisted(self.net_for(*inputs), self.counts)
+        net = self.net_for(*inputs)
+        op = self if net == self.step_net else self.recast(CellOp, step_net=net)
+        return op.run_as_traced(*inputs)
+
+    def run_as_traced(self, *inputs: LoDTensor) -> Any:
+        """The results, for inputs of the specs that the step net was traced with."""
+        parts, inner = self.parts
+        if not parts.before.outputs:
+            return inner(*inputs)
         inlinks, boots, contexts, shared = self.roles(inputs)
-        rows: list[LoDTensor] = []
-        if parts.before.outputs:
-            layout, count = self.layout(inputs[0]), parts.counts[0] - self.inlinks
-            self.check_batch(*inputs)
-            moved = parts.before(*map(layout.items, inlinks), *contexts, *shared)
-            rows = [layout.restore(each, inputs[0]) for each in moved[:count]]
-            contexts = [*contexts, *moved[count:]]
-        return self.inner(parts)(*inlinks, *rows, *boots, *contexts, *shared)
+        layout, count = self.layout(inputs[0]), parts.counts[0] - self.inlinks
+        self.check_batch(*inputs)
+        moved = parts.before(*map(layout.items, inlinks), *contexts, *shared)
+        rows = [layout.restore(each, inputs[0]) for each in moved[:count]]
+        return inner(*inlinks, *rows, *boots, *contexts, *moved[count:], *shared)
 
     def forward(self, *inputs: LoDTensor) -> Any:
         return self.expand(*inputs)

@@ -1,14 +1,17 @@
 """Several fused loops that write side by side into one output."""
 
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 from lodtensor.compiler.fusion.loop import FusedRecurrentOp
-from lodtensor.core import lod as lods
+from lodtensor.core.lazy import lazy
 from lodtensor.core.op import Op
 from lodtensor.core.tensor import LoDTensor, Spec, wrap
 from lodtensor.jit import arrays
+
+
+def _slices(sizes: list[int]) -> list[slice]:
+    return [slice(*pair) for pair in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
 
 
 class JoinedLoopsOp(Op):
@@ -18,13 +21,16 @@ class JoinedLoopsOp(Op):
 
     is_fused = True
 
-    def calls(self, inputs: tuple[LoDTensor, ...]) -> Iterator[tuple[FusedRecurrentOp, Any]]:
-        remaining = iter(inputs)
-        for loop in self.loops:
-            yield loop, list(itertools.islice(remaining, len(loop.step_net.inputs)))
+    @lazy
+    def parts(self) -> list[tuple[FusedRecurrentOp, slice, slice]]:
+        """Each loop, its part of the inputs, and its columns of the output."""
+        nets: Any = [loop.step_net for loop in self.loops]
+        counts = [len(net.inputs) for net in nets]
+        widths = [net.specs[net.outputs[0]].shape[-1] for net in nets]
+        return list(zip(self.loops, _slices(counts), _slices(widths), strict=True))
 
     def infer(self, *inputs: LoDTensor) -> list[Spec]:
-        results: Any = [loop.infer(*own) for loop, own in self.calls(inputs)]
+        results: Any = [loop.infer(*inputs[own]) for loop, own, _ in self.parts]
         first, width = results[0][0], sum(each[0].shape[-1] for each in results)
         if any(each[0].shape[:-1] != first.shape[:-1] for each in results) and not inputs[0].trace:
             raise ValueError(f"concat: shapes {[each[0].shape for each in results]} must agree.")
@@ -32,16 +38,14 @@ class JoinedLoopsOp(Op):
         return [joined, *(spec for each in results for spec in each[1:])]
 
     def forward(self, *inputs: LoDTensor) -> list[LoDTensor]:
-        calls = list(self.calls(inputs))
-        x, layout = inputs[0], self.loops[0].layout(inputs[0])
-        for _, own in calls:
-            lods.require_same(x.lod[: layout.levels], own[0].lod[: layout.levels], "concat")
-        specs: Any = [loop.step_net.specs[loop.step_net.outputs[0]] for loop in self.loops]
-        bounds = list(itertools.accumulate((spec.shape[-1] for spec in specs), initial=0))
-        out = arrays.empty(x.data, (*layout.outer_data_shape(x), bounds[-1]), specs[0].dtype)
-        rows, others = out.reshape(-1, bounds[-1]), []
-        for (loop, own), (start, stop) in zip(calls, itertools.pairwise(bounds), strict=True):
-            others += loop.forward(*own, into=rows[:, start:stop])[1:]
+        x, first, width = inputs[0], self.loops[0], self.parts[-1][2].stop
+        layout, others = first.layout(x), []
+        first.check_steps([inputs[own.start] for _, own, _ in self.parts], layout)
+        shape = *layout.outer_data_shape(x), width
+        out = arrays.empty(x.data, shape, first.loop.lowered.plan.dtype)
+        rows = out.reshape(-1, width)
+        for loop, own, columns in self.parts:
+            others += loop.forward(*inputs[own], into=rows[:, columns])[1:]
         return [wrap(out, x.lod[: layout.levels]), *others]
 
     @property

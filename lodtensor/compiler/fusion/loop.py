@@ -39,7 +39,7 @@ class Loop:
     @lazy
     def run(self) -> Callable[..., None]:
         if self.device == "cpu":
-            return Runner(self.lowered.plan)
+            return Runner(self.lowered.plan).__call__  # a bound method is quicker to call
         from lodtensor.jit.cuda import runner
 
         return runner.Runner(self.lowered.plan)
@@ -96,38 +96,47 @@ class FusedRecurrentOp(RecurrentOp):
             specs[at] = spec._replace(shape=(batch, *spec.shape[1:]))
         return specs
 
+    @lazy
+    def result_rows(self) -> list[list[Any]]:
+        """(shape of a row, levels) of the results for each step, for each total and at the end."""
+        specs = [self.step_net.specs[name] for name in self.step_net.outputs]
+        rows = [(spec.shape[spec.levels + 1 :], spec.levels) for spec in specs]
+        steps = self.outlinks - self.totals
+        return [rows[:steps], rows[steps : self.outlinks], rows[self.outlinks :]]
+
     def forward(self, *inputs: Any, into: Array = None) -> list[LoDTensor]:
         """With `into`, the first out-link's rows are written there."""
-        x, lowered, net = inputs[0], self.loop.lowered, self.step_net
-        layout, dtype = self.layout(x), lowered.plan.dtype
-        self.check_steps(inputs[: self.inlinks], layout)
-        walk, source = layout.walk(x), common_lod([inputs[at] for at in lowered.source], "context")
-        outer = layout.outer_data_shape(x)
+        x, lowered = inputs[0], self.loop.lowered
+        layout, dtype, like = self.layout(x), lowered.plan.dtype, x.data
+        if self.inlinks > 1:
+            self.check_steps(inputs[: self.inlinks], layout)
+        source: Any = ()
+        if lowered.source:
+            source = common_lod([inputs[at] for at in lowered.source], "context")
+        walk = layout.walk(x)
+        outer, lod = layout.outer_data_shape(x), x.lod[: layout.levels]
 
-        results, operands = [], []
-        for at, name in enumerate(net.outputs):
-            spec = net.specs[name]
-            shape: Any = spec.shape[spec.levels + 1 :]
-            if at == 0 and into is not None:
-                result = wrap(array := into)
-            elif at >= self.outlinks:
-                result = wrap(array := arrays.empty(x.data, (walk.batch, *shape), dtype))
-            elif at >= self.outlinks - self.totals:
-                rows = int(source[0][-1]) if spec.levels else walk.batch
-                array = arrays.zeros(x.data, (rows, *shape), dtype)
-                result = wrap(array, source[: spec.levels])
-            else:
-                array = arrays.empty(x.data, (math.prod(outer), *shape), dtype)
-                result = wrap(array.reshape(outer + shape), x.lod[: layout.levels])
-            results.append(result)
-            operands.append(array)
-        for boot in self.roles(inputs)[1]:
+        steps, totals, finals = self.result_rows
+        count, operands, results = math.prod(outer), [], []
+        if into is not None:
+            operands, results, steps = [into], [wrap(into)], steps[1:]
+        for row, _ in steps:
+            operands.append(array := arrays.empty(like, (count, *row), dtype))
+            results.append(wrap(array.reshape(outer + row) if len(outer) == 2 else array, lod))
+        for row, levels in totals:
+            rows = int(source[0][-1]) if levels else walk.batch
+            operands.append(arrays.zeros(like, (rows, *row), dtype))
+            results.append(wrap(operands[-1], source[:levels]))
+        for row, _ in finals:
+            operands.append(arrays.empty(like, (walk.batch, *row), dtype))
+            results.append(wrap(operands[-1]))
+        for boot in inputs[self.inlinks : self.inlinks + self.memories]:
             operands.append(arrays.contiguous(boot.data[None] if self.shared_boot else boot.data))
         for at in lowered.inputs:
             data = arrays.contiguous(inputs[at].data, dtype)
-            is_stacked = at < self.inlinks and layout.kind.endswith("major")
+            is_stacked = len(outer) == 2 and at < self.inlinks
             operands.append(merge_axes(data) if is_stacked else data)
-        loop = self.loop.on_gpu if arrays.on_gpu(x.data) else self.loop
+        loop = self.loop.on_gpu if arrays.on_gpu(like) else self.loop
         operands += loop.constants([inputs[at] for at in lowered.shared])
         loop.run(walk, self.reverse, tuple(operands), *source)
         return results

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lodtensor.compiler.fusion.backward import Backward, derive, shared_zeros
 from lodtensor.compiler.fusion.loop import FusedRecurrentOp
 from lodtensor.compiler.fusion.lower import Refusal
 from lodtensor.core.graph import record
+from lodtensor.core.lazy import lazy
 from lodtensor.core.program import Program
 from lodtensor.core.tape import Watched
 from lodtensor.core.tensor import LoDTensor, operators
@@ -42,7 +43,7 @@ def backward_loop(op: RecurrentOp, parts: Backward, absent: Sequence[int] = ()) 
         totals=parts.totals,
         reverse=not op.reverse,
         shared_boot=False,
-    )
+    ).frozen()
 
 
 def parts_of(op: RecurrentOp, wanted: Sequence[bool]) -> Backward | Refusal:
@@ -60,13 +61,19 @@ class SavingRecurrentOp(FusedRecurrentOp):
     original: Program = None  # type: ignore[assignment]
     wanted: tuple[bool, ...] = ()
 
+    @lazy
+    def backward(self) -> tuple[RecurrentOp, Backward, Callable[..., FusedRecurrentOp]]:
+        """The original op, its gradient's pieces, and its backward loop by absent out-links."""
+        op = self.recast(RecurrentOp, step_net=self.original)
+        parts = parts_of(op, self.wanted)
+        assert isinstance(parts, Backward)
+        return op, parts, functools.cache(functools.partial(backward_loop, op, parts))
+
     def expand(self, *inputs: LoDTensor) -> Any:
         return NotImplemented
 
     def gradients(self, wanted: Sequence[bool], d_out: Any, out: Any, *inputs: Any) -> Any:
-        op = self.recast(RecurrentOp, step_net=self.original)
-        parts = parts_of(op, self.wanted)
-        assert isinstance(parts, Backward)
+        op, parts, loop_without = self.backward
         is_covered = all(own or not asked for own, asked in zip(self.wanted, wanted, strict=True))
         if any(d is not None for d in d_out[op.outlinks : self.outlinks]) or not is_covered:
             raise TypeError("The gradient of a fused recurrence has no gradient of its own.")
@@ -74,7 +81,7 @@ class SavingRecurrentOp(FusedRecurrentOp):
         per_row = [*inlinks, *out[op.outlinks : self.outlinks]]
         d_outlinks = d_out[: op.outlinks]
         finals = zip(d_out[self.outlinks :], out[self.outlinks :], strict=True)
-        loop = backward_loop(op, parts, [at for at, d in enumerate(d_outlinks) if d is None])
+        loop = loop_without(tuple([at for at, d in enumerate(d_outlinks) if d is None]))
         results = loop(
             *per_row,
             *(d for d in d_outlinks if d is not None),
@@ -82,7 +89,8 @@ class SavingRecurrentOp(FusedRecurrentOp):
             *contexts,
             *shared,
         )
-        d_boots = map(unbroadcast, results[loop.outlinks :], boots)
+        pairs = zip(results[loop.outlinks :], boots, wanted[op.inlinks :], strict=False)
+        d_boots = iter([unbroadcast(d, boot) if asked else None for d, boot, asked in pairs])
         others = iter(parts.after(*per_row, *results[: loop.outlinks], *shared))
         return [
             next(d_boots) if op.inlinks <= at < op.inlinks + op.memories
@@ -91,14 +99,19 @@ class SavingRecurrentOp(FusedRecurrentOp):
         ]  # fmt: skip
 
 
-def differentiable_loop(op: FusedRecurrentOp, inputs: Sequence[LoDTensor]) -> list[LoDTensor]:
-    wanted = tuple(isinstance(x, Watched) and op.passes_gradient(at) for at, x in enumerate(inputs))
+@functools.lru_cache(maxsize=256)
+def _saving(op: FusedRecurrentOp, is_watched: tuple[bool, ...]) -> RecurrentOp:
+    """The op to run in place of one whose gradient is wanted."""
+    wanted = tuple(each and op.passes_gradient(at) for at, each in enumerate(is_watched))
     parts = parts_of(op, wanted)
     if isinstance(parts, Refusal):
-        return op.recast(RecurrentOp)(*inputs)
-    saving = op.recast(
-        SavingRecurrentOp, step_net=parts.saving, original=op.step_net, wanted=wanted
-    )
+        return op.recast(RecurrentOp)
+    changes = {"step_net": parts.saving, "original": op.step_net, "wanted": wanted}
+    return op.recast(SavingRecurrentOp, **changes).frozen()
+
+
+def differentiable_loop(op: FusedRecurrentOp, inputs: Sequence[LoDTensor]) -> list[LoDTensor]:
+    saving = _saving(op, tuple([isinstance(x, Watched) for x in inputs]))
     results = saving(*inputs)
     return [*results[: op.outlinks], *results[saving.outlinks :]]
 

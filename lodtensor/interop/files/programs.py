@@ -16,11 +16,11 @@ OPS = frozenset(
     """
     AddLevelsOp AttentionLSTMOp BroadcastOp CRFDecodeOp CRFLossOp CTCAlignOp CTCLossOp CastOp CellOp
     ClassesOp ConcatOp ConstantOp CountOp DropLevelsOp EditDistanceOp ElementwiseOp EmbeddingOp
-    IndexOp LabelsOp MatMulOp OffsetsOp RecurrentOp ReduceOp RepeatOp ReshapeOp RowConvOp SelectOp
-    SequenceConcatOp SequenceEnumerateOp SequenceEraseOp SequenceExpandAsOp SequenceExpandOp
-    SequenceLengthsOp SequenceMaskOp SequencePadOp SequencePoolOp SequenceReshapeOp
-    SequenceReverseOp SequenceScatterOp SequenceSliceOp SequenceSoftmaxOp SequenceUnpadOp
-    SplitOp StopGradientOp TakeOp TransposeOp ZerosLikeOp
+    IndexOp LabelsOp MatMulOp MergeAxesOp OffsetsOp RecurrentOp ReduceOp RepeatOp ReshapeOp
+    RowConvOp SelectOp SequenceConcatOp SequenceEnumerateOp SequenceEraseOp SequenceExpandAsOp
+    SequenceExpandOp SequenceLengthsOp SequenceMaskOp SequencePadOp SequencePoolOp SequenceReshapeOp
+    SequenceReverseOp SequenceScatterOp SequenceSliceOp SequenceSoftmaxOp SequenceUnpadOp SplitOp
+    StopGradientOp TakeOp TransposeOp UnmergeAxesOp ZerosLikeOp
     """.split()  # noqa: SIM905
 )
 

@@ -1,0 +1,74 @@
+"""Large arrays from memory that earlier ones have finished with.
+
+The C library hands freed megabytes back to the system, and faulting their pages in again can take
+longer than the kernel that fills them. These arrays also start on a cache line.
+"""
+
+import ctypes
+import math
+import sys
+from typing import Any
+
+import numpy as np
+
+from lodtensor.jit.cpu.target import CACHE_LINE
+
+LEAST_BYTES, MOST_BYTES = 2**15, 2**25  # of one array
+MOST_KEPT_BYTES = 2**27
+MOST_OF_A_SIZE = 32
+
+# By size, pairs of a block and the index of its first cache line.
+_blocks: dict[int, list[tuple[Any, int]]] = {}
+
+
+def _new_block(size: int) -> tuple[Any, int]:
+    block = np.empty(size + CACHE_LINE, np.uint8)
+    return block, -ctypes.addressof(ctypes.c_char.from_buffer(block.data)) % CACHE_LINE
+
+
+def _references(entry: tuple[Any, int]) -> int:
+    """Every view of a block holds it, as does a thread that is about to make one."""
+    return sys.getrefcount(entry[0])
+
+
+_UNUSED = _references(_new_block(0))
+
+
+def _block_of(size: int) -> tuple[Any, int]:
+    size += -size % (1 << size.bit_length() - 3)  # so that batches of similar lengths share blocks
+    kept = _blocks.setdefault(size, [])
+    for entry in kept[::-1]:
+        block, start = entry
+        if _references(entry) == _UNUSED + 1:
+            return block, start
+    if sum(each * len(own) for each, own in list(_blocks.items())) + size > MOST_KEPT_BYTES:
+        clear()
+    block, start = _new_block(size)
+    _blocks[size] = [*_blocks.get(size, [])[1 - MOST_OF_A_SIZE :], (block, start)]
+    return block, start
+
+
+def aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    """An uninitialised array that starts on a cache line."""
+    size = int(math.prod(shape)) * dtype.itemsize
+    block, start = _block_of(size) if LEAST_BYTES <= size <= MOST_BYTES else _new_block(size)
+    return np.ndarray(shape, dtype, block, start)
+
+
+def empty(shape: tuple[int, ...], dtype: Any) -> Any:
+    """Like `np.empty`, but the array need not own its memory."""
+    if math.prod(shape) < LEAST_BYTES // 4:
+        return np.empty(shape, dtype)
+    return aligned(shape, np.dtype(dtype))
+
+
+def zeros(shape: tuple[int, ...], dtype: Any) -> Any:
+    if not LEAST_BYTES <= math.prod(shape) * 4 <= MOST_BYTES:
+        return np.zeros(shape, dtype)
+    array = aligned(shape, np.dtype(dtype))
+    array.fill(0)
+    return array
+
+
+def clear() -> None:
+    _blocks.clear()
