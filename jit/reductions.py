@@ -1,4 +1,4 @@
-"""Sums and extremes of dense arrays. The pooling kernels do them several times faster than NumPy."""
+"""Sums and extremes of dense arrays, at which the pooling kernels are faster than NumPy."""
 
 import math
 

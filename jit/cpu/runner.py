@@ -168,7 +168,8 @@ class Runner:
             longest,
             time_major,
             reverse,
-        ) + words
+            *words,
+        )
         if work < INTERRUPTIBLE_WORK:
             self.entry(settings)
         else:

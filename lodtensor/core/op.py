@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 import numpy as np
 
 from lodtensor.core import devices
+from lodtensor.core.lazy import lazy
 from lodtensor.core.scope import Scope, StepScopes
 from lodtensor.core.tensor import LoDTensor, Opaque, Shape, Spec, as_tensor
 from lodtensor.jit import arrays
@@ -257,8 +258,9 @@ class Op:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has the fields alone, and nothing that was worked out from them."""
-        return self.attributes | {"inputs": self.inputs, "outputs": self.outputs}
+        """A copy leaves out what was worked out from the attributes, since they may change."""
+        kind, own = type(self), vars(self).items()
+        return {k: v for k, v in own if k != "passed" and type(getattr(kind, k, None)) is not lazy}
 
     @property
     def attributes(self) -> dict[str, Any]:

@@ -58,7 +58,7 @@ class Watched(Tracer):
         return self
 
     @lazy
-    def spec(self) -> Spec:  # type: ignore[override]
+    def spec(self) -> Spec:
         return self.value.spec
 
     @property
