@@ -112,7 +112,8 @@ class Runner:
         abreast = rows / longest
         # With few rows each, threads would do better to keep a share of the weights in cache.
         if abreast < parts * (8 if self.is_heavy else 0.8) or batch < count:
-            parts, helpers = 1, count if work > 4 * time_loop.SHARED_WORK else 1
+            pays = min(work / longest, work / 4) > time_loop.SHARED_WORK
+            parts, helpers = 1, count if pays else 1
         else:
             helpers = 1
         needed = -(-rows // (longest * parts))

@@ -49,7 +49,7 @@ HEADER_BYTES = 256
 RUN_WORDS = 7
 SLOT, SEQ, ROW, LEFT, IS_NEW, SOURCE_START, SOURCE_LENGTH = range(RUN_WORDS)
 
-SHARED_WORK = 48_000  # multiply-adds from which one instruction is worth sharing
+SHARED_WORK = 60_000  # multiply-adds from which one instruction is worth sharing
 
 # CPython's and NumPy's stable layouts: a tuple's items; an array's data, shape and strides.
 TUPLE_ITEMS = tuple.__basicsize__ // WORD
