@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-cuda gpu-check lint bench
+.PHONY: demo test test-cuda gpu-check lint bench docs
 
 demo: $(VENV)/.base
 	$(BIN)/python -m lodtensor demo
@@ -36,6 +36,9 @@ lint: $(VENV)/.lint $(VENV)/.test
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m pytest bench -q --benchmark-quiet
+
+docs: $(VENV)/.base
+	$(BIN)/python docs/build_api.py > docs/api.md
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
