@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lodtensor.core.op import common
+from lodtensor.core.op import UNKNOWN, common, user_line
 from lodtensor.core.stepping import PerSequence
 from lodtensor.core.tensor import LoDTensor, Shape, as_tensor, operators
 from lodtensor.jit.arrays import Array
@@ -97,7 +97,9 @@ def reshape(x: Any, *shape: int | Sequence[int]) -> LoDTensor:
     sizes: Any = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
     if x.levels and None in sizes:  # the whole shape, as x.shape writes it
         sizes = sizes[x.ndim - own_axes(x) :]
-    sizes = tuple(-1 if size is None else operator.index(size) for size in sizes)
+    sizes = tuple(-1 if size is None or size is UNKNOWN else operator.index(size) for size in sizes)
+    if sizes.count(-1) > 1:
+        raise ValueError(f"{user_line()}: reshape: only one of the sizes {shape} may be unknown.")
     return ReshapeOp(own_axes(x), sizes)(x)
 
 

@@ -31,6 +31,8 @@ def test_run_on_npz(x, capsys):
         assert sorted(out) == ["h", "y", "y.lod0"]
         assert_allclose(out["y"], LAYER(x)[0].data, atol=1e-6)
         assert out["y.lod0"].tolist() == x.lod[0].tolist()
+    assert main(["run", "model", "in.npz", "-o", "y.npz", "--batch-size", "2", "--fetch", "y"]) == 0
+    assert_allclose(np.load("y.npz")["y"], LAYER(x)[0].data, atol=1e-6)
     assert "3/3" in capsys.readouterr().err
 
 
@@ -41,17 +43,67 @@ def test_run_on_parquet_as_pandas_would_write_it(x):
     assert_allclose(pq.read_table("out.parquet")["h"].to_pylist(), LAYER(x)[1][0], atol=1e-6)
 
 
-def test_an_output_of_the_whole_batch_is_not_computed_in_pieces(x):
-    lt.export("model", lambda x: lt.mean(x), x=x)
+def pooled(x):
+    return lt.sequence_pool(x, "sum")
+
+
+@pytest.mark.parametrize(
+    ("function", "in_pieces"),
+    [
+        (lambda x: lt.softmax(lt.concat([pooled(x), pooled(LAYER(x)[0])]) @ np.eye(7)), True),
+        (lambda x: lt.layer_norm(x - lt.sequence_expand_as(pooled(x), x)), True),
+        (lt.mean, False),
+        (lt.sequence_pad, False),
+        (lambda x: pooled(x) - lt.mean(pooled(x), 0), False),
+        (lambda x: lt.softmax(pooled(x), 0), False),
+        (lambda x: pooled(x)[::-1], False),
+        (lambda x: x[::-1], False),
+        (lambda x: lt.concat([pooled(x), -pooled(x)], 0), False),
+        (lambda x: lt.nn.GRU(3, 4, 2, rng=0)(x)[1], False),
+        (lambda x: LAYER(pooled(x)[:, None])[0], False),
+    ],
+)
+def test_only_what_is_per_sequence_is_computed_in_pieces(function, in_pieces, x, capsys):
+    lt.export("model", function, x=x)
     assert main(["run", "model", "in.npz", "-o", "out.npz", "--batch-size", "2"]) == 0
-    assert_allclose(np.load("out.npz")["output"], x.data.mean(), atol=1e-6)
+    assert_allclose(np.load("out.npz")["output"], function(x).data, atol=1e-6, strict=True)
+    assert ("3/3" in capsys.readouterr().err) == in_pieces
+
+
+def test_parquet_refuses_an_output_that_is_not_a_column(x, capsys):
+    lt.export("model", lambda x: LAYER(x)[1], x=x)
+    assert main(["run", "model", "in.npz", "-o", "out.parquet"]) == 1
+    assert "an entry for each row" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("column", "lengths"),
+    [
+        (pa.array([]), []),
+        (pa.array([[], []]), [0, 0]),
+        (pa.array([], pa.list_(pa.list_(pa.float64()))), []),
+        (pa.array([[]], pa.list_(pa.list_(pa.float64()))), [0]),
+        (pa.array([[[1, 2, 3]] * 2], pa.list_(pa.list_(pa.float64(), 3), 2)), [2]),
+    ],
+)
+def test_empty_and_fixed_size_columns(column, lengths, x):
+    pq.write_table(pa.table({"x": column}), "in.parquet")
+    assert main(["run", "model", "in.parquet", "-o", "out.parquet"]) == 0
+    assert list(map(len, pq.read_table("out.parquet")["y"].to_pylist())) == lengths
+
+
+def test_explain_and_warmup_take_a_model_with_a_state(x, capsys):
+    layer = lt.nn.GRU(3, 4, 2)
+    lt.export("model", lambda x, h: layer(x, h), x=x, h=layer(x)[1])
+    assert main(["explain", "model"]) == main(["warmup", "model"]) == 0
+    assert "fuse_loop x2" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("nothing in.npz -o out.npz", "does not exist"),
-        ("model nothing.npz -o out.npz", "No such file"),
+        ("model nothing.npz -o out.npz", "does not exist"),
         ("model other.npz -o out.npz", r"needs the feeds \['x'\]"),
         ("model cut.npz -o out.npz", "truncated"),
         ("model in.npz -o out.csv", "must end in"),

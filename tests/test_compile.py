@@ -254,3 +254,17 @@ def test_values_are_freed_after_their_last_use():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 3 * x.nbytes
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: lt.parameter(np.ones((6, 4)))[: x.shape[0]],
+        lambda x: x / x.shape[0],
+        lambda x: lt.sequence_pad(x, 0, x.shape[0]),
+        lambda x: x[: x.rows().shape[0] // 2],
+    ],
+)
+def test_a_size_that_a_trace_leaves_free_cannot_be_used(function):
+    with pytest.raises(TypeError, match=r"test_compile.py, line \d+: .* this size is not known"):
+        lt.compile(function)(lt.LoDTensor.from_lengths(np.ones((3, 4)), [1, 2]))

@@ -156,6 +156,17 @@ def test_an_export_takes_dense_input_with_several_free_axes(rng, tmp_path):
     assert_allclose(lt.load_model(tmp_path / "model").run({"x": x})[0], function(x))
 
 
+def test_a_checkpoint_keeps_a_score_and_a_history_that_its_template_lacks(tmp_path):
+    lt.save(tmp_path / "run", {"best": np.mean([1.0, 2.0]), "history": [1.0, 2.0], "epoch": 2})
+    found = lt.load(tmp_path / "run", like={"best": 1e9, "history": [], "epoch": np.int64(0)})
+    assert found == {"best": 1.5, "history": [1.0, 2.0], "epoch": 2}
+
+
+def test_an_export_takes_ids_of_any_integer_dtype(tmp_path):
+    lt.export(tmp_path / "model", lambda ids: lt.embedding(ids, np.eye(300)), ids=np.uint8([1]))
+    assert lt.load_model(tmp_path / "model").run({"ids": [299]})[0].data[0, 299] == 1
+
+
 def test_files_of_version_1_still_open():
     saved = lt.load(VERSION_1 / "tree.safetensors")
     for layer, expected in zip(saved["layers"], saved["outputs"], strict=True):

@@ -2,12 +2,14 @@
 
 import itertools
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import lodtensor as lt
+from lodtensor.cli.batching import is_per_sequence
 from lodtensor.cli.progress import progress
 from lodtensor.interop.arrow import from_arrow, to_arrow
 from lodtensor.interop.extras import require
@@ -29,21 +31,33 @@ def require_feeds(path: Path, found: list[str], model: Model) -> None:
 
 def read(path: Path, model: Model) -> dict[str, lt.LoDTensor]:
     """Parquet has a column for each feed. An .npz has `name`, and if ragged `name.lod0`..."""
+    if not path.exists():
+        raise FileNotFoundError(f"The input {path} does not exist.")
     if is_parquet(path):
         data = require("pyarrow.parquet", "arrow").ParquetDataset(path)
         require_feeds(path, data.schema.names, model)
         table = data.read(list(model.feeds))
-        return {n: from_arrow(table[n], model.network.feed_spec(n).levels) for n in model.feeds}
-    if path.exists() and not zipfile.is_zipfile(path):
+        return {name: _column(table, name, model) for name in model.feeds}
+    if not zipfile.is_zipfile(path):
         raise ValueError(f"{path} is truncated, or is not an .npz file.")
-    with np.load(path) as file:
-        require_feeds(path, file.files, model)
+    try:
+        with np.load(path) as file:
+            require_feeds(path, file.files, model)
+            return {name: lt.LoDTensor(file[name], _lod(file, name)) for name in model.feeds}
+    except (zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(f"{path} is damaged: {error}") from error
 
-        def lod(name: str) -> list[Any]:
-            keys = (f"{name}.lod{depth}" for depth in itertools.count())
-            return [file[key] for key in itertools.takewhile(file.files.__contains__, keys)]
 
-        return {name: lt.LoDTensor(file[name], lod(name)) for name in model.feeds}
+def _column(table: Any, name: str, model: Model) -> lt.LoDTensor:
+    try:
+        return from_arrow(table[name], model.network.feed_spec(name).levels)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"In the column {name!r}: {error}") from error
+
+
+def _lod(file: Any, name: str) -> list[Any]:
+    keys = (f"{name}.lod{depth}" for depth in itertools.count())
+    return [file[key] for key in itertools.takewhile(file.files.__contains__, keys)]
 
 
 def write(path: Path, outputs: dict[str, lt.LoDTensor]) -> None:
@@ -66,18 +80,19 @@ def run(model_path: Path, source: Path, target: Path, fetch: list[str] | None, s
         raise ValueError(f"The output {target} would replace an input.")
     model = lt.load_model(model_path)
     feeds = read(source, model)
-    # Only a ragged feed says for sure which axis is the batch.
-    counts = {x.shape[:1] for x in feeds.values()}
-    count = len(next(iter(feeds.values()))) if any(x.levels for x in feeds.values()) else 0
-    starts = range(0, count, size) if len(counts) == 1 else range(0)
-    batches = []
-    for start in progress(starts, "scoring"):
-        batches.append(
-            model.run({name: x[start : start + size] for name, x in feeds.items()}, fetch)
-        )
-        if any(y.shape[:1] != (min(size, count - start),) for y in batches[-1]):
-            batches = []  # an output that is not per sequence may depend on the whole batch
-            break
-    batches = batches or [model.run(feeds, fetch) for _ in progress([None], "scoring")]
-    outputs = [join(parts) if len(parts) > 1 else parts[0] for parts in zip(*batches, strict=True)]
-    write(target, dict(zip(fetch or model.fetches, outputs, strict=True)))
+    feeds = {name: model.network.checked(name, x) for name, x in feeds.items()}
+    counted = [x for x in feeds.values() if x.levels or is_parquet(source)]
+    count, pieces = len(counted[0]) if counted else None, [feeds]
+    if count and is_per_sequence(model, feeds, fetch):
+        starts = range(0, count, size)
+        pieces = [{name: x[at : at + size] for name, x in feeds.items()} for at in starts]
+    batches = [model.run(each, fetch) for each in progress(pieces, "scoring")]
+    joined = [join(parts) if len(parts) > 1 else parts[0] for parts in zip(*batches, strict=True)]
+    outputs = dict(zip(fetch or model.fetches, joined, strict=True))
+    for name, y in outputs.items() if is_parquet(target) else ():
+        if not y.ndim or count not in (None, len(y)):
+            raise ValueError(
+                f"The output {name!r} has shape {y.shape}, but Parquet needs an entry for each row "
+                "of the input. Write an .npz file, or pick other outputs with --fetch."
+            )
+    write(target, outputs)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from lodtensor.core.op import Op, Trace, Tracer, listed, recorder, user_line
+from lodtensor.core.op import UNKNOWN, Op, Trace, Tracer, listed, recorder, user_line
 from lodtensor.core.program import Program
 from lodtensor.core.tensor import LoDTensor, Spec
 
@@ -29,6 +29,8 @@ class Variable(Tracer):
     call: Call | None
 
     def __new__(cls, trace: Recorder, spec: Spec, call: Call | None = None) -> Variable:
+        if None in spec.shape:  # a user's own op may have passed an UNKNOWN on
+            spec = spec._replace(shape=tuple(None if n is UNKNOWN else n for n in spec.shape))
         self = super().__new__(cls, trace, spec)
         self.call = call
         return self

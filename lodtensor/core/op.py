@@ -59,6 +59,32 @@ class Trace:
         self.is_open = False
 
 
+class _Unknown:
+    """What users see of a size that a trace leaves free. As None, it would pass for "no limit"."""
+
+    def refuse(self, *_: object) -> Any:
+        raise TypeError(
+            f"{user_line()}: a trace serves all batches and lengths, so this size is not known. "
+            "Use -1 in reshape, lt.mean, lt.zeros_like or lt.sequence_lengths."
+        )
+
+    __index__ = __int__ = __float__ = __bool__ = __array__ = __lt__ = __gt__ = __le__ = refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __ge__ = refuse
+    __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __neg__ = refuse
+
+    def __eq__(self, other: object) -> bool:
+        return other is None or other is self
+
+    def __hash__(self) -> int:
+        return hash(None)
+
+    def __repr__(self) -> str:
+        return "None"
+
+
+UNKNOWN: Any = _Unknown()
+
+
 class Tracer(LoDTensor):
     """Stands in for a tensor while a function is traced or differentiated."""
 
@@ -89,7 +115,11 @@ class Tracer(LoDTensor):
 
     @property
     def shape(self) -> Shape:
-        return self.spec.shape
+        shape, _, levels = self.spec
+        if None not in shape or sys._getframe(1).f_code.co_filename.startswith(_PACKAGE):
+            return shape
+        sizes = enumerate(shape)
+        return tuple(UNKNOWN if n is None and not 0 < at <= levels else n for at, n in sizes)
 
     @property
     def row_shape(self) -> Shape:

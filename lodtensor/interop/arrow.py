@@ -51,7 +51,10 @@ def _from_array(pa: Any, array: Any) -> LoDTensor:
 
 
 def with_levels(x: LoDTensor, levels: int | None, who: str) -> LoDTensor:
-    """x with its levels below the first `levels` turned into axes of its rows."""
+    """x with `levels` levels: surplus ones become axes of its rows, or else axes become levels."""
+    while levels is not None and x.levels < levels and (x.data.ndim > 1 or not len(x.data)):
+        count, length, *row = (*x.data.shape, 0) if x.data.ndim == 1 else x.data.shape
+        x = LoDTensor(x.data.reshape(count * length, *row), [*x.lod, np.arange(count + 1) * length])
     if levels is not None and not 0 <= levels <= x.levels:
         raise ValueError(f"{who}: levels is {levels}, but the data has {x.levels} levels of lists.")
     while levels is not None and x.levels > levels:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from lodtensor.nn.module import Module
 from lodtensor.ops.rowwise import shapes_agree
 from lodtensor.ops.values import cast
 
+MOST_EXAMPLE_ELEMENTS = 2**28
+
 
 class Network(Immutable):
     """What a format's reader provides: a model's graph, as calls to our ops."""
@@ -25,6 +28,10 @@ class Network(Immutable):
     def feed_spec(self, name: str) -> Spec:
         """What a feed must be, with None for the sizes that may vary."""
         raise NotImplementedError
+
+    def example_spec(self, name: str) -> Spec:
+        """The same with sizes that are known to work, where there are any."""
+        return self.feed_spec(name)
 
     def checked(self, name: str, value: Any) -> LoDTensor:
         """A feed as the graph takes it, or an error that says what the graph expects."""
@@ -40,15 +47,19 @@ class Network(Immutable):
 def conformed(name: str, value: Any, spec: Spec) -> LoDTensor:
     """A feed of the right shape, in the model's dtype if that loses no more than digits."""
     x = as_tensor(value)
-    fits = x.levels == spec.levels and shapes_agree(x.shape, spec.shape)
     is_empty = x.trace is None and not x.data.size
-    if not (fits and (is_empty or np.can_cast(x.dtype, spec.dtype, "same_kind"))):
+    if is_empty and x.levels and not len(x.data):  # empty lists have no width
+        row = [size or 0 for size in spec.shape[spec.levels + 1 :]]
+        x = LoDTensor(x.data.reshape(0, *row), x.lod)
+    fits = x.levels == spec.levels and shapes_agree(x.shape, spec.shape)
+    are_ids = x.dtype.kind in "iu" and spec.dtype.kind in "iu"
+    if not (fits and (is_empty or are_ids or np.can_cast(x.dtype, spec.dtype, "same_kind"))):
         raise ValueError(
             f"The feed {name!r} must be {spec} with {spec.levels} LoD level(s), but is {x.spec} "
             f"with {x.levels}."
         )
     # Narrowing an id could wrap it into range.
-    return x if x.dtype.kind == spec.dtype.kind != "f" else cast(x, spec.dtype)
+    return x if are_ids else cast(x, spec.dtype)
 
 
 @Compiled
@@ -79,12 +90,15 @@ class Model(Module):
         return _run.explain(*self._arguments(feeds, fetch))
 
     def example_feeds(self) -> dict[str, LoDTensor]:
-        """Zeros that fit the feeds, for one sequence of one row."""
+        """Ones that fit the feeds, with one row in each sequence."""
         feeds = {}
         for name in self.feeds:
-            shape, dtype, levels = self.network.feed_spec(name)
-            data = np.zeros([1 if size is None else size for size in shape[levels:]], dtype)
-            feeds[name] = LoDTensor(data, [[0, 1]] * levels)
+            shape, dtype, levels = self.network.example_spec(name)
+            sizes = [1 if size is None else size for size in shape]
+            if math.prod(sizes) > MOST_EXAMPLE_ELEMENTS:
+                raise ValueError(f"The feed {name!r} of shape {shape} is too large for an example.")
+            data = np.ones(sizes[:1] + sizes[levels + 1 :], dtype)
+            feeds[name] = LoDTensor(data, [range(len(data) + 1) for _ in range(levels)])
         return feeds
 
     def _arguments(self, feeds: Mapping[str, Any], fetch: Sequence[str] | None) -> tuple[Any, ...]:

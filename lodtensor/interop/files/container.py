@@ -68,6 +68,8 @@ class Reader:
     def __init__(self, path: PathLike, kind: str) -> None:
         safetensors = require("safetensors", "files")
         self.path = path
+        if os.path.isdir(path):
+            raise IsADirectoryError(f"{path} is a folder, but must be a safetensors file.")
         try:
             with safetensors.safe_open(path, "numpy") as file:
                 metadata = file.metadata() or {}

@@ -31,7 +31,7 @@ def export(path: PathLike, function: Callable[..., Any], /, **examples: Any) -> 
     """Trace `function` on named example inputs, and write it with all that it captures.
 
     `load_model` opens the file. It runs on any batch and lengths; its outputs are the tensors
-    that the function returns, in order.
+    that the function returns, in order. Of a dense real input, the last axis keeps its size.
     """
     with Recorder() as trace:
         feeds = {name: trace.input(_free_spec(as_tensor(x))) for name, x in examples.items()}
@@ -46,6 +46,7 @@ def export(path: PathLike, function: Callable[..., Any], /, **examples: Any) -> 
     captured = zip(program.inputs[len(feeds) :], trace.captured, strict=True)
     content = {
         "feeds": list(feeds),
+        "examples": {name: as_tensor(x).shape for name, x in examples.items()},
         "fetches": [name or "output" for name in tree.paths(structure)],
         "weights": [writer.add(name, value) for name, value in captured],
         "graph": graph,
@@ -54,7 +55,10 @@ def export(path: PathLike, function: Callable[..., Any], /, **examples: Any) -> 
 
 
 class Exported(Network):
-    def __init__(self, program: Program, feeds: list[str], fetches: list[str]) -> None:
+    def __init__(
+        self, program: Program, feeds: list[str], fetches: list[str], examples: Any
+    ) -> None:
+        self.examples = {name: tuple(shape) for name, shape in examples.items()}
         self.program, self.feeds, self.fetches = program, tuple(feeds), tuple(fetches)
         self.specs = dict(zip(feeds, program.input_specs, strict=False))
         self.variables = {name: name for name in program.specs}
@@ -62,6 +66,10 @@ class Exported(Network):
 
     def feed_spec(self, name: str) -> Spec:
         return self.specs[name]
+
+    def example_spec(self, name: str) -> Spec:
+        spec = self.specs[name]
+        return spec._replace(shape=self.examples.get(name, spec.shape))
 
     def checked(self, name: str, value: Any) -> LoDTensor:
         return conformed(name, value, self.specs[name])
@@ -86,4 +94,5 @@ def load_export(path: PathLike) -> Model:
             if not shapes_agree(value.shape, spec.shape) or value.dtype != spec.dtype:
                 raise ValueError(f"the weight {name} is {value.spec}, but the graph needs {spec}.")
             weights[name] = value if value.levels or value.is_parameter else Parameter(value)
-        return Model(Exported(program, feeds, list(map(str, content["fetches"]))), weights)  # type: ignore[arg-type]
+        fetches, examples = list(map(str, content["fetches"])), content.get("examples", {})
+        return Model(Exported(program, feeds, fetches, examples), weights)  # type: ignore[arg-type]

@@ -79,8 +79,16 @@ def load(path: PathLike, like: Any = NO_TEMPLATE) -> Any:
         return _rebuild(reader, reader.content, like, "the file")
 
 
+def _is_history(like: Any) -> bool:
+    """Whether a template is a number or a list of them, whose type or length a run may change."""
+    items = like if type(like) is list else [like]
+    return all(isinstance(each, int | float | np.generic) for each in items)
+
+
 def _rebuild(reader: Reader, node: Any, like: Any, path: str) -> Any:
     kind = node["type"] if isinstance(node, dict) else None
+    if _is_history(like) and (kind == "branch") == isinstance(like, list):
+        like = like if kind == "absent" else NO_TEMPLATE
     has_template = like is not NO_TEMPLATE
     if kind in TENSORS:
         value = reader.tensor(node)

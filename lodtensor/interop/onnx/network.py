@@ -49,6 +49,8 @@ class OnnxNetwork(Network):
     def evaluate(
         self, weights: dict[str, LoDTensor], feeds: dict[str, LoDTensor], fetch: tuple[str, ...]
     ) -> list[LoDTensor]:
+        if any(None in x.shape for x in feeds.values()):
+            raise TypeError("An ONNX model is traced for fixed shapes, so it cannot be exported.")
         needed, nodes = set(fetch), []
         for node in reversed(self.nodes):
             if not needed.isdisjoint(filter(None, node.outputs)):
