@@ -12,21 +12,26 @@ KERNELS = {
     "max": (pool.extreme, pool.MAX),
     "min": (pool.extreme, pool.MIN),
 }
-MOST_TERMS = 2**22  # beyond this, NumPy's pairwise sum is the more accurate
+CHUNK = 1024  # a longer sum is one of partial sums, which keeps it as accurate as NumPy's
+
+
+def _in_chunks(kind: str, x: Array, count: int, terms: int) -> Array:
+    """Reduce each of `count` runs of `terms` rows to one row."""
+    offsets = np.arange(0, len(x) + 1, terms)
+    if terms > CHUNK:
+        offsets = np.append(offsets[:-1, None] + np.arange(0, terms, CHUNK), len(x))
+    (kernel, code), out = KERNELS[kind], np.empty((len(offsets) - 1, x.shape[1]), x.dtype)
+    kernel(len(out), offsets, x, code, 0.0, out)
+    return out if terms <= CHUNK else _in_chunks(kind, out, count, len(out) // count)
 
 
 def reduce(kind: str, x: Array, axes: tuple[int, ...]) -> Array:
     """Reduce over some axes, given in order, which stay with size 1."""
     first, last = axes[0] % x.ndim, axes[-1] % x.ndim + 1
-    before, after = x.shape[:first], x.shape[last:]
-    terms, is_float = math.prod(x.shape[first:last]), x.dtype.char in "fd"
-    is_block = last - first == len(axes) and x.size and terms <= MOST_TERMS
-    if type(x) is np.ndarray and is_float and is_block:
-        (kernel, code), count = KERNELS[kind], math.prod(before)
-        out = np.empty((count, math.prod(after)), x.dtype)
-        offsets = np.arange(0, count * terms + 1, terms)
-        kernel(count, offsets, x.reshape(count * terms, -1), code, 0.0, out)
-        return out.reshape(before + (1,) * len(axes) + after)
+    if type(x) is np.ndarray and x.dtype.char in "fd" and x.size and last - first == len(axes):
+        count, terms = math.prod(x.shape[:first]), math.prod(x.shape[first:last])
+        out = _in_chunks(kind, x.reshape(count * terms, -1), count, terms)
+        return out.reshape(x.shape[:first] + (1,) * len(axes) + x.shape[last:])
     if kind != "sum":
         return getattr(x, kind)(axes, keepdims=True)
     # NumPy's order of summation follows the layout, so fix that.

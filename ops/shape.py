@@ -39,7 +39,25 @@ class ReshapeOp(RowWiseOp):
         return x.reshape(kept + self.sizes if x.size else self.reshaped(x.shape))
 
     def gradient(self, index: int, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> LoDTensor:
-        return common(ReshapeOp, len(self.sizes), last_sizes(x, self.axes))(d_out)
+        if (sizes := last_sizes(x, self.axes)).count(-1) > 1:
+            return ReshapeLikeOp()(d_out, x)
+        return common(ReshapeOp, len(self.sizes), sizes)(d_out)
+
+
+class ReshapeLikeOp(RowWiseOp):
+    """x in the shape of `like`, for a trace that knows too few of its sizes."""
+
+    def shape(self, x: LoDTensor, like: LoDTensor) -> Shape:
+        return like.shape
+
+    def compute(self, x: Array, like: Array) -> Array:
+        return x.reshape(like.shape)
+
+    def reads(self, index: int) -> bool:
+        return index == 0
+
+    def gradient(self, index: int, d_out: LoDTensor, out: Any, x: Any, like: Any) -> LoDTensor:
+        return self(d_out, x)
 
 
 class TransposeOp(RowWiseOp):

@@ -135,6 +135,9 @@ def promoted(*values: Any) -> list[LoDTensor]:
     else:
         numbers = [v for v, tensor in zip(values, tensors, strict=True) if tensor is None]
         dtype = np.result_type(*dtypes, *numbers)
+        limits = np.iinfo(np.int64 if dtype.kind == "b" else dtype)
+        if not all(limits.min <= number <= limits.max for number in numbers):
+            dtype = np.dtype(np.int64)
     return [
         constant(value, dtype) if tensor is None else cast(tensor, dtype)
         for value, tensor in zip(values, tensors, strict=True)

@@ -106,3 +106,34 @@ def test_a_value_that_escaped_raises():
     lt.grad(lambda x: escaped.append(x) or x)(1.0)
     with pytest.raises(RuntimeError, match="escaped"):
         escaped[0] + 1
+
+
+class Wrapped(lt.nn.Module):
+    """It reaches its layer through something that is no part of its tree."""
+
+    def __init__(self, wrap):
+        self.gru = lt.nn.GRU(2, 3, rng=0, dtype=float)
+        self.run = wrap(self.gru)
+
+
+@pytest.mark.parametrize("prepare", [lambda f: f, lt.compile], ids=["eager", "compiled"])
+@pytest.mark.parametrize("wrap", [lt.compile, lambda gru: gru.__call__], ids=["compile", "method"])
+def test_a_parameter_reached_through_a_closure_has_its_gradient(wrap, prepare, rng):
+    model, x = Wrapped(wrap), lt.LoDTensor.from_lengths(rng.normal(size=(5, 2)), [2, 3])
+    model.run(x)
+    expected = lt.grad(lambda gru: 2 * lt.sum(gru(x)[0]))(model.gru).weight_hh_l0
+    both = prepare(lt.grad(lambda model, x: lt.sum(model.run(x)[0] + model.gru(x)[0])))
+    assert np.allclose(both(model, x).gru.weight_hh_l0, expected)
+
+
+def test_a_captured_parameter_in_a_cell_and_in_a_second_derivative():
+    w, x = lt.parameter(2.0), lt.LoDTensor.from_sequences([[1.0, 1.0]])
+    cell = lt.cell(lambda p, x, h: (h * w + x,) * 2)
+    assert lt.grad(lambda _: lt.sum(cell(None, x, init=1.0)[1]))(w).item() == 5  # of w * w + w + 1
+    assert lt.grad(lt.grad(lambda v: v * w * w * lt.stop_gradient(w)))(w).item() == 24
+
+
+def test_a_compiled_gradient_restores_several_free_sizes():
+    x = lt.LoDTensor.from_lengths(np.ones((3, 4)), [1, 2])
+    gradient = lt.grad(lambda x: lt.sum(lt.reshape(lt.sequence_pad(x), (-1, 4)) * np.arange(4)))
+    assert lt.compile(gradient)(x).data.tolist() == [[0, 1, 2, 3]] * 3

@@ -222,3 +222,13 @@ def test_large_strided_reductions(kind, axis, rng):
 def test_large_choices(shapes, rng):
     condition, (a, b) = rng.random((70, 90)).T < 0.5, (rng.normal(size=each) for each in shapes)
     assert np.array_equal(lt.where(condition, a, b), np.where(condition, a, b))
+
+
+def test_a_long_sum_is_as_accurate_as_numpys():
+    x = np.full(10**6, 0.1, np.float32)
+    assert lt.sum(x).item() == pytest.approx(x.sum(dtype=float), rel=3e-7)
+
+
+def test_small_ids_compare_with_any_number():
+    ids = lt.LoDTensor(np.uint8([0, 44]))
+    assert ((ids > -1) & (ids != 300)).data.all()

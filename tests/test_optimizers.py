@@ -131,3 +131,11 @@ def test_a_bad_gradient_changes_nothing():
 def test_bad_settings(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build()
+
+
+def test_parameters_tied_afterwards_get_one_update():
+    p = {"a": lt.parameter(1.0), "b": lt.parameter(1.0)}
+    optimizer = lt.nn.SGD(p, 0.1)
+    p["b"] = p["a"]
+    optimizer.step(lt.grad(lambda p: p["a"] + p["b"])(p))
+    assert p["a"].item() == pytest.approx(0.8)

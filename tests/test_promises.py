@@ -1,9 +1,11 @@
 """What the README promises of every call."""
 
 import copy
+import dataclasses
 import pickle
 import sys
 import types
+from collections import namedtuple
 
 import numpy as np
 import pytest
@@ -219,3 +221,54 @@ def test_the_floating_point_mode_stays_as_found(rng):
     assert lt.sequence_pool(
         lt.LoDTensor(np.full((10**6, 1), 5e-324), [range(10**6 + 1)]), "sum"
     ).data.all()
+
+
+def test_a_subclass_that_derives_its_weights_is_never_stale():
+    class Halved(lt.nn.GRU):
+        def weights(self, suffix, rng=None):
+            own = super().weights(suffix, rng)
+            return own | {"weight_hh": own["weight_hh"] / 2}
+
+    layer, plain, x = Halved(2, 3, rng=0), lt.nn.GRU(2, 3, rng=0), np.ones((4, 1, 2))
+    layer(x), plain(x)
+    layer.weight_hh_l0.assign(layer.weight_hh_l0 * 2)
+    assert np.allclose(layer(x)[0], plain(x)[0], atol=1e-6)
+    del plain.bias_ih_l0, plain.bias_hh_l0
+    assert not plain(x * 0)[0].data.any()
+
+
+def test_attributes_of_classes_and_functions_take_effect():
+    class Base(lt.nn.Module):
+        scale = 1.0
+
+        def __getitem__(self, x):
+            return x * self.scale * factor.value
+
+    class Derived(Base):
+        pass
+
+    def factor():
+        pass
+
+    factor.value, run, x = 1.0, lt.compile(lambda model, x: model[x]), np.ones(())
+    assert run(Derived(), x).item() == 1
+    Derived.scale = 2.0
+    assert run(Derived(), x).item() == 2
+    factor.value = 3.0
+    assert run(Derived(), x).item() == 6
+
+
+@pytest.mark.parametrize("kind", ["dataclass", "named tuple", "module"])
+def test_a_step_is_traced_once_whatever_holds_its_weights(kind):
+    @dataclasses.dataclass(frozen=True)
+    class Weights:
+        w: object
+
+    class Model(lt.nn.Module):
+        def __init__(self, w):
+            self.w = w
+
+    holders = {"dataclass": Weights, "named tuple": namedtuple("Pair", "w"), "module": Model}
+    p, cell = holders[kind](lt.parameter(2.0)), lt.cell(lambda p, x, h: (h * p.w + x,) * 2)
+    nets = [cell.apply(p, np.ones((steps, 1)), init=0.0).op.step_net for steps in (1, 2)]
+    assert nets[0] is nets[1]

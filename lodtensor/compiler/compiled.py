@@ -14,7 +14,7 @@ from lodtensor.compiler.rewriting import apply_rules
 from lodtensor.compiler.traces import Traces, reduced
 from lodtensor.core import tree
 from lodtensor.core.graph import Recorder, general_spec
-from lodtensor.core.op import as_operand, recorder
+from lodtensor.core.op import as_operand, recorder, watcher
 from lodtensor.core.program import Program
 from lodtensor.core.tensor import LoDTensor
 
@@ -50,6 +50,7 @@ def optimise(program: Program, is_parameter: tuple[bool, ...]) -> Optimised:
 class Traced(NamedTuple):
     program: Program
     output: tree.Structure
+    arguments: int  # how many of the program's inputs are arguments, and not captured
 
 
 class Compiled:
@@ -63,7 +64,7 @@ class Compiled:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if recorder.get() is None:
             traced, inputs = self.trace(*args, **kwargs)
-            if traced is not None:
+            if traced is not None and not _has_aliases(traced, inputs):
                 return tree.unflatten(traced.output, _optimised(traced, inputs).program(*inputs))
         return self.function(*args, **kwargs)  # it becomes part of an outer trace or gradient
 
@@ -86,7 +87,9 @@ class Compiled:
             ]
             args, kwargs = tree.unflatten(structure, seen)
             outputs, output = tree.flatten(self.function(*args, **kwargs))
-            return Traced(trace.program(inputs, list(map(as_operand, outputs))), output)
+            return Traced(
+                trace.program(inputs, list(map(as_operand, outputs))), output, len(inputs)
+            )
 
         # The outline of a dense value is its spec, and quicker to make.
         details = *[general_spec(v) if v.levels else v.outline for v in values], *sources
@@ -113,6 +116,14 @@ class Compiled:
 
     def __reduce__(self) -> Any:
         return reduced(self, Compiled, self.function)
+
+
+def _has_aliases(traced: Traced, inputs: list[LoDTensor]) -> bool:
+    """Whether a parameter is also known by a way that a gradient of the program would miss."""
+    if (tape := watcher.get()) and not tape.aliases.keys().isdisjoint(inputs):
+        return True
+    captured = inputs[traced.arguments :]
+    return bool(captured) and not set(captured).isdisjoint(inputs[: traced.arguments])
 
 
 def _optimised(traced: Traced, inputs: list[LoDTensor]) -> Optimised:

@@ -27,6 +27,7 @@ UNCHANGING = (
     *(np.generic, np.dtype, np.ufunc, Parameter, Tracer),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.GenericAlias),
 )
+CONSTRUCTORS = {"__init__", "__new__", "__post_init__"}
 MISSING = object()
 
 
@@ -41,7 +42,10 @@ def is_library(module: str | None) -> bool:
 def names_in(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for inner in code.co_consts:
-        yield from names_in(inner) if isinstance(inner, types.CodeType) else ()
+        if isinstance(inner, types.CodeType):
+            yield from names_in(inner)
+        elif isinstance(inner, str):  # perhaps for getattr
+            yield inner
 
 
 class Guard:
@@ -100,15 +104,14 @@ class Guard:
             self._modules += [] if is_library(value.__name__) else [value]
         elif isinstance(value, type):
             if not is_library(value.__module__):
-                names = [n for n in vars(value) if not n.startswith("__") or n == "__call__"]
-                self._watch_keys(vars(value), names)
-                self._pending += value.__bases__
+                self._visit_class(value)
         elif hasattr(value, "__wrapped__"):  # a cell, a compiled function, a static method
             self._pending.append(value.__wrapped__)
         elif isinstance(value, tuple | frozenset):
             self._pending += [*value, type(value)]
         elif isinstance(value, list | dict) and len(value) <= MOST_READS:
             self._watch(len, value)
+            self._pending.append(getattr(value, "__dict__", None))
             for key in range(len(value)) if isinstance(value, list) else value:
                 self._watch(
                     *((value.__getitem__, key) if isinstance(value, list) else (value.get, key))
@@ -118,6 +121,16 @@ class Guard:
         else:
             self.is_blind = True
 
+    def _visit_class(self, kind: type) -> None:
+        own, is_called = vars(kind), kind.__name__ in self._names
+        self._watch(len, own)
+        for name, member in own.items():
+            is_method = callable(member) and name != "__repr__"  # a dataclass's keeps a set
+            is_method &= is_called or name not in CONSTRUCTORS
+            if is_method or not name.startswith("__"):
+                self._watch(own.get, name, MISSING)
+        self._pending += kind.__bases__
+
     def _visit_function(self, function: types.FunctionType) -> None:
         for cell in function.__closure__ or ():
             if cell != types.CellType():  # an empty one equals only an empty one
@@ -126,7 +139,10 @@ class Guard:
         if not is_library(function.__globals__.get("__name__")):
             names = set(names_in(function.__code__))
             self._names |= names
-            self._watch_keys(function.__globals__, names & function.__globals__.keys())
+            self._watch_keys(function.__globals__, set(function.__globals__) & names)
+            self._watch(getattr, function, "__defaults__")
+            imported = set(function.__code__.co_names) & sys.modules.keys()
+            self._pending += [vars(function), *map(sys.modules.get, imported)]
 
 
 def _is_plain(kind: type) -> bool:

@@ -31,7 +31,9 @@ class _Differentiation:
                     is_real = is_float(value := as_operand(leaf))
                     watched[name] = self.tape.watch(value) if is_real else leaf
                 self.inputs.append(watched[name])
-            result = function(*tree.unflatten(self.structure, self.inputs))
+            parameters = {name: own for name, own in watched.items() if type(name) is not int}
+            with self.tape.standing_in(parameters):
+                result = function(*tree.unflatten(self.structure, self.inputs))
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError("With has_aux=True the function must return a pair: (value, aux).")
         self.result, aux = result if has_aux else (result, None)

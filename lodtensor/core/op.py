@@ -24,9 +24,13 @@ from lodtensor.jit.arrays import Array
 if TYPE_CHECKING:
     from lodtensor.core.graph import Recorder
     from lodtensor.core.lod import LoD
+    from lodtensor.core.tape import Tape
 
 # While this thread records a Program, every op goes into it, even one on constants alone.
 recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+
+# The tape whose parameters count as watched however the function reaches them.
+watcher: ContextVar[Tape | None] = ContextVar("watcher", default=None)
 
 MOST_OUTLINES = 256
 
@@ -236,6 +240,9 @@ class Op:
 
     def __call__(self, *inputs: LoDTensor) -> Any:
         trace: Trace | None = recorder.get()
+        # A later recorder captures the parameter itself, and hands it to an op afterwards.
+        if (tape := watcher.get()) and (trace is None or trace.depth < tape.depth):
+            inputs = tuple(map(tape.aliases.get, inputs, inputs))
         for value in inputs:
             own = value.trace
             if own is not None and (trace is None or own.depth > trace.depth):

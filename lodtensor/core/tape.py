@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lodtensor.core.lazy import lazy
 from lodtensor.core.lod import LoD
-from lodtensor.core.op import Op, Trace, Tracer, listed
+from lodtensor.core.op import Op, Trace, Tracer, listed, watcher
 from lodtensor.core.tensor import LoDTensor, Spec, operators
 
 
@@ -91,6 +92,27 @@ class Tape(Trace):
         self.snapshots = snapshots  # copy plain arrays, for a pullback that outlives the call
         self.versions: dict[LoDTensor, int] = {}
         self.cut_by: Op | None = None  # the last op that made whole numbers of watched values
+        self.aliases: dict[LoDTensor, LoDTensor] = {}  # parameters, and what stands for them
+        self.outer = watcher.get()
+
+    @contextlib.contextmanager
+    def standing_in(self, watched: Mapping[LoDTensor, LoDTensor]) -> Iterator[None]:
+        """Meanwhile, ops on these parameters see their watched values, as through a closure."""
+        outer = self.outer.aliases if self.outer else {}
+        self.aliases = {raw: watched.get(own, own) for raw, own in outer.items()} | dict(watched)
+        token = watcher.set(self)
+        try:
+            yield
+        finally:
+            watcher.reset(token)
+
+    def beneath(self, op: Op, values: Iterable[LoDTensor]) -> Any:
+        """Run an op on unwrapped values, which this tape must not see again."""
+        token = watcher.set(self.outer)
+        try:
+            return op(*values)
+        finally:
+            watcher.reset(token)
 
     def watch(self, value: LoDTensor) -> Watched:
         return Watched(self, self.hold(value))
@@ -111,11 +133,11 @@ class Tape(Trace):
         passes = op.passes_gradient
         keys = [x.key if x.trace is self and passes(at) else None for at, x in enumerate(inputs)]
         if keys.count(None) == len(keys):
-            return op(*map(self.unwrap, inputs))
+            return self.beneath(op, map(self.unwrap, inputs))
         if (expanded := op.expand(*inputs)) is not NotImplemented:
             return expanded
         values = [x.value if x.trace is self else self.hold(x) for x in inputs]
-        out = op(*values)
+        out = self.beneath(op, values)
         results = [Watched(self, each) if is_float(each) else each for each in listed(out)]
         output_keys = list(map(self.key_of, results))
         if output_keys.count(None) == len(output_keys):

@@ -24,6 +24,9 @@ from lodtensor.jit import arrays
 from lodtensor.jit.cpu import recycling
 from lodtensor.jit.plan import Walk
 
+# What the general path reads on every call, and a subclass may therefore override.
+SKIPPED = {"checked_input", "checked_state", "options", "suffixes", "weights", "zeros"}
+
 _walk = functools.partial(tuple.__new__, Walk)  # in a third of the time of Walk(...)
 
 
@@ -42,7 +45,10 @@ class Direct:
     @staticmethod
     def of(layer: Any, cell: Cell) -> Direct | None:
         """None unless all that the layer computes is fixed by its attributes and its parameters."""
-        if type(vars(layer)["weight_ih_l0"]) is not Parameter:  # as in every step of training
+        if type(vars(layer)["weight_ih_l0"]) is not Parameter:
+            return None
+        own_classes = [kind for kind in type(layer).__mro__ if not is_library(kind.__module__)]
+        if any(vars(kind).keys() & SKIPPED for kind in own_classes):
             return None
         leaves = tree.flatten(layer)[0]
         is_fixed = all(type(leaf) is Parameter and leaf.dtype == layer.dtype for leaf in leaves)

@@ -48,6 +48,8 @@ class Module(tree.Node):
             raise ValueError(f"{who}: the state dict {found}.")
         values = {name: weights_of(state[name]) for name in own}
         for name, target in own.items():
+            if type(target) is np.ndarray and not target.flags.writeable:
+                raise ValueError(f"{who}: {name} is a read-only array, so nothing can load it.")
             if values[name].shape != target.shape:
                 raise ValueError(
                     f"{who}: {name} has shape {values[name].shape} in the state dict, but must "

@@ -39,6 +39,8 @@ class Optimizer(Module):
     ) -> None:
         leaves, structure = tree.flatten(model)
         named = dict(zip(tree.paths(structure), leaves, strict=True))
+        if len(named) != len(leaves):
+            raise ValueError("Two tensors of the model have one dotted name. Rename a key.")
         skipped = set(map(id, tree.flatten(frozen)[0]))
         names = any(isinstance(part, str) for part in tree.fixed_parts(tree.flatten(frozen)[1]))
         if skipped - set(map(id, leaves)) or (names and not skipped):
@@ -101,10 +103,11 @@ class Optimizer(Module):
     def _paired(self, gradients: Any) -> dict[str, tuple[Parameter, LoDTensor]]:
         leaves, structure = tree.flatten(self.model)
         given = tree.leaves_like(structure, gradients, "The gradient")
-        pairs = {}
+        pairs, seen = {}, set()
         for name, parameter, gradient in zip(_paths(structure), leaves, given, strict=True):
-            if name not in self.moments or gradient is None:
+            if name not in self.moments or gradient is None or id(parameter) in seen:
                 continue
+            seen.add(id(parameter))
             gradient = as_tensor(gradient)
             shapes = {gradient.shape, parameter.shape, *(each.shape for each in self.moments[name])}
             if len(shapes) > 1 or gradient is parameter:

@@ -10,7 +10,7 @@ import numpy as np
 
 from lodtensor.compiler.cell import Cell
 from lodtensor.core import tree
-from lodtensor.core.op import recorder
+from lodtensor.core.op import recorder, watcher
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.stepping import PerSequence
 from lodtensor.core.tensor import LoDTensor, operators
@@ -171,7 +171,7 @@ class RecurrentLayer(Module):
         return [constant(0, self.dtype, (size,)) for size in self.state_sizes]
 
     def run(self, x: Any, state: Any, rng: Any, dense: str) -> tuple[LoDTensor, Any]:
-        if rng is None and recorder.get() is None:
+        if rng is None and recorder.get() is None and watcher.get() is None:
             if not hasattr(self, "_direct"):
                 object.__setattr__(self, "_direct", Direct.of(self, regularised))
             if self._direct and (result := self._direct.run(x, state, dense)):
@@ -246,5 +246,12 @@ class RecurrentLayer(Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
+        self._forget()
+
+    def __delattr__(self, name: str) -> None:
+        object.__delattr__(self, name)
+        self._forget()
+
+    def _forget(self) -> None:
         if hasattr(self, "_direct"):
-            del self._direct
+            object.__delattr__(self, "_direct")
