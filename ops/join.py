@@ -96,7 +96,8 @@ def stack(tensors: Iterable[Any], axis: int = 0) -> LoDTensor:
     if not -rank <= axis < rank or rank - axis % rank > own_axes(parts[0]) + 1:
         raise ValueError(f"stack: a new axis cannot go at {axis} in shape {parts[0].shape}.")
     axis = axis % rank - rank
-    return concat([insert_axis(part, axis) for part in parts], axis)
+    parts = [insert_axis(part, axis) for part in parts]
+    return concat(parts, axis) if parts[1:] else parts[0]
 
 
 def _at_least_one(tensors: Iterable[Any], who: str) -> list[Any]:

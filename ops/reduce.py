@@ -70,10 +70,12 @@ def _reduce(kind: str, x: Any, axis: Axes, keepdims: bool) -> LoDTensor:
     x = as_tensor(x)
     if axis is None and x.levels and not isinstance(x, PerSequence):
         x = x.rows()
-    chosen = range(x.ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
-    axes = sorted({from_end(x, each, kind) for each in chosen})
+    chosen = [] if axis is None else axis if isinstance(axis, Sequence) else [axis]
+    axes = range(-x.ndim, 0) if axis is None else sorted({from_end(x, n, kind) for n in chosen})
     pools = bool(axes) and is_position_axis(x, axes[0]) and not kind.startswith("arg")
-    own = tuple(row_axis(x, each, kind, "sequence_pool") for each in axes[pools:])
+    own = tuple(axes[pools:])
+    if own and x.levels:
+        row_axis(x, own[0], kind, "sequence_pool")
     result: LoDTensor = x
     if own:
         result = common(ReduceOp, "sum" if kind == "mean" else kind, own)(x)

@@ -1,6 +1,8 @@
 """`grad`, `value_and_grad` and `vjp`."""
 
 import dataclasses
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -137,3 +139,18 @@ def test_a_compiled_gradient_restores_several_free_sizes():
     x = lt.LoDTensor.from_lengths(np.ones((3, 4)), [1, 2])
     gradient = lt.grad(lambda x: lt.sum(lt.reshape(lt.sequence_pad(x), (-1, 4)) * np.arange(4)))
     assert lt.compile(gradient)(x).data.tolist() == [[0, 1, 2, 3]] * 3
+
+
+def test_activations_are_freed_without_the_garbage_collector():
+    seen = []
+
+    def loss(w):
+        seen.append(weakref.ref(w.trace))
+        return lt.sum(lt.tanh(w))
+
+    gc.disable()
+    try:
+        lt.grad(loss)(lt.parameter(np.ones(3)))
+        assert seen[0]() is None
+    finally:
+        gc.enable()

@@ -19,6 +19,7 @@ import numpy as np
 from lodtensor.core import tree
 from lodtensor.core.op import Tracer
 from lodtensor.core.parameter import Parameter
+from lodtensor.core.tensor import Spec
 
 MOST_READS = 256  # beyond this, tracing again costs about as much as checking
 LIBRARIES = {"lodtensor", "numpy", *sys.stdlib_module_names}
@@ -26,6 +27,7 @@ UNCHANGING = (
     *(*tree.PLAIN, complex, range, slice, enum.Enum, os.PathLike, types.EllipsisType),
     *(np.generic, np.dtype, np.ufunc, Parameter, Tracer),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.GenericAlias),
+    type(vars(Spec)["shape"]),  # a field of a named tuple
 )
 CONSTRUCTORS = {"__init__", "__new__", "__post_init__"}
 MISSING = object()

@@ -105,6 +105,7 @@ class Tape(Trace):
             yield
         finally:
             watcher.reset(token)
+            self.aliases = {}  # they refer back to the tape, which would keep every activation
 
     def beneath(self, op: Op, values: Iterable[LoDTensor]) -> Any:
         """Run an op on unwrapped values, which this tape must not see again."""
