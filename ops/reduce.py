@@ -70,8 +70,10 @@ def _reduce(kind: str, x: Any, axis: Axes, keepdims: bool) -> LoDTensor:
     x = as_tensor(x)
     if axis is None and x.levels and not isinstance(x, PerSequence):
         x = x.rows()
-    chosen = [] if axis is None else axis if isinstance(axis, Sequence) else [axis]
-    axes = range(-x.ndim, 0) if axis is None else sorted({from_end(x, n, kind) for n in chosen})
+    axes = list(range(-x.ndim, 0))
+    if axis is not None:
+        chosen = axis if isinstance(axis, Sequence) else [axis]
+        axes = sorted({from_end(x, each, kind) for each in chosen})
     pools = bool(axes) and is_position_axis(x, axes[0]) and not kind.startswith("arg")
     own = tuple(axes[pools:])
     if own and x.levels:

@@ -149,7 +149,7 @@ class Cell:
             tree.flatten(init if state is None else state, NUMBERS),
             *([] if context is None else [tree.flatten(context)]),
         ]
-        structure = tuple, None, tuple([part[1] for part in parts])
+        structure = tree.joined(parts)[1]
         shared, inlinks, boots, *rest = [list(map(as_operand, part[0])) for part in parts]
         contexts = rest[0] if rest else []
         outlines = tuple([each.outline for each in (*shared, *inlinks, *boots, *contexts)])

@@ -141,7 +141,7 @@ class Guard:
         if not is_library(function.__globals__.get("__name__")):
             names = set(names_in(function.__code__))
             self._names |= names
-            self._watch_keys(function.__globals__, set(function.__globals__) & names)
+            self._watch_keys(function.__globals__, names & function.__globals__.keys())
             self._watch(getattr, function, "__defaults__")
             imported = set(function.__code__.co_names) & sys.modules.keys()
             self._pending += [vars(function), *map(sys.modules.get, imported)]

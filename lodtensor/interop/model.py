@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from lodtensor.nn.module import Module
 from lodtensor.ops.rowwise import shapes_agree
 from lodtensor.ops.values import cast
 
+T = TypeVar("T")
 MOST_EXAMPLE_ELEMENTS = 2**28
 
 
@@ -42,6 +43,25 @@ class Network(Immutable):
     ) -> list[LoDTensor]:
         """The named variables. This is traced, so it may not read values or offsets."""
         raise NotImplementedError
+
+
+def leading_to(
+    fetch: Iterable[str],
+    steps: Sequence[T],
+    names_of: Callable[[T], tuple[Iterable[str], Collection[str]]],
+) -> tuple[list[T], set[str]]:
+    """The steps that some variables depend on, and the variables that those need from outside.
+
+    `names_of` gives what a step reads and what it writes. A name may be written more than once.
+    """
+    needed, kept = set(fetch), []
+    for step in reversed(steps):
+        reads, writes = names_of(step)
+        if not needed.isdisjoint(writes):
+            needed.difference_update(writes)
+            needed.update(reads)
+            kept.append(step)
+    return kept[::-1], needed
 
 
 def conformed(name: str, value: Any, spec: Spec) -> LoDTensor:

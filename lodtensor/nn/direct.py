@@ -45,7 +45,7 @@ class Direct:
     @staticmethod
     def of(layer: Any, cell: Cell) -> Direct | None:
         """None unless all that the layer computes is fixed by its attributes and its parameters."""
-        if type(vars(layer)["weight_ih_l0"]) is not Parameter:
+        if type(vars(layer)["weight_ih_l0"]) is not Parameter:  # a PyTorch module asks every call
             return None
         own_classes = [kind for kind in type(layer).__mro__ if not is_library(kind.__module__)]
         if any(vars(kind).keys() & SKIPPED for kind in own_classes):

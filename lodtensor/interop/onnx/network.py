@@ -10,7 +10,7 @@ import numpy as np
 
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor
-from lodtensor.interop.model import Model, Network, conformed
+from lodtensor.interop.model import Model, Network, conformed, leading_to
 from lodtensor.interop.onnx.evaluation import Evaluation, check_node, gives_known
 from lodtensor.interop.onnx.reading import Feed, Node, Reader, kind_of, nested_graphs
 from lodtensor.interop.onnx.shapes import sizes
@@ -51,11 +51,7 @@ class OnnxNetwork(Network):
     ) -> list[LoDTensor]:
         if any(None in x.shape for x in feeds.values()):
             raise TypeError("An ONNX model is traced for fixed shapes, so it cannot be exported.")
-        needed, nodes = set(fetch), []
-        for node in reversed(self.nodes):
-            if not needed.isdisjoint(filter(None, node.outputs)):
-                needed = needed.difference(node.outputs).union(filter(None, node.inputs))
-                nodes.append(node)
+        nodes, needed = leading_to(fetch, self.nodes, _wires)
         if unknown := needed.difference(weights, feeds, self.constants):
             raise ValueError(
                 f"The model has no variables {sorted(unknown)}. Its outputs are {self.fetches}."
@@ -64,8 +60,13 @@ class OnnxNetwork(Network):
         fed = _elements(feeds.values())
         limit = max(fed, 1) * max(fed, _elements(weights.values()))
         evaluation = Evaluation(self.constants, weights | feeds, limit)
-        evaluation.run(reversed(nodes))
+        evaluation.run(nodes)
         return [evaluation.tensor(name) for name in fetch]
+
+
+def _wires(node: Node) -> tuple[list[str], list[str]]:
+    """What a node reads and writes. An empty name stands for an absent input or output."""
+    return list(filter(None, node.inputs)), list(filter(None, node.outputs))
 
 
 def _elements(tensors: Iterable[LoDTensor]) -> int:
@@ -76,8 +77,8 @@ def _check_wiring(network: OnnxNetwork, weights: Iterable[str]) -> None:
     known = set(network.constants)
     written = {*known, *weights, *network.feeds}
     for node in network.nodes:
-        outputs = list(filter(None, node.outputs))
-        if missing := set(filter(None, node.inputs)) - written:
+        inputs, outputs = _wires(node)
+        if missing := set(inputs) - written:
             raise ValueError(f"The {node} reads {missing}, which nothing before it provides.")
         if not written.isdisjoint(outputs) or len(set(outputs)) != len(outputs):
             raise ValueError(f"The {node} writes {outputs}, but a variable is written only once.")

@@ -8,7 +8,7 @@ import numpy as np
 
 from lodtensor.core.graph import Recorder
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor
-from lodtensor.interop.model import Network
+from lodtensor.interop.model import Network, leading_to
 from lodtensor.interop.paddle.layout import column, dims, require_dims
 from lodtensor.interop.paddle.vocabulary import call
 from lodtensor.ops.values import cast
@@ -64,7 +64,10 @@ class PaddleNetwork(Network):
     ) -> list[LoDTensor]:
         values = {**weights, **feeds}
         self._require_variables(fetch, values)
-        for op in self._leading_to(fetch):
+        operations, _ = leading_to(
+            fetch, self.operations, lambda op: (op.reads, op.outputs.values())
+        )
+        for op in operations:
             inputs = {slot: [values[name] for name in names] for slot, names in op.inputs.items()}
             results = call(op.op_type, inputs, op.attributes)
             values.update((name, results[slot]) for slot, name in op.outputs.items())
@@ -84,13 +87,3 @@ class PaddleNetwork(Network):
             if name not in known:
                 nearest = difflib.get_close_matches(str(name), known, cutoff=0)
                 raise ValueError(f"The model computes no variable {name!r}. Nearest: {nearest}.")
-
-    def _leading_to(self, fetch: tuple[str, ...]) -> list[Operation]:
-        """The ops that these variables depend on. A name may be written more than once."""
-        needed, kept = set(fetch), []
-        for op in reversed(self.operations):
-            if not needed.isdisjoint(op.outputs.values()):
-                needed.difference_update(op.outputs.values())
-                needed.update(op.reads)
-                kept.append(op)
-        return kept[::-1]

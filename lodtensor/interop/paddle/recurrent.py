@@ -142,9 +142,14 @@ def fusion_lstm(
     candidate_activation: str = "tanh",
     cell_activation: str = "tanh",
 ) -> list[LoDTensor]:
-    activations = gate_activation, candidate_activation, cell_activation
-    p = {"weight": WeightH, "bias": Bias, "activations": activations}
-    return _run_lstm(p, X @ WeightX, (H0, C0), use_peepholes, is_reverse)
+    return lstm(
+        *(X @ WeightX, WeightH, Bias, H0, C0),
+        use_peepholes=use_peepholes,
+        is_reverse=is_reverse,
+        gate_activation=gate_activation,
+        candidate_activation=candidate_activation,
+        cell_activation=cell_activation,
+    )
 
 
 @translates("gru", "Hidden")
