@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 import pickle
 import sys
 
@@ -294,18 +295,22 @@ def train(module, seeds):
         optimizer.step()
 
 
-def train_one_rank(rank, folder):
+def train_one_rank(rank, folder, finished):
     torch.distributed.init_process_group("gloo", f"file://{folder}/meet", rank=rank, world_size=2)
     module = pair("LSTM", 5, 7)[0]
     module.weight_hh_l0.data.add_(rank)  # the first rank's weights must replace these
     train(torch.nn.parallel.DistributedDataParallel(module), [rank])
     torch.save(module.state_dict(), folder / f"{rank}.pt")
-    torch.distributed.destroy_process_group()
+    finished.wait()
+    # Gloo's threads outlive their group, and abort a process if they free a tensor while the
+    # interpreter shuts down. That happens with PyTorch's own layers too.
+    os._exit(0)
 
 
 def test_distributed_data_parallel_equals_one_process(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    torch.multiprocessing.spawn(train_one_rank, (tmp_path,), nprocs=2)
+    finished = torch.multiprocessing.get_context("spawn").Barrier(2)
+    torch.multiprocessing.spawn(train_one_rank, (tmp_path, finished), nprocs=2)
     peer = pair("LSTM", 5, 7)[1]
     train(peer, [0, 1])
     for rank in range(2):
