@@ -22,7 +22,7 @@ from lodtensor.jit.cpu.frame import (
     WIDTH,
     X_STEP,
 )
-from lodtensor.jit.cpu.machine import WORD, copy_bytes, reserve, words
+from lodtensor.jit.cpu.machine import reserve, words
 from lodtensor.jit.cpu.tile import MOST_ROWS, PANEL_BYTES, sweep
 
 # The first word of each of a product's views. With no start, that view's address is zero.
@@ -33,30 +33,29 @@ BLOCK_BYTES = 128 * 1024
 # With one tile, only the next step reads them again, and this much is still in the first cache.
 NEAREST_BYTES = 32 * 1024
 ROWS_WORDS = 3 * MOST_ROWS
-EDGE_WORDS = MOST_ROWS * PANEL_BYTES // WORD
 
 
 @functools.cache
 def product_address(dtype: np.dtype[Any]) -> int:
-    real, size = numba.from_dtype(dtype), dtype.itemsize
+    real, panel_width = numba.from_dtype(dtype), PANEL_BYTES // dtype.itemsize
 
     def product(frame: int, start: int, stop: int) -> None:
         job = words(frame)
         views, table, count = words(job[VIEWS]), job[TABLE], job[COUNT]
         depth, weights, x_step = views[X + WIDTH], views[WEIGHTS + ADDRESS], job[X_STEP]
-        whole, edge_bytes = divmod(views[OUT + WIDTH] * size, PANEL_BYTES)
-        panels = whole + (edge_bytes > 0)
+        width = views[OUT + WIDTH]
+        panels = (width + panel_width - 1) // panel_width
         first, last = panels * start // job[SHARES], panels * stop // job[SHARES]
         block = max(4, BLOCK_BYTES // (4 * PANEL_BYTES * max(depth, 1)) * 4)
         if count <= 2 and 0 < 2 * PANEL_BYTES * depth <= NEAREST_BYTES:
             block = NEAREST_BYTES // (2 * PANEL_BYTES * depth) * 2
         blocks = (last - first + block - 1) // block
-        rows_at, edge = reserve(ROWS_WORDS), reserve(EDGE_WORDS)
-        rows, edge_rows_at = words(rows_at), reserve(ROWS_WORDS)
+        rows_at = reserve(ROWS_WORDS)
+        rows = words(rows_at)
         for turn in range(blocks):
             # Every other step runs backwards, and so begins with the weights that are still warm.
             low = first + block * (blocks - 1 - turn if job[BACKWARDS] else turn)
-            high = min(low + block, last)
+            begin, end = low * panel_width, min(min(low + block, last) * panel_width, width)
             done = 0
             while done < count:
                 left = count - done
@@ -66,20 +65,7 @@ def product_address(dtype: np.dtype[Any]) -> int:
                     for kind, view in ((tile.OUT, OUT), (tile.START, START), (tile.X, X)):
                         index = entry[views[view + PLACE]] if table else done + row
                         rows[kind + row] = views[view + ADDRESS] + views[view + STRIDE] * index
-                sweep(real, (height, rows_at, x_step, weights, depth, low, min(high, whole)))
-                if high > whole:  # the last panel would overrun the rows, so it goes through `edge`
-                    edge_rows, offset = words(edge_rows_at), whole * PANEL_BYTES
-                    for row in range(height):
-                        spare = edge + row * PANEL_BYTES
-                        edge_rows[tile.OUT + row], edge_rows[tile.START + row] = spare - offset, 0
-                        edge_rows[tile.X + row] = rows[tile.X + row]
-                        if rows[tile.START]:
-                            copy_bytes(spare, rows[tile.START + row] + offset, edge_bytes)
-                            edge_rows[tile.START + row] = spare - offset
-                    sweep(real, (height, edge_rows_at, x_step, weights, depth, whole, high))
-                    for row in range(height):
-                        spare = edge + row * PANEL_BYTES
-                        copy_bytes(rows[tile.OUT + row] + offset, spare, edge_bytes)
+                sweep(real, (height, rows_at, x_step, weights, depth, begin, end))
                 done += height
 
     product.__qualname__ = f"product_{dtype}"

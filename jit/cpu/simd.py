@@ -37,8 +37,30 @@ def first_lanes(builder: Any, count: Any, size: int) -> Any:
     return builder.icmp_signed("<", ir.VectorType(I32, size)(list(range(size))), limit)
 
 
-def is_full(builder: Any, count: Any, vector: Vector) -> Any:
-    return builder.icmp_signed(">=", count, I64(vector.count))
+def emit_load(builder: Any, at: Any, vector: Any, count: Any) -> Any:
+    """The first `count` lanes of the LLVM vector at a pointer, then zeros."""
+    at, result = builder.bitcast(at, vector.as_pointer()), cgutils.alloca_once(builder, vector)
+    is_full = builder.icmp_signed(">=", count, I64(vector.count))
+    with builder.if_else(is_full, likely=True) as (full, partial):
+        with full:
+            builder.store(builder.load(at, align=1), result)
+        with partial:
+            mask = first_lanes(builder, count, vector.count)
+            name = f"llvm.masked.load.{mangled(vector)}.p0"
+            builder.store(call_llvm(builder, name, vector, at, I32(1), mask, vector(None)), result)
+    return builder.load(result)
+
+
+def emit_store(builder: Any, at: Any, value: Any, count: Any) -> None:
+    at = builder.bitcast(at, value.type.as_pointer())
+    is_full = builder.icmp_signed(">=", count, I64(value.type.count))
+    with builder.if_else(is_full, likely=True) as (full, partial):
+        with full:
+            builder.store(value, at, align=1)
+        with partial:
+            mask = first_lanes(builder, count, value.type.count)
+            name = f"llvm.masked.store.{mangled(value.type)}.p0"
+            call_llvm(builder, name, VOID, value, at, I32(1), mask)
 
 
 @intrinsic
@@ -53,17 +75,8 @@ def load(typing: Any, memory: Any, index: Any, count: Any) -> Any:
     vector = vector_of(memory)
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        own = context.get_value_type(vector)
-        at = builder.bitcast(element_at(context, builder, memory, *values[:2]), own.as_pointer())
-        result = cgutils.alloca_once(builder, own)
-        with builder.if_else(is_full(builder, values[2], vector), likely=True) as (full, partial):
-            with full:
-                builder.store(builder.load(at, align=1), result)
-            with partial:
-                mask = first_lanes(builder, values[2], vector.count)
-                name = f"llvm.masked.load.{mangled(own)}.p0"
-                builder.store(call_llvm(builder, name, own, at, I32(1), mask, own(None)), result)
-        return builder.load(result)
+        at = element_at(context, builder, memory, *values[:2])
+        return emit_load(builder, at, context.get_value_type(vector), values[2])
 
     return vector(memory, types.int64, types.int64), lower
 
@@ -73,16 +86,8 @@ def store(typing: Any, memory: Any, index: Any, count: Any, value: Any) -> Any:
     vector = vector_of(memory)
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        value = values[3]
         at = element_at(context, builder, memory, *values[:2])
-        at = builder.bitcast(at, value.type.as_pointer())
-        with builder.if_else(is_full(builder, values[2], vector), likely=True) as (full, partial):
-            with full:
-                builder.store(value, at, align=1)
-            with partial:
-                mask = first_lanes(builder, values[2], vector.count)
-                name = f"llvm.masked.store.{mangled(value.type)}.p0"
-                call_llvm(builder, name, VOID, value, at, I32(1), mask)
+        emit_store(builder, at, values[3], values[2])
 
     return types.void(memory, types.int64, types.int64, vector), lower
 

@@ -12,6 +12,7 @@ from numba.core import cgutils
 
 from lodtensor.jit.cpu import target
 from lodtensor.jit.cpu.machine import I64, VOID, intrinsic, word_at
+from lodtensor.jit.cpu.simd import emit_load, emit_store
 from lodtensor.jit.lanes import Lanes, splat
 
 PANEL_VECTORS = 2
@@ -23,16 +24,19 @@ MOST_SUMS = target.VECTOR_REGISTERS * 3 // 4  # the other registers hold operand
 OUT, START, X = (kind * MOST_ROWS for kind in range(3))
 
 
-def spans(height: int) -> list[int]:
-    """How many panels a tile takes at once. Few rows need more, to keep the pipeline full."""
-    return [span for span in (4, 2, 1) if height * span * PANEL_VECTORS <= MOST_SUMS]
+def widths(height: int) -> list[int]:
+    """How many vectors a tile takes at once. Few rows need more, to keep the pipeline full.
+
+    An odd width follows the next larger one, so it can only be the last tile of a row.
+    """
+    return [width for width in (8, 4, 3, 2, 1) if height * (width + width % 2) <= MOST_SUMS]
 
 
 @intrinsic
 def sweep(typing: Any, real: Any, arguments: Any) -> Any:
-    """out = start + x @ weights for `height` rows and the panels from `first` to `last`.
+    """out = start + x @ weights for `height` rows and the columns from `first` to `stop`.
 
-    `arguments` is (height, rows, x_step, weights, depth, first, last).
+    `arguments` is (height, rows, x_step, weights, depth, first, stop). `first` begins a panel.
     """
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
@@ -50,26 +54,29 @@ def _define(module: Any, name: str, vector: Any) -> Any:
     function.linkage = "internal"
     function.attributes.add("noinline")
     builder = ir.IRBuilder(function.append_basic_block())
-    height, rows, x_step, weights, depth, first, last = function.args
+    height, rows, x_step, weights, depth, first, stop = function.args
     for count in range(1, MOST_ROWS + 1):
         with builder.if_then(builder.icmp_signed("==", height, I64(count))):
-            panel = first
-            for span in spans(count):
-                fits = builder.mul(builder.sdiv(builder.sub(last, panel), I64(span)), I64(span))
-                stop = builder.add(panel, fits)
-                with cgutils.for_range_slice(builder, panel, stop, I64(span)) as (at, _):
-                    _Tile(builder, vector, rows, count, span, at).emit(x_step, weights, depth)
-                panel = stop
+            column = first
+            for width in widths(count):
+                step = I64(width * vector.count)
+                left = builder.add(builder.sub(stop, column), I64(vector.count - 1))
+                end = builder.add(column, builder.mul(builder.udiv(left, step), step))
+                with cgutils.for_range_slice(builder, column, end, step) as (at, _):
+                    tile = _Tile(builder, vector, rows, count, width, at)
+                    tile.emit(x_step, weights, depth, stop)
+                column = end
     builder.ret_void()
     return function
 
 
 class _Tile:
     def __init__(
-        self, builder: Any, vector: Any, rows: Any, height: int, span: int, panel: Any
+        self, builder: Any, vector: Any, rows: Any, height: int, width: int, column: Any
     ) -> None:
-        self.builder, self.vector, self.panel = builder, vector, panel
-        self.rows, self.height, self.width = word_at(builder, rows), height, span * PANEL_VECTORS
+        self.builder, self.vector, self.column = builder, vector, column
+        self.rows, self.height, self.width = word_at(builder, rows), height, width
+        self.offset = builder.mul(column, I64(target.VECTOR_BYTES // vector.count))
         self.sums = {
             (row, col): cgutils.alloca_once(builder, vector)
             for row in range(height)
@@ -83,32 +90,37 @@ class _Tile:
         start = self.builder.inttoptr(address, ir.IntType(8).as_pointer())
         return self.builder.bitcast(self.builder.gep(start, [offset]), kind.as_pointer())
 
-    def cells(self, kind: int) -> list[tuple[Any, Any]]:
-        """Each sum, and its place in the rows of one kind."""
-        builder = self.builder
-        offset = builder.mul(self.panel, I64(PANEL_BYTES))
-        rows = [self.at(self.row(kind, row), offset, self.vector) for row in range(self.height)]
+    def cells(self, kind: int) -> list[tuple[Any, Any, bool]]:
+        """Each sum, its place in the rows of one kind, and whether a row may end within it."""
+        rows = [self.at(self.row(kind, at), self.offset, self.vector) for at in range(self.height)]
         return [
-            (sum_, builder.gep(rows[row], [I64(col)])) for (row, col), sum_ in self.sums.items()
+            (sum_, self.builder.gep(rows[row], [I64(col)]), col == self.width - 1)
+            for (row, col), sum_ in self.sums.items()
         ]
 
-    def emit(self, x_step: Any, weights: Any, depth: Any) -> None:
-        builder = self.builder
+    def emit(self, x_step: Any, weights: Any, depth: Any, stop: Any) -> None:
+        builder, vector = self.builder, self.vector
+        room = builder.sub(builder.sub(stop, self.column), I64((self.width - 1) * vector.count))
         for total in self.sums.values():
-            builder.store(self.vector(None), total)
+            builder.store(vector(None), total)
         with builder.if_then(builder.icmp_signed("!=", self.row(START, 0), I64(0))):
-            for total, cell in self.cells(START):
-                builder.store(builder.load(cell, align=1), total)
+            for total, cell, is_last in self.cells(START):
+                if is_last:
+                    builder.store(emit_load(builder, cell, vector, room), total)
+                else:
+                    builder.store(builder.load(cell, align=1), total)
         xs = [self.row(X, row) for row in range(self.height)]
-        size = builder.mul(depth, I64(PANEL_BYTES))
         panels = [
-            self.at(weights, builder.mul(builder.add(self.panel, I64(at)), size), self.vector)
-            for at in range(self.width // PANEL_VECTORS)
+            self.at(weights, builder.mul(builder.add(self.offset, I64(at)), depth), vector)
+            for at in range(0, self.width * target.VECTOR_BYTES, PANEL_BYTES)
         ]
         with cgutils.for_range(builder, depth) as loop:
             self.add_term(xs, builder.mul(loop.index, x_step), panels, loop.index)
-        for total, cell in self.cells(OUT):
-            builder.store(builder.load(total), cell, align=1)
+        for total, cell, is_last in self.cells(OUT):
+            if is_last:
+                emit_store(builder, cell, builder.load(total), room)
+            else:
+                builder.store(builder.load(total), cell, align=1)
 
     def add_term(self, xs: list[Any], x_offset: Any, panels: list[Any], term: Any) -> None:
         builder, vector = self.builder, self.vector
