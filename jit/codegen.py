@@ -5,7 +5,7 @@ user's names or constants. So one compiled stage serves every width.
 
 It expects `p0`, `p1`... to point at the row in each of the stage's views, `width0`... to hold
 their widths, and `length` the length of the source. A device supplies the rest: `LANE`, `STEP`,
-`load`, `store`, `spread`, `keep`, `fold_*` and `sync`.
+`load`, `store`, `spread`, `keep` and `fold_*`.
 """
 
 import linecache
@@ -18,10 +18,10 @@ from lodtensor.jit.plan import Compute, Fold, Length, Load, Loop, Neutral, Stage
 NEUTRAL = {"add": "0.0", "maximum": "-inf", "minimum": "inf"}
 
 
-def row_source(stage: Stage, lanes: int) -> list[str]:
+def loop_sources(stage: Stage, lanes: int) -> list[list[str]]:
+    """The lines of each loop. A row must have finished one before it begins the next."""
     views = {view: at for at, view in enumerate(stage.views)}
-    loops = (_LoopWriter(loop, at, views, lanes) for at, loop in enumerate(stage.loops))
-    return [line for loop in loops for line in (*loop.lines(), "sync()")]
+    return [_LoopWriter(loop, at, views, lanes).lines() for at, loop in enumerate(stage.loops)]
 
 
 def indented(lines: list[str]) -> list[str]:

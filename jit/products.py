@@ -1,24 +1,19 @@
 """Matrix products on whole arrays."""
 
-import functools
 import math
-from typing import Any
 
 import numpy as np
 
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
+from lodtensor.jit.cpu import matmul, packing
 from lodtensor.jit.cpu import outer as cpu_outer
-from lodtensor.jit.cpu import packing
-from lodtensor.jit.cpu.runner import Runner
-from lodtensor.jit.plan import Buffer, Place, Plan, Product, Walk
 
 
-def as_rows(array: Array, axes: int = 1) -> Array:
-    """An array as a contiguous matrix whose rows are its last `axes` axes."""
-    split = array.ndim - axes
-    shape = math.prod(array.shape[:split]), math.prod(array.shape[split:])
-    return arrays.contiguous(array).reshape(shape)
+def as_rows(array: Array) -> Array:
+    """An array as a contiguous matrix whose rows are its last axis."""
+    array = arrays.contiguous(array)
+    return array if array.ndim == 2 else array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 
 def pack(weights: Array) -> Array:
@@ -31,23 +26,12 @@ def outer(x: Array, d: Array) -> Array:
     return arrays.gpu().multiply(x.T, d) if arrays.on_gpu(x) else cpu_outer.outer(x, d)
 
 
-@functools.lru_cache(maxsize=256)
-def _runner(depth: int, width: int, has_start: bool, dtype: np.dtype[Any]) -> Runner:
-    out, x, start = (
-        Buffer(w, Place.ROW, at).view for at, w in ((0, width), (1, depth), (3, width))
-    )
-    product = Product(out, x, Buffer(0, Place.SHARED, 2).view, start if has_start else None)
-    return Runner(Plan(dtype, [product], [], []))
-
-
 def multiply(x: Array, packed: Array, width: int, start: Array | None = None) -> Array:
     """start + x @ weights, where start is one row or has a row for each of x."""
-    rows = as_rows(x)
-    operands = (rows, packed) if start is None else (rows, packed, as_rows(start))
+    rows, start = as_rows(x), None if start is None else as_rows(start)
     if type(rows) is np.ndarray:
         out = arrays.empty(x, (len(rows), width))
-        run = _runner(rows.shape[1], width, start is not None, x.dtype)
-        run(Walk(len(rows)), False, (out, *operands))  # each row is a sequence of one step
+        matmul.multiply(rows, packed, start, out)
     else:
-        out = arrays.gpu().multiply(*operands)
-    return out.reshape(*x.shape[:-1], width)
+        out = arrays.gpu().multiply(rows, packed, start)
+    return out if x.ndim == 2 else out.reshape(*x.shape[:-1], width)

@@ -3,10 +3,10 @@
 import numpy as np
 
 from lodtensor.jit.arrays import Array
-from lodtensor.jit.cache import helper
-from lodtensor.jit.cpu import frame, product, target, threads
-from lodtensor.jit.cpu.machine import address_of, call, copy_bytes, reserve, words
+from lodtensor.jit.cpu import product, target, threads
+from lodtensor.jit.cpu.machine import address_of, call, copy_bytes, reserve
 from lodtensor.jit.cpu.packing import copy_panel
+from lodtensor.jit.cpu.product import describe, fill_frame
 from lodtensor.jit.cpu.recycling import aligned
 from lodtensor.jit.cpu.tile import PANEL_BYTES
 from lodtensor.jit.kernel import Kernel
@@ -14,13 +14,6 @@ from lodtensor.jit.kernel import Kernel
 CHUNK = 192  # rows summed in one pass over the result
 BLOCK_PANELS = product.BLOCK_BYTES // (CHUNK * PANEL_BYTES) // 2 * 2
 WORK_PER_THREAD = 1 << 20  # multiply-adds
-
-
-@helper
-def describe(views: int, view: int, address: int, stride: int, width: int) -> None:
-    record = words(views)
-    record[view + frame.ADDRESS], record[view + frame.STRIDE] = address, stride
-    record[view + frame.PLACE], record[view + frame.WIDTH] = 0, width
 
 
 @Kernel
@@ -31,9 +24,7 @@ def sum_part(
     size, parts, width = x.itemsize, len(out), d.shape[1]
     panel_width = PANEL_BYTES // size
     job_at, views = reserve(8), reserve(16)
-    job = words(job_at)
-    job[frame.VIEWS], job[frame.TABLE], job[frame.COUNT] = views, 0, x.shape[1]
-    job[frame.SHARES], job[frame.BACKWARDS], job[frame.X_STEP] = 1, 0, rows.strides[1]
+    fill_frame(job_at, views, x.shape[1], 1, rows.strides[1])
     start, stop = len(x) * part // parts, len(x) * (part + 1) // parts
     for first in range(start, stop, CHUNK):
         depth = min(CHUNK, stop - first)

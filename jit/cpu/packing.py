@@ -5,7 +5,7 @@ from typing import Any
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
 from lodtensor.jit.cpu.recycling import aligned
-from lodtensor.jit.cpu.simd import lanes, load, store
+from lodtensor.jit.cpu.simd import lanes, load, spread, store, transpose_square
 from lodtensor.jit.cpu.tile import PANEL_BYTES, PANEL_VECTORS
 from lodtensor.jit.kernel import Kernel
 
@@ -28,12 +28,18 @@ def pack_columns(panel: int, weights: Array, out: Array) -> None:
 
 @Kernel
 def pack_rows(panel: int, transposed: Array, out: Array) -> None:
-    _, depth, width = out.shape
-    real = min(width, len(transposed) - panel * width)
-    for start in range(0, depth, 64):  # in blocks, so that the lines being filled stay in cache
-        for col in range(width):
-            for k in range(start, min(start + 64, depth)):
-                out[panel, k, col] = transposed[panel * width + col, k] if col < real else 0
+    (_, depth, width), size = out.shape, lanes(out)
+    for col in range(0, width, size):
+        row = panel * width + col
+        real = min(size, len(transposed) - row)
+        whole = depth - depth % size if real == size else 0
+        for k in range(0, whole, size):
+            places = row * depth + k, depth, (panel * depth + k) * width + col, width
+            transpose_square(transposed, out, places)
+        for k in range(whole, depth):
+            store(out, (panel * depth + k) * width + col, size, spread(out, 0.0))
+            for lane in range(real):
+                out[panel, k, col + lane] = transposed[row + lane, k]
 
 
 def pack(weights: Array) -> Array:

@@ -7,6 +7,7 @@ import numba
 import numpy as np
 
 from lodtensor.jit import cache
+from lodtensor.jit.cache import helper
 from lodtensor.jit.cpu import tile
 from lodtensor.jit.cpu.frame import (
     ADDRESS,
@@ -33,6 +34,22 @@ BLOCK_BYTES = 128 * 1024
 # With one tile, only the next step reads them again, and this much is still in the first cache.
 NEAREST_BYTES = 32 * 1024
 ROWS_WORDS = 3 * MOST_ROWS
+
+
+@helper
+def describe(views: int, view: int, address: int, stride: int, width: int) -> None:
+    """Fill in one view of a product whose rows are evenly spaced."""
+    record = words(views)
+    record[view + ADDRESS], record[view + STRIDE] = address, stride
+    record[view + PLACE], record[view + WIDTH] = 0, width
+
+
+@helper
+def fill_frame(frame: int, views: int, count: int, shares: int, x_step: int) -> None:
+    """The frame of a product on the first `count` rows of its views."""
+    job = words(frame)
+    job[VIEWS], job[TABLE], job[COUNT] = views, 0, count
+    job[SHARES], job[BACKWARDS], job[X_STEP] = shares, 0, x_step
 
 
 @functools.cache

@@ -22,7 +22,6 @@ from lodtensor.jit.plan import Buffer, Place, Plan, Product, Stage, Walk
 # Work is counted in multiply-adds.
 WORK_PER_THREAD = 600_000
 STATEMENT_WORK = 4
-INTERRUPTIBLE_WORK = 4_000_000_000  # about a tenth of a second
 WINDOW_BYTES = 128 * 1024
 BYTE = np.dtype(np.uint8)
 
@@ -45,8 +44,8 @@ class Runner:
     def __init__(self, plan: Plan) -> None:
         self.itemsize = plan.dtype.itemsize
         instructions = [*plan.ahead, *plan.step]
-        self.users = Counter(b for each in instructions for b in {v.buffer for v in each.views})
-        buffers = list(dict.fromkeys([*self.users, *(memory.buffer for memory in plan.memories)]))
+        used = [view.buffer for each in instructions for view in each.views]
+        buffers = list(dict.fromkeys([*used, *(memory.buffer for memory in plan.memories)]))
         self.code = self.encode(plan, buffers)
         self.entry = time_loop.entry()
 
@@ -64,6 +63,9 @@ class Runner:
         self.is_heavy = step_weights * self.itemsize > target.WEIGHT_CACHE_BYTES
         self.size_up = functools.lru_cache(maxsize=256)(self._size_up)
         self.most_slots = 96 if self.is_heavy or not plan.step else 48
+        if not any(isinstance(each, Product) for each in instructions):
+            # With no weights to spread over many rows, it is better that wide ones stay in cache.
+            self.most_slots = min(max(WINDOW_BYTES // self.slot_bytes, 1), 48)
 
     def stride(self, buffer: Buffer) -> int:
         return 0 if buffer.ragged else padded(buffer.width * self.itemsize)
@@ -72,13 +74,10 @@ class Runner:
         header = 2 * RECORD
         at = {buffer: header + index * RECORD for index, buffer in enumerate(buffers)}
         instructions = [*plan.ahead, *plan.step]
-        in_products = {v.buffer for i in instructions if isinstance(i, Product) for v in i.views}
-        buffer_records = []
-        for buffer in buffers:
-            is_private = self.users[buffer] == 1 and buffer not in in_products
-            is_private &= buffer.place is not Place.PREVIOUS
-            index = -1 if buffer.operand is None else buffer.operand
-            buffer_records.append((index, buffer.place, self.stride(buffer), is_private))
+        buffer_records = [
+            (-1 if each.operand is None else each.operand, each.place, self.stride(each), 0)
+            for each in buffers
+        ]
         views: list[tuple[int, ...]] = []
         tasks = []
         for each in instructions:
@@ -171,7 +170,7 @@ class Runner:
             reverse,
             *words,
         )
-        if work < INTERRUPTIBLE_WORK:
+        if work < threads.INTERRUPTIBLE_WORK:
             self.entry(settings)
         else:
             owned = operands, offsets, order, source, scratch, self  # the thread keeps them alive
@@ -179,7 +178,7 @@ class Runner:
 
 
 def _interruptibly(job: Callable[[], object], scratch: Array) -> None:
-    """Python sees Ctrl-C only between native calls, so let another thread make a long one."""
+    """Let another thread make a long native call, so that this one can see Ctrl-C."""
     done = threading.Event()
 
     def run() -> None:

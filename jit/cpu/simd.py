@@ -5,7 +5,7 @@ elements remain: when they do not fill a vector, nothing past them is touched.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -101,6 +101,36 @@ def store_all(typing: Any, memory: Any, index: Any, value: Any) -> Any:
         builder.store(values[2], builder.bitcast(at, values[2].type.as_pointer()), align=1)
 
     return types.void(memory, types.int64, vector_of(memory)), lower
+
+
+@intrinsic
+def transpose_square(typing: Any, source: Any, target: Any, places: Any) -> Any:
+    """Transpose as many rows as a vector has lanes, and as many of their columns.
+
+    `places` is the index of the first row and the step to the next, in the source and the target.
+    """
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        vector = context.get_value_type(vector_of(source))
+        size, places = vector.count, cgutils.unpack_tuple(builder, values[2])
+
+        def rows(kind: Any, memory: Any, start: Any, step: Any) -> Iterator[Any]:
+            for row in range(size):
+                index = builder.add(start, builder.mul(step, I64(row)))
+                at = element_at(context, builder, kind, memory, index)
+                yield builder.bitcast(at, vector.as_pointer())
+
+        square = [builder.load(at, align=1) for at in rows(source, values[0], *places[:2])]
+        # Interleaving the two halves rotates the bits of each element's place by one.
+        zipped = [lane // 2 + lane % 2 * size for lane in range(2 * size)]
+        orders = [ir.VectorType(I32, size)(half) for half in (zipped[:size], zipped[size:])]
+        for _ in range(size.bit_length() - 1):
+            pairs = zip(square[: size // 2], square[size // 2 :], strict=True)
+            square = [builder.shuffle_vector(a, b, order) for a, b in pairs for order in orders]
+        for value, at in zip(square, rows(target, values[1], *places[2:]), strict=True):
+            builder.store(value, at, align=1)
+
+    return types.void(source, target, types.UniTuple(types.int64, 4)), lower
 
 
 @intrinsic

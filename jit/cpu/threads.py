@@ -18,6 +18,8 @@ from lodtensor.jit import cache
 from lodtensor.jit.cpu import sharing
 
 MAX_THREADS = 256
+# Python sees Ctrl-C only between native calls. This many multiply-adds take a tenth of a second.
+INTERRUPTIBLE_WORK = 4_000_000_000
 
 
 def container_limit(cgroup: Path = Path("/sys/fs/cgroup")) -> int:

@@ -71,7 +71,7 @@ def lay_out(job: Any, room: int, buffers: Any, views: Any) -> None:
     """Give each scratch buffer its part of `room`, and work out where every view is."""
     code = words(job[CODE])
     for at in range(code[BUFFERS], code[VIEWS], RECORD):
-        index, place, stride, is_private = code[at], code[at + 1], code[at + 2], code[at + 3]
+        index, place, stride = code[at], code[at + 1], code[at + 2]
         if index >= 0:
             buffers[at], buffers[at + 1] = operand(job, index)
             continue
@@ -79,8 +79,7 @@ def lay_out(job: Any, room: int, buffers: Any, views: Any) -> None:
         rows = (
             job[WINDOW] if place == AT_WINDOW else job[SLOTS] * (2 if place == AT_PREVIOUS else 1)
         )
-        # What only one stage uses can lie in one row, unless threads share that stage.
-        buffers[at], buffers[at + 1] = room, 0 if is_private and job[HELPERS] == 1 else stride
+        buffers[at], buffers[at + 1] = room, stride
         room += rows * stride
     for at in range(code[VIEWS], code[AHEAD], RECORD):
         buffer = code[at]

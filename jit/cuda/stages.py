@@ -55,8 +55,7 @@ def loop_function(loop: Loop, dtype: np.dtype[Any]) -> Callable[..., None]:
     """`function(LANE, STEP, length, p0, width0, ...)`. One that folds needs exactly one warp."""
     stage = Stage([loop])
     parameters = [f"p{at}, width{at}" for at in range(len(stage.views))]
-    # The last line is the barrier, which is the caller's: threads with no row must reach it too.
-    lines = codegen.row_source(stage, lanes=1)[:-1]
+    (lines,) = codegen.loop_sources(stage, lanes=1)
     return _defined(codegen.function_source(["LANE, STEP, length", *parameters], lines), dtype)
 
 
