@@ -1,16 +1,24 @@
 """Element-wise functions over whole arrays: our own where NumPy lacks them or is slow."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from lodtensor.jit import arrays, math
 from lodtensor.jit.arrays import Array
+from lodtensor.jit.cpu import chains
 from lodtensor.jit.cpu.simd import lanes, load, store
 from lodtensor.jit.kernel import Kernel
 
 CHUNK = 4096
 COST = 4  # of one element, relative to copying it
+FEW = 2048  # below this many elements, NumPy has finished before a kernel starts
+
+# Both round these exactly, so it does not show which one ran. The others of `jit.math` may not.
+EXACT = {"add", "subtract", "multiply", "divide", "negative", "absolute", "sqrt"}
+OWN = {"maximum", "minimum", "sign"}
 
 
 @functools.cache
@@ -27,7 +35,7 @@ def kernel_for(name: str) -> Kernel:
 
 
 def evaluate(name: str, x: Array) -> Array:
-    """Apply a function of one float argument to every element."""
+    """Apply a function of one float argument to every element, on any device."""
     out = arrays.empty(x, x.shape)
     kernel_for(name)(-(-x.size // CHUNK), x.reshape(-1), out.reshape(-1), work=x.size * COST)
     return out
@@ -44,25 +52,35 @@ def choose(chunk: int, condition: Array, a: Array, b: Array, out: Array) -> None
         out[at] = if_true if condition[at] else if_false
 
 
-def select(condition: Array, a: Array, b: Array) -> Array:
+def _select(condition: Array, a: Array, b: Array) -> Array:
     """`np.where`, which is twenty times slower on conditions that it cannot predict."""
-    is_plain = type(condition) is np.ndarray and condition.dtype == bool and a.dtype == b.dtype
-    if not is_plain or condition.size < CHUNK or a.dtype.char not in "fd":
-        return np.where(condition, a, b)
-    out = arrays.empty(a, np.broadcast_shapes(condition.shape, a.shape, b.shape))
-    flat = [
-        (x if x.size in (1, out.size) else np.broadcast_to(x, out.shape)).reshape(-1)
-        for x in (condition, a, b, out)
-    ]
-    choose(-(-out.size // CHUNK), *flat)
+    out = arrays.empty(a, chains.layout(condition.shape, a.shape, b.shape).shape)
+    sides = [x if x.size in (1, out.size) else np.broadcast_to(x, out.shape) for x in (a, b)]
+    flags = condition if condition.size == out.size else np.broadcast_to(condition, out.shape)
+    choose(-(-out.size // CHUNK), *[x.reshape(-1) for x in (flags, *sides, out)])
     return out
 
 
-def in_numpy(name: str, x: Array, *others: Array) -> Array:
-    """An arithmetic ufunc. A large result of the shape of an argument goes into recycled memory."""
-    function, y = getattr(np, name), others[0] if others else x
-    large, small = (x, y) if x.ndim >= y.ndim else (y, x)
-    pays = large.size > CHUNK and x.dtype == y.dtype and x.dtype.kind == "f"
-    if pays and large.shape[large.ndim - small.ndim :] == small.shape:
-        return function(x, *others, out=arrays.empty(large, large.shape))
-    return function(x, *others)
+@functools.cache
+def _compiled(name: str, count: int, dtype: np.dtype[Any]) -> Callable[..., Array]:
+    """A function's kernel. It is built at once, so that no later, larger batch has to wait."""
+    nothing = np.zeros(0, dtype)
+    if name == "where":
+        _select(np.zeros(0, bool), nothing, nothing)
+        return _select
+    run = functools.partial(chains.run, (chains.Step(name, tuple(range(count))),))
+    run(*[nothing] * count)
+    return run
+
+
+def apply(name: str, *operands: Array) -> Array:
+    """NumPy's function of this name."""
+    first, last = operands[0], operands[-1]
+    dtype, is_where = last.dtype, name == "where"
+    is_plain = type(last) is np.ndarray and dtype.char in "fd" and operands[is_where].dtype == dtype
+    if is_plain and (name in OWN or name in EXACT or (is_where and first.dtype == bool)):
+        run = _compiled(name, len(operands), dtype)
+        is_large = first.size >= FEW or last.size >= FEW
+        if name in OWN or (is_large and (is_where or chains.suits(operands))):
+            return run(*operands)
+    return getattr(np, name)(*operands)

@@ -12,9 +12,10 @@ from lodtensor.core.tensor import LoDTensor, Shape, as_tensor, operators
 from lodtensor.jit import elementwise
 from lodtensor.jit.arrays import Array
 from lodtensor.ops.broadcast import unbroadcast
+from lodtensor.ops.chain import in_one_pass
 from lodtensor.ops.rowwise import RowWiseOp, own_axes
 from lodtensor.ops.shape import with_axes
-from lodtensor.ops.values import FLOAT32, FLOAT64, as_floats, cast, promoted, require_floats
+from lodtensor.ops.values import as_floats, cast, promoted, require_floats
 
 KERNELS = {"exp", "expm1", "log", "log1p", "relu", "sigmoid", "softplus", "tanh"}
 # Functions with boolean results, and how many arguments they take.
@@ -69,19 +70,13 @@ class ElementwiseOp(RowWiseOp):
     def compute(self, *arrays: Array) -> Array:
         if self.function in KERNELS:
             return elementwise.evaluate(self.function, *arrays)
-        if self.function == "where":
-            return elementwise.select(*arrays)
-        if self.function == "sign" and arrays[0].dtype in (FLOAT32, FLOAT64):
-            return elementwise.evaluate("sign", *arrays)
-        if self.function in PREDICATES:
-            return getattr(np, self.function)(*arrays)
-        return elementwise.in_numpy(self.function, *arrays)
+        return elementwise.apply(self.function, *arrays)
 
     def gradient(self, index: int, d_out: LoDTensor, out: LoDTensor, *inputs: Any) -> LoDTensor:
         rule = GRADIENTS[self.function][index]
         if rule is None:
             return super().gradient(index, d_out, out, *inputs)
-        return unbroadcast(rule(d_out, out, *inputs), inputs[index])
+        return unbroadcast(in_one_pass(rule, d_out, out, *inputs), inputs[index])
 
     def in_step(self, step: Stepping, *inputs: LoDTensor) -> Any:
         ragged = next((each for each in inputs if each.levels), None)
@@ -181,17 +176,38 @@ def where(condition: Any, a: Any, b: Any) -> LoDTensor:
 def clip(x: Any, low: Any = None, high: Any = None) -> LoDTensor:
     """x limited to [low, high]. On a limit, the gradient goes to x."""
     x = as_tensor(x)
-    x = x if low is None else where(x < low, low, x)
+    if low is not None and high is not None:
+        return in_one_pass(_between, *promoted(x, low, high))
+    return _at_most(_at_least(x, low), high)
+
+
+def _at_least(x: LoDTensor, low: Any) -> LoDTensor:
+    return x if low is None else where(x < low, low, x)
+
+
+def _at_most(x: LoDTensor, high: Any) -> LoDTensor:
     return x if high is None else where(x > high, high, x)
+
+
+def _between(x: LoDTensor, low: LoDTensor, high: LoDTensor) -> LoDTensor:
+    return _at_most(_at_least(x, low), high)
 
 
 def log_sigmoid(x: Any) -> LoDTensor:
     """log(sigmoid(x)), without underflow."""
-    return -softplus(-as_floats(x)[0])
+    return in_one_pass(_log_sigmoid, *as_floats(x))
+
+
+def _log_sigmoid(x: LoDTensor) -> LoDTensor:
+    return -softplus(-x)
 
 
 def silu(x: Any) -> LoDTensor:
     """x * sigmoid(x)."""
+    return in_one_pass(_silu, *as_floats(x))
+
+
+def _silu(x: LoDTensor) -> LoDTensor:
     return sigmoid(x) * x
 
 

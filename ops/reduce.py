@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from lodtensor.core.op import Op, common
+from lodtensor.core.op import Op, common, recorder
 from lodtensor.core.stepping import PerSequence
 from lodtensor.core.tensor import LoDTensor, Shape, Spec, as_tensor, operators, wrap
 from lodtensor.jit import reductions
 from lodtensor.jit.arrays import Array
-from lodtensor.ops.broadcast import broadcast
+from lodtensor.ops.broadcast import SumToOp, broadcast
 from lodtensor.ops.elementwise import exp, log, where
 from lodtensor.ops.rowwise import RowWiseOp, from_end, is_position_axis, own_axes, row_axis
 from lodtensor.ops.shape import drop_axis, last_sizes
-from lodtensor.ops.values import as_floats, cast, stop_gradient
+from lodtensor.ops.values import as_floats, cast, constant, stop_gradient
 
 Axes = int | Sequence[int] | None
 KINDS = ("sum", "max", "min", "argmax", "argmin")
@@ -66,8 +66,18 @@ class CountOp(Op):
         return False
 
 
+def _total(kind: str, x: LoDTensor) -> LoDTensor:
+    """The sum or mean that ends most losses, in fewer ops than a reduction over each axis."""
+    total = common(SumToOp)(x, constant(0, x.dtype))
+    axes = tuple(range(x.levels - x.ndim, 0))
+    return total if kind == "sum" else total / common(CountOp, axes)(x)
+
+
 def _reduce(kind: str, x: Any, axis: Axes, keepdims: bool) -> LoDTensor:
     x = as_tensor(x)
+    is_total = axis is None and not keepdims and kind in ("sum", "mean")
+    if is_total and x.dtype.kind == "f" and recorder.get() is None:
+        return _total(kind, x)
     if axis is None and x.levels and not isinstance(x, PerSequence):
         x = x.rows()
     axes = list(range(-x.ndim, 0))
@@ -83,7 +93,7 @@ def _reduce(kind: str, x: Any, axis: Axes, keepdims: bool) -> LoDTensor:
         result = common(ReduceOp, "sum" if kind == "mean" else kind, own)(x)
     if own and kind == "mean":
         sizes: list[Any] = [x.shape[each] for each in own]
-        result = result / (CountOp(own)(x) if None in sizes else math.prod(sizes))
+        result = result / (common(CountOp, own)(x) if None in sizes else math.prod(sizes))
     if pools:
         result = operators["sequence_pool"](result, kind)
     if own and not keepdims:

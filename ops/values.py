@@ -19,6 +19,12 @@ FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 default_float: ContextVar[np.dtype[Any]] = ContextVar("default_float", default=FLOAT64)
 
 
+def _filled(value: float, dtype: Any, shape: tuple[int, ...]) -> LoDTensor:
+    array = np.empty(shape, dtype)
+    array[...] = value  # in a third of the time of np.full
+    return wrap(array)
+
+
 class ConstantOp(Op):
     """One number, in an array of a fixed shape."""
 
@@ -30,7 +36,7 @@ class ConstantOp(Op):
         return Spec(self.shape, np.dtype(self.dtype))
 
     def forward(self) -> LoDTensor:
-        return wrap(np.full(self.shape, self.value, self.dtype))
+        return _filled(self.value, self.dtype, self.shape)
 
 
 class ZerosLikeOp(RowWiseOp):
@@ -66,7 +72,7 @@ class StopGradientOp(RowWiseOp):
 
 def constant(value: float, dtype: Any, shape: tuple[int, ...] = ()) -> LoDTensor:
     if recorder.get() is None and not arrays.gpu_in_use:  # nothing watches an op with no inputs
-        return wrap(np.full(shape, value, dtype) if shape else np.array(value, dtype))
+        return _filled(value, dtype, shape)
     return ConstantOp(value, np.dtype(dtype).name, shape)()
 
 
@@ -92,7 +98,7 @@ def _cast_op(dtype: np.dtype[Any]) -> Op:
 
 def stop_gradient(x: Any) -> LoDTensor:
     """The same values, which gradients treat as constant."""
-    return StopGradientOp()(as_tensor(x))
+    return common(StopGradientOp)(as_tensor(x))
 
 
 def float_type(*dtypes: np.dtype[Any]) -> np.dtype[Any]:
@@ -123,8 +129,10 @@ def require_floats(who: object, *inputs: LoDTensor) -> np.dtype[Any]:
 def promoted(*values: Any) -> list[LoDTensor]:
     """The values as tensors of one dtype. Scalars and integers never widen a float."""
     own = [value.dtype for value in values if isinstance(value, LoDTensor)]
-    if own and own.count(own[0]) == len(values):
+    if own and (alike := own.count(own[0])) == len(values):
         return list(values)
+    if own and own[0].kind == "f" and alike + [*map(type, values)].count(float) == len(values):
+        return [constant(value, own[0]) if type(value) is float else value for value in values]
     values = tuple(v.item() if isinstance(v, np.generic) else v for v in values)
     tensors = [None if type(v) in (bool, int, float) else as_tensor(v) for v in values]
     dtypes = [tensor.dtype for tensor in tensors if tensor is not None]

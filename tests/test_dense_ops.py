@@ -232,3 +232,50 @@ def test_a_long_sum_is_as_accurate_as_numpys():
 def test_small_ids_compare_with_any_number():
     ids = lt.LoDTensor(np.uint8([0, 44]))
     assert ((ids > -1) & (ids != 300)).data.all()
+
+
+BROADCASTS = [
+    [(300, 19), (300, 19)],
+    [(300, 19), (19,)],
+    [(300, 1), (300, 19)],
+    [(3000, 1), (1, 5)],
+    [(), (9000,)],
+    [(3, 5000), (5000,)],
+    [(40, 3, 33), (40, 1, 33)],
+    [(0, 19), (19,)],
+    [(2, 3), (2, 1)],
+]
+
+
+@pytest.mark.parametrize("shapes", BROADCASTS, ids=str)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_arithmetic_has_numpys_bits_at_any_size(shapes, dtype, rng, threads):
+    threads(3)
+    odd = [np.nan, np.inf, -np.inf, 0, np.finfo(dtype).smallest_subnormal]
+    pool = np.append(rng.normal(size=50), odd).astype(dtype)
+    a, b = (np.asarray(rng.choice(pool, shape)) for shape in shapes)
+
+    def results(m, a, b):
+        arithmetic = a + b, a - b, a * b, a / b, -a, abs(b), m.sqrt(b), m.sign(a)
+        return *arithmetic, m.maximum(a, b), m.minimum(a, b), m.where(a > 0, a, b)
+
+    for left, right in ((a, b), (a[..., ::-1] if a.ndim else a, np.asfortranarray(b))):
+        with np.errstate(all="ignore"):
+            found = results(lt, lt.LoDTensor(left), lt.LoDTensor(right))
+            for own, expected in zip(found, results(np, left, right), strict=True):
+                assert_array_equal(own.data, expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    "function", [lt.silu, lt.log_sigmoid, lt.tanh, lt.relu, lambda x: lt.clip(x, -0.5, 0.7)]
+)
+def test_one_pass_gives_the_bits_of_the_separate_ops(function, rng):
+    x = ragged(rng, [700, 0, 3], 7, dtype=np.float32)
+    x.data[0, :3] = np.nan, -0.5, 0.7
+
+    def both(x):
+        return function(x), lt.grad(lambda x: lt.sum(function(x) * x))(x)
+
+    for own, expected in zip(both(x), lt.compile(both)(x), strict=True):
+        assert_array_equal(own.data, expected.data, strict=True)
+        assert own.lod[0] is x.lod[0]

@@ -1,10 +1,11 @@
 """Noticing when a function would no longer trace as it did.
 
 A trace depends on everything the function can reach: its closure, its globals, and their items
-and attributes. A guard remembers which objects those were. Some things, such as the contents of
-an array, can change unseen; a function that reaches one is traced again on every call.
+and attributes. A guard remembers which objects those were, and what small arrays held. A function
+that reaches anything else that can change, such as a generator, is traced again on every call.
 """
 
+import dis
 import enum
 import functools
 import operator
@@ -19,9 +20,10 @@ import numpy as np
 from lodtensor.core import tree
 from lodtensor.core.op import Tracer
 from lodtensor.core.parameter import Parameter
-from lodtensor.core.tensor import Spec
+from lodtensor.core.tensor import LoDTensor, Spec
 
 MOST_READS = 256  # beyond this, tracing again costs about as much as checking
+MOST_BYTES = 2**21  # of arrays, likewise
 LIBRARIES = {"lodtensor", "numpy", *sys.stdlib_module_names}
 UNCHANGING = (
     *(*tree.PLAIN, complex, range, slice, enum.Enum, os.PathLike, types.EllipsisType),
@@ -30,6 +32,8 @@ UNCHANGING = (
     type(vars(Spec)["shape"]),  # a field of a named tuple
 )
 CONSTRUCTORS = {"__init__", "__new__", "__post_init__"}
+GLOBAL_READS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
+INDIRECT = {"globals", "eval", "exec", "__name__"}  # ways to a global by a string or an attribute
 MISSING = object()
 
 
@@ -50,10 +54,25 @@ def names_in(code: types.CodeType) -> Iterator[str]:
             yield inner
 
 
+@functools.lru_cache(maxsize=1024)
+def globals_in(code: types.CodeType) -> frozenset[str]:
+    """The globals that some code can read. `p["w"]` and `p.w` do not read one named w."""
+    reads = (each for each in dis.get_instructions(code) if each.opname in GLOBAL_READS)
+    inner = (globals_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    names = frozenset(each.argval for each in reads).union(*inner)
+    return frozenset(names_in(code)) if names & INDIRECT else names
+
+
+def contents_of(array: Any) -> tuple[Any, ...]:
+    return array.shape, array.dtype, array.tobytes()
+
+
 class Guard:
     """Build it just after tracing, from the function and the trees of its arguments."""
 
     def __init__(self, function: Callable[..., Any], structure: tree.Structure) -> None:
+        self.arrays: list[Any] = []
+        self.contents: list[Any] = []
         self.reads: list[Callable[[], Any]] = []
         self.values: list[Any] = []
         self.is_blind = False
@@ -61,12 +80,22 @@ class Guard:
         self._names: set[str] = set()
         self._modules: list[types.ModuleType] = []
         self._explore()
+        self.may_draw = "random" in self._names  # from NumPy's own generator, which is unwatched
+
+    def watch_array(self, array: Any) -> None:
+        self.arrays.append(array)
+        self.is_blind |= sum(each.nbytes for each in self.arrays) > MOST_BYTES
+        self.contents += [] if self.is_blind else [contents_of(array)]
+
+    def covers(self, array: Any) -> bool:
+        """Whether an array is one of those that are watched, or a view of one."""
+        return any(np.may_share_memory(array, own) for own in self.arrays)
 
     def holds(self) -> bool:
+        if self.is_blind or (self.arrays and list(map(contents_of, self.arrays)) != self.contents):
+            return False
         try:
-            return not self.is_blind and all(
-                map(operator.is_, map(operator.call, self.reads), self.values)
-            )
+            return all(map(operator.is_, map(operator.call, self.reads), self.values))
         except ValueError:  # a closure's variable has been deleted
             return False
 
@@ -100,6 +129,10 @@ class Guard:
             self._pending += [value.__self__, getattr(value, "__func__", None)]
         elif isinstance(value, functools.partial):
             self._pending += [value.func, value.args, value.keywords]
+        elif type(value) is np.ndarray and not value.dtype.hasobject:
+            self.watch_array(value)
+        elif type(value) is LoDTensor:
+            self._pending.append(value.data)
         elif isinstance(value, property):
             self._pending.append(value.fget)
         elif isinstance(value, types.ModuleType):
@@ -139,9 +172,9 @@ class Guard:
                 self._watch(getattr, cell, "cell_contents")
         self._pending += [function.__defaults__, function.__kwdefaults__]
         if not is_library(function.__globals__.get("__name__")):
-            names = set(names_in(function.__code__))
-            self._names |= names
-            self._watch_keys(function.__globals__, names & function.__globals__.keys())
+            self._names.update(names_in(function.__code__))
+            names = function.__globals__.keys() & globals_in(function.__code__)
+            self._watch_keys(function.__globals__, names)
             self._watch(getattr, function, "__defaults__")
             imported = set(function.__code__.co_names) & sys.modules.keys()
             self._pending += [vars(function), *map(sys.modules.get, imported)]

@@ -3,44 +3,79 @@
 import contextlib
 import sys
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from lodtensor.compiler.guard import Guard
 from lodtensor.core import tree
 from lodtensor.core.graph import Recorder
-from lodtensor.core.tensor import LoDTensor
+from lodtensor.core.tensor import LoDTensor, wrap
 
 T = TypeVar("T")
 MOST_TRACES = 64
 
 
+class Kept(NamedTuple):
+    guard: Guard
+    result: Any
+    captured: list[LoDTensor]
+    zeros: list[int]  # which of the captured tensors are zeros that the function made
+
+
+def _account_for(captured: list[LoDTensor], guard: Guard) -> list[int]:
+    """Blind the guard to a tensor that may be another next time, and return which are zeros.
+
+    Of the arrays that a function makes itself, only zeros are common and surely no data.
+    """
+    zeros = []
+    for at, each in enumerate(captured):
+        if each.version is not None or guard.is_blind:
+            continue
+        if type(each) is not LoDTensor or each.device != "cpu":
+            guard.is_blind = True
+        elif not guard.covers(each.data):
+            guard.is_blind = bool(each.levels or each.data.any())
+            guard.watch_array(each.data)  # something out of sight may own it
+            zeros.append(at)
+    guard.is_blind |= guard.may_draw and bool(guard.arrays)
+    return zeros
+
+
 class Traces(Generic[T]):
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        self.kept: dict[Hashable, tuple[Guard, T, list[LoDTensor]]] = {}
+        self.kept: dict[Hashable, Kept] = {}
 
     def get(
         self, structure: tree.Structure, details: Hashable, trace: Callable[[Recorder], T]
     ) -> tuple[T, list[LoDTensor]]:
         """What `trace` makes for such arguments, and the tensors that the function captured."""
-        entry = self.kept.get((structure, details))
-        if entry is not None and entry[0].holds():
-            return entry[1:]
+        kept = self.kept.get((structure, details))
+        if kept is not None and kept.guard.holds():
+            return kept.result, _renewed(kept.captured, kept.zeros)
         with Recorder() as recording, explaining_numpy_calls():
             result = trace(recording)
         guard, captured = Guard(self.function, structure), list(recording.captured)
-        guard.is_blind |= recording.saw_values or any(each.version is None for each in captured)
+        guard.is_blind |= recording.saw_values
+        zeros = _account_for(captured, guard)
         if len(self.kept) >= MOST_TRACES:
             self.kept.clear()
         if guard.is_blind:
             self.kept.pop((structure, details), None)
-        else:
-            self.kept[structure, details] = guard, result, captured
-        return result, captured
+            return result, captured
+        self.kept[structure, details] = Kept(guard, result, captured, zeros)
+        return result, _renewed(captured, zeros)
 
     def guard(self, structure: tree.Structure, details: Hashable) -> Guard | None:
         """What tells whether the trace for such arguments still holds, if one is kept."""
         return self.kept.get((structure, details), [None])[0]
+
+
+def _renewed(captured: list[LoDTensor], zeros: list[int]) -> list[LoDTensor]:
+    """Each call gets its own zeros, since it may hand them to the caller."""
+    captured = captured.copy()
+    for at in zeros:
+        captured[at] = wrap(captured[at].data.copy())
+    return captured
 
 
 def reduced(wrapper: Any, kind: type, *arguments: Any) -> Any:

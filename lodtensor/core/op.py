@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import functools
 import itertools
+import operator
 import os
 import sys
 from collections.abc import Container, Hashable, Sequence
@@ -34,6 +35,7 @@ watcher: ContextVar[Tape | None] = ContextVar("watcher", default=None)
 
 MOST_OUTLINES = 256
 
+_outline = operator.attrgetter("outline")
 _depths = itertools.count()
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -250,7 +252,7 @@ class Op:
         if trace is None:
             if (passed := self.passed) is None:
                 self.infer(*inputs)
-            elif (outlines := tuple([value.outline for value in inputs])) not in passed:
+            elif (outlines := (*map(_outline, inputs),)) not in passed:
                 self.infer(*inputs)
                 if len(passed) >= MOST_OUTLINES:
                     passed.clear()

@@ -57,16 +57,17 @@ class Parameter(LoDTensor):
     def assign(self, value: Any) -> None:
         """Replace the values with a copy of `value`, from any device, of the same shape."""
         array = as_array(value)
-        if array.shape != self.shape:
+        own = self._data
+        if array.shape != own.shape:
             raise ValueError(
                 f"assign: the parameter has shape {self.shape}, but the value has {array.shape}."
             )
-        if not np.can_cast(array.dtype, self.dtype, "same_kind"):
+        if array.dtype != own.dtype and not np.can_cast(array.dtype, own.dtype, "same_kind"):
             raise TypeError(
                 f"assign: the parameter is {self.dtype}, which cannot hold values of "
                 f"{array.dtype}. Convert them with .astype first."
             )
-        self.adopt(arrays.beside(self._data, array).astype(self.dtype, order="C"))
+        self.adopt(arrays.beside(own, array).astype(own.dtype, order="C"))
 
     def adopt(self, array: Array) -> None:
         """Take over a new array with no copy. Earlier results keep the old one."""

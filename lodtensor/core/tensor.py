@@ -181,7 +181,7 @@ class LoDTensor:
     def shape(self) -> Shape:
         """(B, None, D), with one None for each level."""
         lod, shape = self._lod, self._data.shape
-        return (len(lod[0]) - 1, *[None] * len(lod), *shape[1:]) if lod else shape
+        return (len(lod[0]) - 1,) + (None,) * len(lod) + shape[1:] if lod else shape
 
     @property
     def row_shape(self) -> Shape:
@@ -200,7 +200,9 @@ class LoDTensor:
     def outline(self) -> Hashable:
         """All that a shape rule can see, as a key that is quick to make."""
         data, lod = self._data, self._lod
-        return (data.shape[1:], data.dtype, *map(len, lod)) if lod else (data.shape, data.dtype)
+        if not lod:
+            return data.shape, data.dtype
+        return data.shape[1:], data.dtype, len(lod[0]) if len(lod) == 1 else (*map(len, lod),)
 
     def lengths(self, level: int = -1) -> Offsets:
         """The length of each sequence of a level, by default the innermost."""
