@@ -68,6 +68,7 @@ class Kernel:
             task, frame = as_task(body, arguments)
             run_task(board, parts, task, frame, count)
 
+        threads.prepare()
         entry.__qualname__ = f"{self.body.__module__}.{self.body.__qualname__}.each"
         return cache.compile_entry(entry, *[numba.int64] * 3, numba.types.Tuple(kinds))
 

@@ -48,6 +48,7 @@ class Runner:
         buffers = list(dict.fromkeys([*used, *(memory.buffer for memory in plan.memories)]))
         self.code = self.encode(plan, buffers)
         self.entry = time_loop.entry()
+        threads.prepare()
 
         scratch = [buffer for buffer in buffers if buffer.operand is None]
         size = {place: sum(self.stride(b) for b in scratch if b.place is place) for place in Place}

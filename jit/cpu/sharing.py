@@ -34,9 +34,8 @@ LINE = 16
 # The first line belongs to callers: the address of `share`, its lock, and how many of them are
 # between two tasks of one kernel, where they could not wake a worker.
 SHARE, LOCK, DEMAND = range(3)
-# The second holds the next unclaimed item, and each later one is the mailbox of a part.
-NEXT_ITEM = LINE
-STATE, TASK, FRAME, COUNT, CHUNK, FLOAT_MODE, HAS_REST = range(7)
+# Each later one is the mailbox of a part, which holds its range of items.
+STATE, TASK, FRAME, FLOAT_MODE, START, CHUNK, RANGES, UNCLAIMED, STOP = range(9)
 IDLE, POSTED, TAKEN = range(3)
 
 CHUNKS_PER_PART = 8
@@ -46,37 +45,42 @@ IDLE_TURNS = 16_000
 
 @helper
 def mailbox_of(board: int, part: int) -> int:
-    return board + (2 + part) * LINE * WORD
+    return board + (1 + part) * LINE * WORD
 
 
 @helper
-def work(board: int, job: Any, part: int) -> None:
-    """Run the part's own chunk, which keeps its data in its cache, then claim what is left."""
-    start, count, chunk = part * job[CHUNK], job[COUNT], job[CHUNK]
-    while start < count:
-        call(job[TASK], (job[FRAME], start, min(start + chunk, count)))
-        start = fetch_add(board + NEXT_ITEM * WORD, chunk) if job[HAS_REST] else count
+def work(board: int, part: int) -> None:
+    """Run the part's own range, which the task before may have left in its cache, then help."""
+    job = words(mailbox_of(board, part))
+    task, frame, chunk, ranges = job[TASK], job[FRAME], job[CHUNK], job[RANGES]
+    call(task, (frame, job[START], job[START] + chunk))
+    for turn in range(ranges):
+        owner = mailbox_of(board, (part + turn) % ranges)
+        unclaimed, stop = owner + UNCLAIMED * WORD, words(owner)[STOP]
+        while observe(unclaimed) < stop:
+            start = fetch_add(unclaimed, chunk)
+            if start < stop:
+                call(task, (frame, start, min(start + chunk, stop)))
 
 
 def share(board: int, parts: int, task: int, frame: int, count: int) -> None:
-    """Run a task over `count` items on up to `parts` threads."""
+    """Run a task over `count` items on up to `parts` threads. No part may be left without one."""
     if not swap_if(board + LOCK * WORD, 0, 1):  # the workers are serving another caller
         call(task, (frame, 0, count))
         return
     chunk = max(1, count // (parts * CHUNKS_PER_PART))
-    words(board)[NEXT_ITEM] = parts * chunk
     for part in range(parts):
-        job = words(mailbox_of(board, part))
-        job[TASK], job[FRAME], job[COUNT], job[CHUNK] = task, frame, count, chunk
-        job[FLOAT_MODE], job[HAS_REST] = float_mode(), parts * chunk < count
-        if part:
-            publish(mailbox_of(board, part), POSTED)
-    own = words(mailbox_of(board, 0))
-    work(board, own, 0)
+        job, start = words(mailbox_of(board, part)), count * part // parts
+        job[TASK], job[FRAME], job[FLOAT_MODE] = task, frame, float_mode()
+        job[START], job[CHUNK], job[RANGES] = start, chunk, parts if count > parts else 0
+        job[UNCLAIMED], job[STOP] = start + chunk, count * (part + 1) // parts
+    for part in range(1, parts):
+        publish(mailbox_of(board, part), POSTED)
+    work(board, 0)
     for part in range(1, parts):
         mailbox, turn = mailbox_of(board, part), 0
         if observe(mailbox) == POSTED and swap_if(mailbox, POSTED, IDLE):
-            work(board, own, part)
+            work(board, part)
         while observe(mailbox) != IDLE:
             wait_a_moment(turn)
             turn += 1
@@ -90,7 +94,7 @@ def serve(board: int, part: int) -> None:
     while turn < IDLE_TURNS or observe(board + DEMAND * WORD):
         if observe(mailbox) == POSTED and swap_if(mailbox, POSTED, TAKEN):
             set_float_mode(words(mailbox)[FLOAT_MODE])
-            work(board, words(mailbox), part)
+            work(board, part)
             publish(mailbox, IDLE)
             turn = 0
         wait_a_moment(turn)

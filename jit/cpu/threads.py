@@ -56,6 +56,12 @@ def _native() -> tuple[int, Callable[..., Any]]:
     return cache.compile_address(sharing.share, 5), serve
 
 
+def prepare() -> None:
+    """Compile what threads need along with the first kernel, and not for the first large batch."""
+    if _count > 1:
+        _native()
+
+
 class Worker(threading.Thread):
     """Serves one part in native code, and sleeps when there has been no work for a while."""
 
@@ -86,7 +92,7 @@ class Pool:
     """The board, and the workers that watch it."""
 
     def __init__(self) -> None:
-        self.board = np.zeros((2 + MAX_THREADS) * sharing.LINE, np.int64)
+        self.board = np.zeros((1 + MAX_THREADS) * sharing.LINE, np.int64)
         self.address = self.board.ctypes.data
         self.workers: list[Worker] = []
         self.hiring = threading.Lock()
