@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
-import numpy as np
+from numpy import ndarray
 
 from lodtensor.jit import arrays, cache
 from lodtensor.jit.cpu import threads
@@ -12,6 +12,10 @@ from lodtensor.jit.cpu.sharing import as_task, run_task
 
 # Below this many elements a thread costs more than it saves.
 WORK_PER_THREAD = 24_000
+
+
+def _contiguous(value: Any) -> Any:
+    return value.copy() if type(value) is ndarray and not value.flags.c_contiguous else value
 
 
 class Kernel:
@@ -29,34 +33,34 @@ class Kernel:
 
     def __call__(self, count: int, *arguments: Any, work: int = 0) -> None:
         """Run `count` items. `work` is their cost in elements, if above the largest array's."""
-        key, values = [], []
+        key: list[Any] = []
         for value in arguments:
-            if type(value) is np.ndarray:
-                key.append((value.dtype, value.ndim))
-                if not value.flags.c_contiguous:
-                    value = value.copy()
-                if value.size > work:
-                    work = value.size
-            else:
-                key.append(type(value))  # type: ignore[arg-type]
-            values.append(value)
+            if type(value) is not ndarray:
+                key.append(type(value))
+                continue
+            if not value.flags.c_contiguous:
+                return self(count, *map(_contiguous, arguments), work=work)
+            key.append(value.dtype)
+            key.append(value.ndim)
+            if value.size > work:
+                work = value.size
         entry = self.entries.get(signature := tuple(key))
         if entry is None:
             if any(map(arrays.on_gpu, arguments)):
                 from lodtensor.jit.cuda import items
 
                 return items.launch(self, count, arguments)
-            entry = self.entries[signature] = self.compile(values)
+            entry = self.entries[signature] = self.compile(arguments)
         if work < 2 * WORK_PER_THREAD:
-            entry(0, 1, count, tuple(values))
+            entry(0, 1, count, arguments)
         else:
             parts = min(threads.get_num_threads(), count, work // WORK_PER_THREAD)
-            entry(threads.board_for(parts), parts, count, tuple(values))
+            entry(threads.board_for(parts), parts, count, arguments)
 
-    def compile(self, values: list[Any]) -> Callable[..., Any]:
+    def compile(self, values: tuple[Any, ...]) -> Callable[..., Any]:
         kinds = tuple(
             numba.types.Array(numba.from_dtype(value.dtype), value.ndim, "C")
-            if isinstance(value, np.ndarray)
+            if isinstance(value, ndarray)
             else numba.typeof(value)
             for value in values
         )

@@ -29,3 +29,21 @@ def adam(
         store(mean, at, count, m)
         store(square, at, count, v)
         store(out, at, count, w * shrink - m * step / (math.sqrt(v) * correction + eps))
+
+
+@columnwise("out")
+def sgd(
+    chunk: int, rates: Array, weights: Array, gradient: Array, out: Array, velocity: Array
+) -> None:
+    """With no momentum, `velocity` is never touched."""
+    scale, decay, momentum, step, is_nesterov = rates[0], rates[1], rates[2], rates[3], rates[4]
+    stop = min(out.size, (chunk + 1) * CHUNK)
+    for at in range(chunk * CHUNK, stop, lanes(out)):
+        count = stop - at
+        w, g = load(weights, at, count), load(gradient, at, count) * scale
+        g = g + w * decay if decay else g
+        if momentum:
+            v = load(velocity, at, count) * momentum + g
+            store(velocity, at, count, v)
+            g = g + v * momentum if is_nesterov else v
+        store(out, at, count, w - g * step)

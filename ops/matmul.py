@@ -18,12 +18,17 @@ from lodtensor.ops.values import as_floats, require_floats
 
 
 def packed(weights: LoDTensor, transposed: bool) -> Array:
-    """A matrix in the layout that products read; a parameter is packed only once."""
-    return derived(
-        ("packed", transposed),
-        [weights],
-        lambda w: products.pack(w.data.T if transposed else w.data),
-    )
+    """A matrix, or a stack of them as one, in the layout that products read.
+
+    A parameter is packed only once.
+    """
+
+    def pack(weights: LoDTensor) -> Array:
+        data = weights.data
+        matrix = data if data.ndim == 2 else products.as_rows(data)
+        return products.pack(matrix.T if transposed else matrix)
+
+    return derived(("packed", transposed), [weights], pack)
 
 
 class MatMulOp(RowWiseOp):
@@ -48,7 +53,7 @@ class MatMulOp(RowWiseOp):
         return require_floats("matmul", *inputs)
 
     def forward(self, x: LoDTensor, w: LoDTensor, *start: LoDTensor) -> LoDTensor:
-        lod = common_lod((x, *start), "matmul")
+        lod = common_lod((x, *start), "matmul") if start else x.lod
         width = w.data.shape[0 if self.transposed else 1]
         if start and start[0].levels != x.levels and start[0].ndim > 1:
             raise ValueError("matmul: a ragged product can only be added to a ragged tensor.")

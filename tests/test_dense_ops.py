@@ -79,12 +79,20 @@ def test_products_of_any_size(rows, depth, width, single):
         assert_allclose(found, expected, **close)
 
 
-def test_large_products_on_threads(rng, threads):
+@pytest.mark.parametrize(("rows", "width"), [(1001, 301), (200, 901), (2500, 13)])
+def test_large_products_on_threads(rows, width, rng, threads):
     threads(3)
-    x, d = rng.normal(size=(1001, 130)), rng.normal(size=(1001, 301))
+    x, d = rng.normal(size=(rows, 130)), rng.normal(size=(rows, width))
     y, pullback = lt.vjp(lambda w: x @ w, d[:130])
     assert_allclose(y, x @ d[:130], atol=1e-11)
     assert_allclose(pullback(d)[0], x.T @ d, atol=1e-10)
+
+
+@pytest.mark.parametrize("start_rows", [(), (700,)])
+def test_a_long_product_runs_in_pieces(start_rows, rng, monkeypatch):
+    x, w, start = (rng.normal(size=shape) for shape in ((700, 9), (9, 5), (*start_rows, 5)))
+    monkeypatch.setattr(lt.jit.cpu.threads, "INTERRUPTIBLE_WORK", 1)
+    assert_allclose(lt.MatMulOp()(*map(lt.LoDTensor, (x, w, start))), start + x @ w, atol=1e-12)
 
 
 @pytest.mark.parametrize(

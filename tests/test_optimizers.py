@@ -139,3 +139,8 @@ def test_parameters_tied_afterwards_get_one_update():
     p["b"] = p["a"]
     optimizer.step(lt.grad(lambda p: p["a"] + p["b"])(p))
     assert p["a"].item() == pytest.approx(0.8)
+
+
+def test_half_precision_weights_are_refused():
+    with pytest.raises(TypeError, match="w is float16, but an optimizer needs float32"):
+        lt.nn.SGD({"w": lt.parameter(np.ones(2, np.float16))})

@@ -20,23 +20,29 @@ WORK_PER_THREAD = 1 << 20  # multiply-adds
 def sum_part(
     part: int, task: int, x: Array, d: Array, rows: Array, panels: Array, out: Array
 ) -> None:
-    """Add up one part of the rows. The tile's rows are the columns of x, and its depth is rows."""
-    size, parts, width = x.itemsize, len(out), d.shape[1]
-    panel_width = PANEL_BYTES // size
+    """Add up one band of the rows, for one strip of the columns of d. `out` has a sum per band.
+
+    The tile's rows are the columns of x, and its depth is rows.
+    """
+    size, bands, width = x.itemsize, len(out), d.shape[1]
+    panel_width, strips = PANEL_BYTES // size, len(rows) // bands
+    (band, strip), across = divmod(part, strips), (width + panel_width - 1) // panel_width
+    left = across * strip // strips * panel_width
+    right = min(across * (strip + 1) // strips * panel_width, width)
     job_at, views = reserve(8), reserve(16)
     fill_frame(job_at, views, x.shape[1], 1, rows.strides[1])
-    start, stop = len(x) * part // parts, len(x) * (part + 1) // parts
+    start, stop = len(x) * band // bands, len(x) * (band + 1) // bands
     for first in range(start, stop, CHUNK):
         depth = min(CHUNK, stop - first)
         for row in range(depth):
             copy_bytes(address_of(rows[part, row]), address_of(x[first + row]), x.shape[1] * size)
         describe(views, product.X, address_of(rows[part]), size, depth)
         describe(views, product.WEIGHTS, address_of(panels[part]), 0, 0)
-        for column in range(0, width, BLOCK_PANELS * panel_width):
-            count = min(BLOCK_PANELS * panel_width, width - column)
+        for column in range(left, right, BLOCK_PANELS * panel_width):
+            count = min(BLOCK_PANELS * panel_width, right - column)
             for col in range(0, count, panel_width):
                 copy_panel(d, first, depth, column + col, panels[part], col * depth)
-            sums = address_of(out[part]) + column * size
+            sums = address_of(out[band]) + column * size
             describe(views, product.OUT, sums, width * size, count)
             if first == start:
                 describe(views, product.START, 0, 0, 0)
@@ -51,12 +57,17 @@ def outer(x: Array, d: Array) -> Array:
     if not len(x):
         return np.zeros(shape, dtype)
     work = x.size * d.shape[1]
-    parts = max(1, min(threads.get_num_threads(), work // WORK_PER_THREAD, len(x) // 64))
+    parts = max(1, min(threads.get_num_threads(), work // WORK_PER_THREAD))
+    # Each band costs a result of its own, and each strip a copy of x.
+    blocks = d.shape[1] * dtype.itemsize // (BLOCK_PANELS * PANEL_BYTES)
+    strips = parts if blocks >= parts and 2 * d.shape[1] > len(x) else 1
+    bands = max(1, min(parts // strips, len(x) // 64))
+    parts = bands * strips
     # An odd number of lines per row spreads a column of x over all sets of the cache.
     line = target.CACHE_LINE // dtype.itemsize
     rows = aligned((parts, min(CHUNK, len(x)), (-(-shape[0] // line) | 1) * line), dtype)
     panels = aligned((parts, BLOCK_PANELS * CHUNK * PANEL_BYTES // dtype.itemsize), dtype)
-    out = aligned((parts, *shape), dtype)
+    out = aligned((bands, *shape), dtype)
     sum_part(parts, product.product_address(dtype), x, d, rows, panels, out, work=work)
     for part in out[1:]:
         out[0] += part

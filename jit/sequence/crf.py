@@ -7,22 +7,37 @@ Rows of scores have a `span` of whole vectors. `moves` is the (K + 2, span) tran
 in the padding; `ceilings[to]` is the largest of a column; `factors` is exp(moves - ceilings).
 """
 
+import sys
 from math import inf
 
 from lodtensor.jit import math
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
 from lodtensor.jit.cpu.simd import fold_add, fold_maximum, lanes, load, spread, store
-from lodtensor.jit.kernel import Kernel
+from lodtensor.jit.kernel import Kernel, columnwise
 from lodtensor.jit.lanes import formula
 
 START, END, FROM = range(3)  # the rows of `moves`
 WEIGHTS, SUMS, MARGINALS, RATIOS = range(4)  # the rows of a part's scratch
 SCRATCH_ROWS = 4
+LOWEST = -sys.float_info.max
 TINY = 1e-200  # a sum above this has lost nothing that matters to underflow
 
 fma = formula(lambda a, b, c: a.fma(b, c))
 larger = formula(lambda a, b: (a > b).select(a, b))
+
+
+@columnwise("factors")
+def exponentiate(_: int, moves: Array, ceilings: Array, factors: Array) -> None:
+    (tags, span), size = factors.shape, lanes(factors)
+    for to in range(0, span, size):
+        ceiling = spread(moves, LOWEST)
+        for tag in range(tags):
+            ceiling = math.maximum(ceiling, load(moves, (FROM + tag) * span + to, size))
+        store(ceilings, to, size, ceiling)
+        for tag in range(tags):
+            move = load(moves, (FROM + tag) * span + to, size)
+            store(factors, tag * span + to, size, math.exp(move - ceiling))
 
 
 @helper

@@ -1,7 +1,7 @@
 """Windows that slide along each sequence."""
 
 from lodtensor.jit.arrays import Array
-from lodtensor.jit.cpu.simd import fold_add, lanes, load, spread, store
+from lodtensor.jit.cpu.simd import fold_add, keep, lanes, load, spread, store
 from lodtensor.jit.kernel import columnwise
 from lodtensor.jit.sequence.columns import BLOCK
 from lodtensor.jit.sequence.move import copy, repeat
@@ -51,6 +51,14 @@ def fold(seq: int, offsets: Array, shift: int, size: int, windows: Array, out: A
 def row_conv(seq: int, offsets: Array, step: int, x: Array, weight: Array, out: Array) -> None:
     """out[row] = the sum over k of x[row + k * step] * weight[k], where step is 1 or -1."""
     width, start, stop = x.shape[1], offsets[seq], offsets[seq + 1]
+    if width == 1 and step > 0:
+        for row in range(start, stop, lanes(x)):
+            total = spread(x, 0.0)
+            for k in range(min(len(weight), stop - row)):
+                left = stop - row - k
+                total += keep(load(x, row + k, left) * weight.flat[k], left, 0.0)
+            store(out, row, stop - row, total)
+        return
     for row in range(start, stop):
         taps = min(len(weight), stop - row if step > 0 else row - start + 1)
         if width == 1:

@@ -16,10 +16,13 @@ from lodtensor.jit import arrays
 Offsets = NDArray[np.int64]
 LoD = tuple[Offsets, ...]
 
+INT64 = np.dtype(np.int64)
+_running_sum = np.add.accumulate
+
 
 def frozen(offsets: Offsets) -> Offsets:
     """Seal offsets that are known to be valid and that nothing else refers to."""
-    offsets.setflags(write=False)
+    offsets.setflags(False)
     return offsets[:]  # unlike its owner, a view cannot be made writable again
 
 
@@ -35,8 +38,8 @@ def integers(values: Any, what: str) -> Offsets:
 
 def from_counts(counts: NDArray[np.integer]) -> Offsets:
     """The offsets of sequences whose lengths are known to be valid."""
-    offsets = np.zeros(len(counts) + 1, np.int64)
-    np.add.accumulate(counts, out=offsets[1:], dtype=np.int64)
+    offsets = np.zeros(len(counts) + 1, INT64)
+    _running_sum(counts, 0, INT64, offsets[1:])
     return frozen(offsets)
 
 

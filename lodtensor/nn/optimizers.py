@@ -13,6 +13,7 @@ from lodtensor.core.sparse import SparseRows
 from lodtensor.core.tensor import LoDTensor, as_tensor
 from lodtensor.jit import arrays, updates
 from lodtensor.jit.arrays import Array
+from lodtensor.jit.kernel import Kernel
 from lodtensor.nn.module import Module
 
 Rate = float | Callable[[int], float]
@@ -58,6 +59,11 @@ class Optimizer(Module):
                 raise TypeError(
                     f"{name or 'The model'} is a plain array, which an optimizer cannot update. "
                     "Wrap it in lt.parameter, or list it in frozen=."
+                )
+            if leaf.dtype.char not in "fd":
+                raise TypeError(
+                    f"{name or 'The model'} is {leaf.dtype}, but an optimizer needs float32 or "
+                    "float64. Convert it, or list it in frozen=."
                 )
             skipped.add(id(leaf))
             self.moments[name] = [arrays.zeros(leaf.data, leaf.data.shape) for _ in range(moments)]
@@ -109,7 +115,7 @@ class Optimizer(Module):
                 continue
             seen.add(id(parameter))
             gradient = as_tensor(gradient)
-            shapes = {gradient.shape, parameter.shape, *(each.shape for each in self.moments[name])}
+            shapes = {gradient.shape, parameter.shape, *[each.shape for each in self.moments[name]]}
             if len(shapes) > 1 or gradient is parameter:
                 raise ValueError(
                     f"The gradient of {name} must be another tensor of shape {parameter.shape}, "
@@ -136,6 +142,15 @@ def _values(gradient: LoDTensor) -> Array:
     return gradient.values if isinstance(gradient, SparseRows) else gradient.data
 
 
+def _updated(
+    kernel: Kernel, rates: list[float], weights: Array, gradient: Array, *moments: Array
+) -> Array:
+    out = arrays.owned_like(weights)
+    flat = [each.reshape(-1) for each in (weights, gradient, out, *moments)]
+    kernel(-(-out.size // updates.CHUNK), np.array(rates, out.dtype), *flat)
+    return out
+
+
 class SGD(Optimizer):
     """Gradient descent, with optional momentum."""
 
@@ -157,15 +172,8 @@ class SGD(Optimizer):
     def update(
         self, weights: Array, gradient: Array, scale: float, lr: float, *moments: Array
     ) -> Array:
-        gradient = gradient if scale == 1 else gradient * scale
-        gradient = gradient + self.weight_decay * weights if self.weight_decay else gradient
-        for velocity in moments:
-            velocity *= self.momentum
-            velocity += gradient
-            gradient = gradient + self.momentum * velocity if self.nesterov else velocity
-        out = np.multiply(gradient, -lr, out=arrays.owned_like(weights))
-        out += weights
-        return out
+        rates = [scale, self.weight_decay, self.momentum if moments else 0, lr, bool(self.nesterov)]
+        return _updated(updates.sgd, rates, weights, gradient, *moments or [weights])
 
 
 class Adam(Optimizer):
@@ -205,10 +213,7 @@ class Adam(Optimizer):
         decays = (0, 1 - lr * decay) if self.decouples_decay else (decay, 1)
         rates = [scale, *decays, lr / (1 - first**steps), 1 - first, 1 - second]
         rates += [(1 - second**steps) ** -0.5, self.eps]
-        out = arrays.owned_like(weights)
-        flat = [each.reshape(-1) for each in (weights, gradient, out, *moments)]
-        updates.adam(-(-out.size // updates.CHUNK), np.array(rates, out.dtype), *flat)
-        return out
+        return _updated(updates.adam, rates, weights, gradient, *moments)
 
 
 class AdamW(Adam):

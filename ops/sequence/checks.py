@@ -9,7 +9,7 @@ from lodtensor.core import lod as lods
 from lodtensor.core.lod import LoD, Offsets
 from lodtensor.core.tensor import LoDTensor, Shape, Spec, as_tensor
 from lodtensor.jit.arrays import Array
-from lodtensor.ops.values import FLOAT32, FLOAT64, ConstantOp, as_floats
+from lodtensor.ops.values import FLOAT32, FLOAT64, as_floats, constant
 
 INT64 = np.dtype(np.int64)
 
@@ -27,7 +27,7 @@ def as_float_pair(a: Any, b: Any) -> list[LoDTensor]:
 
 def as_counts(value: Any) -> LoDTensor:
     """Integers as a tensor. A single one becomes a constant, which a trace need not capture."""
-    return ConstantOp(value, "int64")() if type(value) is int else as_tensor(value)
+    return constant(value, INT64) if type(value) is int else as_tensor(value)
 
 
 def as_number(value: Any, who: str, name: str) -> float:
@@ -119,8 +119,11 @@ def longest(lengths: Offsets) -> int:
 
 def as_int64(ids: LoDTensor, who: str, name: str) -> Array:
     """The ids as a flat array. A trace lets any dtype through, so it is checked again here."""
+    data = ids.data
+    if data.dtype is INT64 and data.ndim == 1:
+        return data
     require_ids(ids, who, name)
-    return ids.data.ravel().astype(INT64, copy=False)
+    return data.ravel().astype(INT64, copy=False)
 
 
 def checked_ids(ids: LoDTensor, limit: int, who: str, name: str, reason: str) -> Array:

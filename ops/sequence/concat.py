@@ -6,7 +6,7 @@ from typing import Any
 
 from lodtensor.core import lod as lods
 from lodtensor.core.lod import Offsets
-from lodtensor.core.op import Op
+from lodtensor.core.op import Op, common
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
@@ -18,21 +18,20 @@ from lodtensor.ops.sequence import checks
 from lodtensor.ops.values import cast, promoted, zeros_like
 
 
-def _starts(bounds: Sequence[Offsets]) -> list[Offsets]:
-    """Where each input's ranges go, if range 0 of every input comes first, then range 1..."""
-    start = bounds[0][:-1]
-    for each in bounds[1:]:
-        start = start + each[:-1]
-    starts = [start]
+def _starts(bounds: Sequence[Offsets], joined: Offsets) -> list[Offsets]:
+    """Where each input's ranges go, within the `joined` ranges that are the sums of all."""
+    starts = [joined[:-1]]
     for each in bounds[:-1]:
-        starts.append(starts[-1] + lods.lengths_of(each))
+        starts.append(lods.lengths_of(each))
+        starts[-1] += starts[-2]
     return starts
 
 
-def _interleave(parts: Sequence[Array], bounds: Sequence[Offsets]) -> Array:
-    out = arrays.empty(parts[0], (sum(map(len, parts)), *parts[0].shape[1:]))
-    for part, offsets, starts in zip(parts, bounds, _starts(bounds), strict=True):
-        move.copy_ranges(len(starts), offsets, as_words(part), offsets, as_words(out), starts)
+def _interleave(parts: Sequence[Array], bounds: Sequence[Offsets], joined: Offsets) -> Array:
+    out = arrays.empty(parts[0], (joined.item(-1), *parts[0].shape[1:]))
+    words = as_words(out)
+    for at, starts in enumerate(_starts(bounds, joined)):
+        move.copy_ranges(len(starts), bounds[at], as_words(parts[at]), bounds[at], words, starts)
     return out
 
 
@@ -74,23 +73,27 @@ class SequenceConcatOp(Op):
         first = inputs[0]
         if across := self.across_rows(first):
             return across.forward(*inputs)
-        level = self.level % first.levels
+        levels = first.levels
+        level = self.level % levels
         outer = first.lod[: level + 1]
-        for at, each in enumerate(inputs[1:], 1):
-            checks.check_paired(
-                outer, each.lod[: level + 1], "sequence_concat", "xs[0]", f"xs[{at}]"
-            )
-        bounds = [each.lod[level] for each in inputs]
-        lod = [*outer[:-1], lods.frozen(sum(bounds[1:], bounds[0]))]
-        for depth in range(level + 1, first.levels):
-            lod.append(lods.from_counts(_interleave([x.lengths(depth) for x in inputs], bounds)))
+        bounds = [joined := outer[-1]]
+        for at in range(1, len(inputs)):
+            other = inputs[at].lod[: level + 1]
+            checks.check_paired(outer, other, "sequence_concat", "xs[0]", f"xs[{at}]")
+            bounds.append(other[-1])
+            joined = lods.frozen(joined + other[-1])
+        lod = [*outer[:-1], joined]
+        for depth in range(level + 1, levels):
+            lengths = _interleave([x.lengths(depth) for x in inputs], bounds, joined)
+            lod.append(lods.from_counts(lengths))
             bounds = [x.lod[depth][each] for x, each in zip(inputs, bounds, strict=True)]
-        return wrap(_interleave([each.data for each in inputs], bounds), tuple(lod))
+            joined = lod[-1][joined]
+        return wrap(_interleave([each.data for each in inputs], bounds, joined), tuple(lod))
 
     def gradients(self, wanted: Any, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> Any:
         if across := self.across_rows(inputs[0]):
             return across.gradients(wanted, d_out, out, *inputs)
-        return SequenceConcatGradientOp(self.level)(d_out, *inputs)
+        return common(SequenceConcatGradientOp, self.level)(d_out, *inputs)
 
 
 class SequenceConcatGradientOp(Op):
@@ -103,8 +106,9 @@ class SequenceConcatGradientOp(Op):
 
     def forward(self, joined: LoDTensor, *likes: LoDTensor) -> list[LoDTensor]:
         bounds = [lods.absolute(like.lod)[self.level] for like in likes]
+        places = _starts(bounds, lods.absolute(joined.lod)[self.level])
         words, parts = as_words(joined.data), []
-        for like, offsets, starts in zip(likes, bounds, _starts(bounds), strict=True):
+        for like, offsets, starts in zip(likes, bounds, places, strict=True):
             out = arrays.empty(joined.data, like.data.shape)
             move.copy_ranges(len(starts), offsets, words, starts, as_words(out), offsets)
             parts.append(wrap(out, like.lod))
@@ -143,7 +147,7 @@ def sequence_concat(xs: Iterable[Any], axis: int = 0, level: int = 0) -> LoDTens
     >>> sequence_concat([a, b]).to_sequences()
     [array([1, 2]), array([3])]
     """
-    parts = [as_tensor(x) for x in xs]
+    parts = list(map(as_tensor, xs))
     if len({(x.dtype, x.row_shape if axis == 0 else ()) for x in parts}) > 1:
         parts = _in_one_form(parts)
-    return SequenceConcatOp(operator.index(axis), operator.index(level))(*parts)
+    return common(SequenceConcatOp, operator.index(axis), operator.index(level))(*parts)

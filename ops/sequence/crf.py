@@ -51,11 +51,11 @@ def _forward_operands(
     lods.require_same(emissions.lod, labels.lod, "crf_loss: emissions and labels")
     tags = checks.checked_ids(labels, data.shape[1], "crf_loss", "labels", "those are the tags")
     moves, parts = _moves(transitions.data), part_count(len(offsets) - 1, data)
-    ceilings = np.maximum(moves[crf.FROM :].max(axis=0), np.finfo(FLOAT64).min)
-    with np.errstate(all="ignore"):
-        factors = np.exp(moves[crf.FROM :] - ceilings)
-    scores = arrays.empty(moves, (parts, steps, len(ceilings)))
-    scratch = arrays.empty(moves, (parts, crf.SCRATCH_ROWS, len(ceilings)))
+    span = moves.shape[1]
+    ceilings, factors = arrays.empty(moves, (span,)), arrays.empty(moves, (data.shape[1], span))
+    crf.exponentiate(1, moves, ceilings, factors)
+    scores = arrays.empty(moves, (parts, steps, span))
+    scratch = arrays.empty(moves, (parts, crf.SCRATCH_ROWS, span))
     return parts, offsets, data, tags, moves, ceilings, factors, scores, scratch
 
 

@@ -3,7 +3,8 @@
 import operator
 from typing import Any
 
-from lodtensor.core.op import Op
+from lodtensor.core import lod as lods
+from lodtensor.core.op import Op, common
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.sequence import ctc
@@ -29,7 +30,7 @@ def _forward_operands(
             f"ctc_loss: labels holds the blank, {blank}, at position {int(at)}, but may hold only "
             "other classes. Number them around the blank, or pass another blank=."
         )
-    states = 2 * checks.longest(labels.lengths()) + 1
+    states = 2 * checks.longest(lods.lengths_of(labels.lod[-1])) + 1
     span = whole_vectors(states + 2 * ctc.MARGIN, FLOAT64) + whole_vectors(1, FLOAT64)
     parts = part_count(len(offsets) - 1, data)
     shapes = (len(data), 2), (parts, steps, span), (parts, ctc.SCRATCH_ROWS, span)
@@ -60,7 +61,7 @@ class CTCLossOp(Op):
         return index == 0
 
     def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
-        return CTCLossGradientOp(self.blank)(d_out, *inputs)
+        return common(CTCLossGradientOp, self.blank)(d_out, *inputs)
 
 
 class CTCLossGradientOp(Op):
@@ -87,4 +88,4 @@ def ctc_loss(logits: Any, labels: Any, blank: int = 0) -> LoDTensor:
     >>> np.exp(-ctc_loss(logits, lt.LoDTensor.from_sequences([[1, 1], [1]])).data).round(6).tolist()
     [0.0, 0.75]
     """
-    return CTCLossOp(operator.index(blank))(checks.as_float(logits), as_tensor(labels))
+    return common(CTCLossOp, operator.index(blank))(checks.as_float(logits), as_tensor(labels))

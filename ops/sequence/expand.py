@@ -5,7 +5,7 @@ from typing import Any
 
 from lodtensor.core import lod as lods
 from lodtensor.core.lod import Offsets
-from lodtensor.core.op import Op
+from lodtensor.core.op import Op, common
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
@@ -19,7 +19,7 @@ from lodtensor.ops.values import require_floats
 def _repeat(values: Array, offsets: Offsets, times: Offsets) -> Array:
     """Each range of values, `times` over."""
     bounds = lods.from_counts(lods.lengths_of(offsets) * times)
-    out = arrays.empty(values, (bounds[-1], *values.shape[1:]))
+    out = arrays.empty(values, (bounds.item(-1), *values.shape[1:]))
     move.repeat_sequences(len(times), offsets, as_words(values), bounds, as_words(out))
     return out
 
@@ -51,7 +51,7 @@ class SequenceExpandOp(Op):
         return index == 0
 
     def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
-        return SequenceExpandGradientOp(self.level)(d_out, *inputs)
+        return common(SequenceExpandGradientOp, self.level)(d_out, *inputs)
 
 
 class SequenceExpandGradientOp(Op):
@@ -86,4 +86,4 @@ def sequence_expand(x: Any, like: Any, level: int = -1) -> LoDTensor:
     x = as_tensor(x)
     if not x.levels:
         return sequence_expand_as(x, like, level)
-    return SequenceExpandOp(operator.index(level))(x, as_tensor(like))
+    return common(SequenceExpandOp, operator.index(level))(x, as_tensor(like))

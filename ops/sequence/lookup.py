@@ -71,7 +71,7 @@ class EmbeddingOp(Op):
         return index == 1
 
     def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
-        return EmbeddingGradientOp(self.padding_idx, self.sparse)(d_out, *inputs)
+        return common(EmbeddingGradientOp, self.padding_idx, self.sparse)(d_out, *inputs)
 
 
 class EmbeddingGradientOp(Op):
@@ -166,7 +166,7 @@ def embedding(
     [[0.0, 0.0, 1.0], [0.0, 0.0, 0.0]]
     """
     padding_idx = None if padding_idx is None else operator.index(padding_idx)
-    return EmbeddingOp(padding_idx, bool(sparse))(as_tensor(ids), as_tensor(table))
+    return common(EmbeddingOp, padding_idx, bool(sparse))(as_tensor(ids), as_tensor(table))
 
 
 def sequence_scatter(x: Any, ids: Any, updates: Any) -> LoDTensor:

@@ -15,7 +15,7 @@ from lodtensor.jit.sequence import move
 from lodtensor.jit.sequence.layout import as_words
 from lodtensor.ops.rowwise import shapes_agree
 from lodtensor.ops.sequence import checks
-from lodtensor.ops.values import ConstantOp, cast
+from lodtensor.ops.values import cast, constant
 
 
 @functools.cache
@@ -118,7 +118,7 @@ class SequenceUnpadOp(Op):
         counts = checks.checked_ids(lengths, length + 1, who, "lengths", reason)
         offsets = lods.from_counts(arrays.to_host(counts))
         words = as_words(data.reshape(count * length, *row))
-        out = arrays.empty(data, (offsets[-1], *row))
+        out = arrays.empty(data, (offsets.item(-1), *row))
         move.copy_ranges(count, offsets, words, np.arange(count) * length, as_words(out), offsets)
         return wrap(out, (*padded.lod, offsets))
 
@@ -185,10 +185,10 @@ def sequence_pad(x: Any, pad_value: Any = 0, length: int | None = None) -> LoDTe
     x = as_tensor(x)
     if isinstance(pad_value, int | float):
         checks.require_holds(x.dtype, pad_value, "sequence_pad")
-        filler = ConstantOp(pad_value, _name_of(x.dtype))()
+        filler = constant(pad_value, x.dtype)
     else:
         filler = cast(pad_value, x.dtype)
-    return SequencePadOp(_as_length(length, "sequence_pad"))(x, filler)
+    return common(SequencePadOp, _as_length(length, "sequence_pad"))(x, filler)
 
 
 def sequence_unpad(padded: Any, lengths: Any) -> LoDTensor:
@@ -210,5 +210,5 @@ def sequence_mask(lengths: Any, length: int | None = None, dtype: Any = bool) ->
     >>> sequence_mask([2, 0]).data.tolist()
     [[True, True], [False, False]]
     """
-    op = SequenceMaskOp(_as_length(length, "sequence_mask"), _name_of(np.dtype(dtype)))
+    op = common(SequenceMaskOp, _as_length(length, "sequence_mask"), _name_of(np.dtype(dtype)))
     return op(as_tensor(lengths))

@@ -68,7 +68,7 @@ class SequencePoolOp(Op):
 
     def gradient(self, index: int, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> LoDTensor:
         if self.kind in LINEAR_KINDS:
-            return SequenceExpandAsOp(kind=self.kind)(d_out, x)
+            return common(SequenceExpandAsOp, -1, self.kind)(d_out, x)
         if self.kind == "logsumexp":
             return common(SequenceSoftmaxOp)(x) * common(SequenceExpandAsOp)(d_out, x)
         return common(SequenceExtremeGradientOp)(d_out, out, x)
@@ -117,7 +117,7 @@ class SequenceExpandAsOp(Op):
         lod = like.lod[: self.level % like.levels + 1]
         checks.check_one_each(x, lod, "sequence_expand_as", "x", "like")
         kind, data, offsets = self.kind, x.data, lod[-1]
-        out = arrays.empty(data, (offsets[-1], *data.shape[1:]))
+        out = arrays.empty(data, (offsets.item(-1), *data.shape[1:]))
         if kind in FLOAT_KINDS:
             whole = as_matrix(data)
             data = arrays.empty(whole, whole.shape)
@@ -134,7 +134,7 @@ class SequenceExpandAsOp(Op):
     def gradient(
         self, index: int, d_out: LoDTensor, out: Any, x: LoDTensor, like: Any
     ) -> LoDTensor:
-        pooled = SequencePoolOp(self.kind)(d_out)
+        pooled = common(SequencePoolOp, self.kind)(d_out)
         return pooled if x.levels else rows(pooled)
 
 

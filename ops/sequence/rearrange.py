@@ -51,16 +51,18 @@ class SequenceSliceOp(Op):
 
     def forward(self, x: LoDTensor, start: LoDTensor, length: LoDTensor) -> LoDTensor:
         starts, counts = _one_each(start, x, "start"), _one_each(length, x, "length")
-        data, lengths = x.data, lods.lengths_of(x.lod[-1])
-        overruns = ((starts | counts) < 0) | (counts > lengths - starts)
-        if len(overruns) and overruns[seq := overruns.argmax()]:
+        data, sources = x.data, x.lod[-1][:-1] + starts
+        rest = x.lod[-1][1:] - sources
+        signs = starts | counts | rest | (rest - counts)  # negative if any of them is
+        if len(signs) and signs.item(signs.argmin()) < 0:
+            seq = (signs < 0).argmax()
             raise IndexError(
-                f"sequence_slice: sequence {seq} has {lengths[seq]} rows, but start is "
+                f"sequence_slice: sequence {seq} has {x.lengths()[seq]} rows, but start is "
                 f"{starts[seq]} and length is {counts[seq]}. Neither may be negative, and "
                 "their sum may be at most sequence_lengths(x)."
             )
-        offsets, sources = lods.from_counts(counts), x.lod[-1][:-1] + starts
-        out = arrays.empty(data, (offsets[-1], *data.shape[1:]))
+        offsets = lods.from_counts(counts)
+        out = arrays.empty(data, (offsets.item(-1), *data.shape[1:]))
         move.copy_ranges(len(counts), offsets, as_words(data), sources, as_words(out), offsets)
         return wrap(out, (*x.lod[:-1], offsets))
 

@@ -21,10 +21,11 @@ def _filtered(kernel: Kernel, who: str, ids: LoDTensor, *arguments: Any) -> LoDT
     kept, counts = arrays.empty(flat, flat.shape), arrays.empty(flat, (len(before) - 1,))
     kernel(len(counts), before, flat, *arguments, kept, counts)
     offsets = lods.from_counts(arrays.to_host(counts))
-    out = arrays.empty(flat, (offsets[-1],))
+    out = arrays.empty(flat, (offsets.item(-1),))
     move.copy_ranges(len(counts), offsets, as_words(kept), before, as_words(out), offsets)
-    dtype = checks.require_ids(ids, who, "ids")
-    return wrap(out.astype(dtype, copy=False), (*ids.lod[:-1], offsets))
+    if ids.dtype != out.dtype:
+        out = out.astype(checks.require_ids(ids, who, "ids"))
+    return wrap(out, (*ids.lod[:-1], offsets))
 
 
 class SequenceEraseOp(Op):
@@ -35,7 +36,8 @@ class SequenceEraseOp(Op):
         return checks.per_row(ids, (), checks.require_tokens(ids, "sequence_erase", "ids"))
 
     def forward(self, ids: LoDTensor, erased: LoDTensor) -> LoDTensor:
-        ordered = np.sort(checks.as_int64(erased, "sequence_erase", "tokens"))
+        ordered = checks.as_int64(erased, "sequence_erase", "tokens").copy()
+        ordered.sort()
         return _filtered(tokens.erase, "sequence_erase", ids, ordered)
 
     def is_weight(self, index: int) -> bool:
@@ -93,7 +95,7 @@ def ctc_align(ids: Any, blank: int = 0, merge_repeated: bool = True) -> LoDTenso
     >>> ctc_align(lt.LoDTensor.from_sequences([[1, 1, 0, 1, 2], [0]])).data.tolist()
     [1, 1, 2]
     """
-    return CTCAlignOp(operator.index(blank), bool(merge_repeated))(as_tensor(ids))
+    return common(CTCAlignOp, operator.index(blank), bool(merge_repeated))(as_tensor(ids))
 
 
 def edit_distance(hypotheses: Any, references: Any, normalized: bool = False) -> LoDTensor:
@@ -105,4 +107,4 @@ def edit_distance(hypotheses: Any, references: Any, normalized: bool = False) ->
     >>> edit_distance(a, b).data.tolist()
     [1, 1]
     """
-    return EditDistanceOp(bool(normalized))(as_tensor(hypotheses), as_tensor(references))
+    return common(EditDistanceOp, bool(normalized))(as_tensor(hypotheses), as_tensor(references))

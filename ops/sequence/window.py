@@ -6,16 +6,26 @@ from typing import Any
 
 import numpy as np
 
-from lodtensor.core.op import Op, common
+from lodtensor.core.lod import Offsets
+from lodtensor.core.op import Op, common, recorder
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
-from lodtensor.jit import arrays
+from lodtensor.jit import arrays, products
+from lodtensor.jit.arrays import Array
 from lodtensor.jit.sequence import window
 from lodtensor.jit.sequence.layout import as_matrix, as_words, part_count
-from lodtensor.ops.matmul import MatMulOp
+from lodtensor.ops.matmul import MatMulOp, packed
 from lodtensor.ops.rowwise import shapes_agree
 from lodtensor.ops.sequence import checks
 from lodtensor.ops.shape import ReshapeOp
-from lodtensor.ops.values import as_floats, require_floats
+from lodtensor.ops.values import require_floats
+
+
+def _windows(rows: Array, offsets: Offsets, size: int, pad_value: float, start: int) -> Array:
+    """(N, D) -> (N, size * D)."""
+    out = arrays.empty(rows, (len(rows), size * rows.shape[1]))
+    filler = as_words(np.array([[pad_value]], rows.dtype))
+    window.unfold(len(offsets) - 1, offsets, start, size, as_words(rows), filler, as_words(out))
+    return out
 
 
 class SequenceEnumerateOp(Op):
@@ -33,15 +43,12 @@ class SequenceEnumerateOp(Op):
         return checks.per_row(x, (self.size, *x.row_shape), x.dtype)
 
     def forward(self, x: LoDTensor) -> LoDTensor:
-        data, offsets = x.data, x.lod[-1]
-        out = arrays.empty(data, (len(data), self.size, *data.shape[1:]))
-        filler = np.array([[self.pad_value]], data.dtype)
-        words = as_words(data), as_words(filler), as_words(out)
-        window.unfold(len(offsets) - 1, offsets, self.start, self.size, *words)
-        return wrap(out, x.lod)
+        data = x.data
+        rows = _windows(as_matrix(data), x.lod[-1], self.size, self.pad_value, self.start)
+        return wrap(rows.reshape(len(data), self.size, *data.shape[1:]), x.lod)
 
     def gradient(self, index: int, d_out: LoDTensor, *others: Any) -> LoDTensor:
-        return SequenceEnumerateGradientOp(self.start)(d_out)
+        return common(SequenceEnumerateGradientOp, self.start)(d_out)
 
 
 class SequenceEnumerateGradientOp(Op):
@@ -58,6 +65,37 @@ class SequenceEnumerateGradientOp(Op):
         matrices = as_matrix(data), as_matrix(out)
         window.fold(len(offsets) - 1, offsets, self.start, data.shape[1], *matrices)
         return wrap(out, d_out.lod)
+
+
+class SequenceConvOp(Op):
+    """A product of windows. It keeps a parameter packed, which reshaping it first would not."""
+
+    start: int | None = None
+
+    def infer(self, x: LoDTensor, weight: LoDTensor) -> Spec:
+        checks.require_ragged(x, "sequence_conv")
+        shape = weight.shape
+        if len(shape) != 3 or not shape[0] or None in shape or x.row_shape != shape[1:2]:
+            raise ValueError(
+                f"sequence_conv: x has shape {x.shape} and weight {shape}, but they must be "
+                "(B, None, D) and (K, D, F). Reshape a (K * D, F) weight first."
+            )
+        return checks.per_row(x, shape[2:], require_floats("sequence_conv", x, weight))
+
+    def first(self, size: int) -> int:
+        return -(size // 2) if self.start is None else self.start
+
+    def forward(self, x: LoDTensor, weight: LoDTensor) -> LoDTensor:
+        size, _, filters = weight.data.shape
+        windows = _windows(x.data, x.lod[-1], size, 0, self.first(size))
+        return wrap(products.multiply(windows, packed(weight, False), filters), x.lod)
+
+    def expand(self, x: LoDTensor, weight: Any) -> LoDTensor:
+        self.infer(x, weight)
+        size, width, filters = weight.shape
+        windows = common(SequenceEnumerateOp, size, 0, self.first(size))(x)
+        matrix = common(ReshapeOp, 3, (size * width, filters))(weight)
+        return common(MatMulOp)(common(ReshapeOp, 2, (size * width,))(windows), matrix)
 
 
 class RowConvOp(Op):
@@ -90,7 +128,7 @@ class RowConvOp(Op):
     def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
         x, weight = inputs
         if index == 0:
-            return RowConvOp(not self.backwards)(d_out, weight)
+            return common(RowConvOp, not self.backwards)(d_out, weight)
         early, late = (x, d_out) if self.backwards else (d_out, x)
         return common(RowConvGradientOp)(early, late, weight)
 
@@ -135,18 +173,9 @@ def sequence_conv(x: Any, weight: Any, start: int | None = None) -> LoDTensor:
     >>> sequence_conv(x, np.ones((3, 1, 1))).data.tolist()
     [[3.0], [3.0], [4.0]]
     """
-    x, weight = as_floats(x, weight)
-    checks.require_ragged(x, "sequence_conv")
-    shape: Any = weight.shape
-    if len(shape) != 3 or not shape[0] or None in shape or x.row_shape != shape[1:2]:
-        raise ValueError(
-            f"sequence_conv: x has shape {x.shape} and weight {shape}, but they must be "
-            "(B, None, D) and (K, D, F). Reshape a (K * D, F) weight first."
-        )
-    size, width, filters = shape
-    start = -(size // 2) if start is None else operator.index(start)
-    windows = ReshapeOp(2, (size * width,))(SequenceEnumerateOp(size, 0, start)(x))
-    return common(MatMulOp)(windows, ReshapeOp(3, (size * width, filters))(weight))
+    x, weight = checks.as_float_pair(x, weight)
+    op = common(SequenceConvOp, None if start is None else operator.index(start))
+    return op(x, weight) if recorder.get() is None else op.expand(x, weight)
 
 
 def row_conv(x: Any, weight: Any) -> LoDTensor:
