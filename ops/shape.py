@@ -84,7 +84,9 @@ class TransposeOp(RowWiseOp):
 
 def last_sizes(x: LoDTensor, axes: int) -> tuple[int, ...]:
     """The sizes of the last axes, with -1 for an unknown one."""
-    return tuple([-1 if size is None else size for size in x.shape[x.ndim - axes :]])
+    shape = x.shape
+    sizes: Any = shape[len(shape) - axes :]
+    return tuple([-1 if size is None else size for size in sizes]) if None in sizes else sizes
 
 
 def insert_axis(x: LoDTensor, axis: int) -> LoDTensor:

@@ -13,7 +13,7 @@ from lodtensor.compiler.step_net import NeedsWiderState, Signature, StepNet, tra
 from lodtensor.compiler.traces import Traces, reduced
 from lodtensor.core import tree
 from lodtensor.core.graph import general_spec
-from lodtensor.core.op import as_operand, recorder
+from lodtensor.core.op import as_operands, outline_of, recorder
 from lodtensor.core.stepping import PerSequence, Stepping
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor
 from lodtensor.ops.elementwise import where
@@ -150,9 +150,9 @@ class Cell:
             *([] if context is None else [tree.flatten(context)]),
         ]
         structure = tree.joined(parts)[1]
-        shared, inlinks, boots, *rest = [list(map(as_operand, part[0])) for part in parts]
+        shared, inlinks, boots, *rest = [as_operands(part[0]) for part in parts]
         contexts = rest[0] if rest else []
-        outlines = tuple([each.outline for each in (*shared, *inlinks, *boots, *contexts)])
+        outlines = (*map(outline_of, (*shared, *inlinks, *boots, *contexts)),)
         options = state is None, reset is None, dense_layout, level, bool(reverse)
         key = structure, outlines, options, default_float.get()
         if (known := self.known.get(key)) and known.guard.holds():

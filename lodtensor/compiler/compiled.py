@@ -14,7 +14,7 @@ from lodtensor.compiler.rewriting import apply_rules
 from lodtensor.compiler.traces import Traces, reduced
 from lodtensor.core import tree
 from lodtensor.core.graph import Recorder, general_spec
-from lodtensor.core.op import as_operand, recorder, watcher
+from lodtensor.core.op import as_operands, recorder, watcher
 from lodtensor.core.program import Program
 from lodtensor.core.tensor import LoDTensor
 
@@ -71,7 +71,7 @@ class Compiled:
     def trace(self, *args: Any, **kwargs: Any) -> tuple[Any, list[LoDTensor]]:
         """The function as it was written, and its inputs; None if any of them is itself traced."""
         leaves, structure = tree.flatten((args, kwargs))
-        values = list(map(as_operand, leaves))
+        values = as_operands(leaves)
         if any([value.trace for value in values]):  # noqa: C419 (a generator is slower)
             return None, values
         # A parameter is one variable, wherever it appears.
@@ -87,9 +87,7 @@ class Compiled:
             ]
             args, kwargs = tree.unflatten(structure, seen)
             outputs, output = tree.flatten(self.function(*args, **kwargs))
-            return Traced(
-                trace.program(inputs, list(map(as_operand, outputs))), output, len(inputs)
-            )
+            return Traced(trace.program(inputs, as_operands(outputs)), output, len(inputs))
 
         # The outline of a dense value is its spec, and quicker to make.
         details = *[general_spec(v) if v.levels else v.outline for v in values], *sources

@@ -9,7 +9,7 @@ import itertools
 import operator
 import os
 import sys
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
@@ -18,7 +18,7 @@ import numpy as np
 from lodtensor.core import devices
 from lodtensor.core.lazy import lazy
 from lodtensor.core.scope import Scope, StepScopes
-from lodtensor.core.tensor import LoDTensor, Opaque, Shape, Spec, as_tensor
+from lodtensor.core.tensor import LoDTensor, Opaque, Shape, Spec, as_array, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 
@@ -35,7 +35,8 @@ watcher: ContextVar[Tape | None] = ContextVar("watcher", default=None)
 
 MOST_OUTLINES = 256
 
-_outline = operator.attrgetter("outline")
+outline_of = operator.attrgetter("outline")
+_OPAQUE = np.random.Generator, StepScopes
 _depths = itertools.count()
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -168,8 +169,11 @@ class Tracer(LoDTensor):
 def as_operand(value: Any) -> LoDTensor:
     if isinstance(value, LoDTensor):
         return value
-    is_opaque = isinstance(value, (np.random.Generator, StepScopes))
-    return Opaque(value) if is_opaque else as_tensor(value)
+    return Opaque(value) if isinstance(value, _OPAQUE) else wrap(as_array(value))
+
+
+def as_operands(values: Iterable[Any]) -> list[LoDTensor]:
+    return [each if isinstance(each, LoDTensor) else as_operand(each) for each in values]
 
 
 def listed(result: Any) -> list[Any]:
@@ -252,7 +256,7 @@ class Op:
         if trace is None:
             if (passed := self.passed) is None:
                 self.infer(*inputs)
-            elif (outlines := (*map(_outline, inputs),)) not in passed:
+            elif (outlines := (*map(outline_of, inputs),)) not in passed:
                 self.infer(*inputs)
                 if len(passed) >= MOST_OUTLINES:
                     passed.clear()

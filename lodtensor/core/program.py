@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from lodtensor.core.lazy import lazy
-from lodtensor.core.op import Op, as_operand, listed
+from lodtensor.core.op import Op, as_operands, listed
 from lodtensor.core.scope import Scope
 from lodtensor.core.tensor import LoDTensor, Spec
 
@@ -64,7 +64,7 @@ class Program:
         """The outputs for these inputs. Each value is freed after its last use."""
         if len(inputs) != len(self.inputs):
             raise TypeError(f"The program reads {list(self.inputs)}, but got {len(inputs)} values.")
-        values = dict(zip(self.inputs, map(as_operand, inputs)))  # noqa: B905
+        values = dict(zip(self.inputs, as_operands(inputs)))  # noqa: B905
         read = values.__getitem__
         for op, reads, writes, spent in self._steps:
             results = op(*map(read, reads))

@@ -76,10 +76,10 @@ def branches(tree: Any) -> dict[Any, Any] | None:
 
 def build(kind: Any, children: dict[Any, Any]) -> Any:
     """The inverse of `branches`. No `__init__` runs."""
-    if issubclass(kind, tuple | list):
+    if issubclass(kind, (tuple, list)):
         return kind(*children.values()) if hasattr(kind, "_fields") else kind(children.values())
     tree = kind.__new__(kind)
-    if issubclass(kind, dict | Node):
+    if issubclass(kind, (dict, Node)):
         (vars(tree) if issubclass(kind, Node) else tree).update(children)
     else:
         for name, child in children.items():
@@ -96,7 +96,7 @@ def _flatten(tree: Any, leaves: list[Any], numbers: tuple[type, ...]) -> Structu
         return kind, None, tuple([_flatten(child, leaves, numbers) for child in tree])
     if kind in _REMEMBERED:
         return _remembered(tree)
-    children = None if kind is float else branches(tree)
+    children = tree if kind is dict else None if kind is float else branches(tree)
     if children is None:
         return _fixed(tree)
     numbers = () if isinstance(tree, Node) else numbers
@@ -121,7 +121,7 @@ def _unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
     if type(structure) is Fixed:
         return structure.value
     kind, keys, parts = structure
-    children = [_unflatten(part, leaves) for part in parts]
+    children = [next(leaves) if part is LEAF else _unflatten(part, leaves) for part in parts]
     if kind is tuple or kind is list:
         return kind(children)
     return build(kind, dict(enumerate(children) if keys is None else zip(keys, children)))  # noqa: B905

@@ -50,11 +50,11 @@ class Loop:
 
     def _prepare(self, *shared: LoDTensor) -> tuple[Array, ...]:
         lowered = self.lowered
-        for each in shared:
+        for each in shared if arrays.gpu_in_use else ():
             if each.device != self.device:
                 raise devices.mixed("recurrence", f"a weight, {each.spec},", each.device, "x")
-        constants = lowered.constants(*shared)
-        values = [cast(each, lowered.plan.dtype).to(self.device) for each in constants]
+        values = [cast(each, lowered.plan.dtype) for each in lowered.constants(*shared)]
+        values = [each.to(self.device) for each in values] if arrays.gpu_in_use else values
         return tuple(
             arrays.contiguous(value.data) if transposed is None else packed(value, transposed)
             for value, transposed in zip(values, lowered.packing, strict=True)

@@ -14,6 +14,7 @@ from lodtensor.core import tree
 from lodtensor.core.tape import Tape
 from lodtensor.core.tensor import LoDTensor, wrap
 from lodtensor.interop.torch.data import Packing, array_of, tensor_of, torch_stream
+from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -32,25 +33,31 @@ class Call:
         self.tensors, self.structure = tree.flatten(_rows_only(arguments, found))
         self.packings = [found.get(id(tensor)) for tensor in self.tensors]
 
-    def run(self, wanted: Sequence[bool]) -> tuple[list[torch.Tensor], Pullback]:
-        values = map(_inward, self.tensors, self.packings)
+    def run(self, wanted: Sequence[bool]) -> tuple[list[torch.Tensor], Pullback | None]:
+        values = list(map(_inward, self.tensors, self.packings))
+        if not (self.records and any(wanted)):
+            return self.outward(self.evaluate(values), arrays.contiguous), None
         with Tape() as tape:
             pairs = zip(values, wanted, strict=True)
-            inputs = [tape.watch(x) if self.records and asked else x for x, asked in pairs]
-            result = self.function(*tree.unflatten(self.structure, inputs))
-        outputs, self.result_structure = tree.flatten(result)
-        self.result_packings = list(map(self.packing_of, outputs))
+            inputs = [tape.watch(x) if asked else x for x, asked in pairs]
+            outputs = self.evaluate(inputs)
         # The tape reads its results again, so PyTorch gets copies that it may change in place.
-        arrays = [
-            packing.pack(tape.unwrap(y).data) if packing else tape.unwrap(y).data.copy()
-            for y, packing in zip(outputs, self.result_packings, strict=True)
-        ]
-        pullback = Pullback(tape, inputs, outputs, self.packings, self.result_packings)
-        return list(map(tensor_of, arrays)), pullback
+        results = self.outward(list(map(tape.unwrap, outputs)), lambda rows: rows.copy())
+        return results, Pullback(tape, inputs, outputs, self.packings, self.result_packings)
 
-    def packing_of(self, y: LoDTensor) -> Packing | None:
+    def evaluate(self, inputs: list[LoDTensor]) -> list[LoDTensor]:
+        result = self.function(*tree.unflatten(self.structure, inputs))
+        outputs, self.result_structure = tree.flatten(result)
+        self.result_packings = [self.packing_of(y) if y.levels else None for y in outputs]
+        return outputs
+
+    def outward(self, outputs: list[LoDTensor], dense: Callable[..., Array]) -> list[torch.Tensor]:
+        pairs = zip(outputs, self.result_packings, strict=True)
+        return [tensor_of((packing.pack if packing else dense)(y.data)) for y, packing in pairs]
+
+    def packing_of(self, y: LoDTensor) -> Packing:
         matches = (each for each in self.packings if each and lods.same(each.lod, y.lod))
-        if (packing := next(matches, None)) is None and y.levels:
+        if (packing := next(matches, None)) is None:
             raise ValueError(f"A result of shape {y.shape} is cut like none of the packed inputs.")
         return packing
 
@@ -90,8 +97,9 @@ class LoDTensorFunction(torch.autograd.Function):
     def forward(ctx: Any, call: Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         with torch_stream(tensors):
             results, ctx.pullback = call.run(ctx.needs_input_grad[1:])
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors)
+        if ctx.pullback:
+            ctx.set_materialize_grads(False)
+            ctx.save_for_backward(*tensors)
         return tuple(results)
 
     @staticmethod
@@ -112,12 +120,14 @@ class LoDTensorFunction(torch.autograd.Function):
 
 def _rows_only(value: Any, packings: dict[int, Packing]) -> Any:
     """A tree with each PackedSequence's rows in its place, and their packings noted by id."""
+    if value is None or isinstance(value, torch.Tensor):
+        return value
     if isinstance(value, PackedSequence):
         packings[id(value.data)] = Packing(value)
         return value.data
     if isinstance(value, dict):
         return {key: _rows_only(each, packings) for key, each in value.items()}
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         children = [_rows_only(each, packings) for each in value]
         return type(value)(*children) if hasattr(value, "_fields") else type(value)(children)
     return value

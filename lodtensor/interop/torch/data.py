@@ -53,7 +53,7 @@ def inverse(permutation: Offsets) -> Offsets:
 
 def _counts_above(sizes: Offsets) -> Offsets:
     """For sizes in falling order, how many exceed 0, 1, 2... Lengths give batch sizes, and back."""
-    return np.searchsorted(-sizes, -np.arange(sizes[0]))
+    return (-sizes).searchsorted(np.arange(0, -sizes.item(0), -1))
 
 
 class Packing:
