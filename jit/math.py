@@ -3,8 +3,11 @@
 Inside a kernel each takes floats or vectors. Functions that NumPy also has carry NumPy's names.
 """
 
+import functools
 import math
 from collections.abc import Sequence
+
+import numpy as np
 
 from lodtensor.jit.lanes import Lanes, formula
 
@@ -130,3 +133,22 @@ def log1p(x: Lanes) -> Lanes:
 @formula
 def softplus(x: Lanes) -> Lanes:
     return relu(x) + log1p(exp(-abs(x)))
+
+
+@functools.cache
+def erf_series(bits: int) -> tuple[float, list[float], list[float]]:
+    """Where erf reaches 1; erf(x) / x in x**2 up to 1; and from there log(erfc(x)) on [-1, 1]."""
+    limit, terms, degree = (4.0, 11, 9) if bits == 32 else (6.0, 19, 26)
+    near = [(-1) ** n / (math.factorial(n) * (n + 0.5) * math.sqrt(math.pi)) for n in range(terms)]
+    tail = np.vectorize(lambda t: math.log(math.erfc(1 + (t + 1) * (limit - 1) / 2)))
+    far = np.polynomial.Chebyshev.interpolate(tail, degree)
+    far += np.polynomial.Chebyshev.interpolate(lambda t: tail(t) - far(t), degree)  # its rounding
+    return limit, near, far.convert(kind=np.polynomial.Polynomial).coef.tolist()
+
+
+@formula
+def erf(x: Lanes) -> Lanes:
+    limit, near, far = erf_series(x.info.bits)
+    t = (clamp(abs(x), 1, limit) - 1).fma(2 / (limit - 1), -1)
+    large = (x.of(1) - exp(polynomial(t, far))).with_sign_of(x)
+    return (abs(x) < 1).select(x * polynomial(x * x, near), large)

@@ -19,8 +19,10 @@ from lodtensor.ops.dropout import bernoulli, dropout
 from lodtensor.ops.elementwise import (
     ElementwiseOp,
     clip,
+    erf,
     exp,
     expm1,
+    gelu,
     log,
     log1p,
     log_sigmoid,

@@ -17,7 +17,7 @@ from lodtensor.ops.rowwise import RowWiseOp, own_axes
 from lodtensor.ops.shape import with_axes
 from lodtensor.ops.values import as_floats, cast, promoted, require_floats
 
-KERNELS = {"exp", "expm1", "log", "log1p", "relu", "sigmoid", "softplus", "tanh"}
+KERNELS = {"erf", "exp", "expm1", "log", "log1p", "relu", "sigmoid", "softplus", "tanh"}
 # Functions with boolean results, and how many arguments they take.
 LOGIC = {"logical_and": 2, "logical_or": 2, "logical_not": 1}
 PREDICATES = {"less": 2, "less_equal": 2, "equal": 2, "not_equal": 2, **LOGIC}
@@ -126,6 +126,7 @@ maximum = _arithmetic("maximum", "The larger of two values. A tie shares the gra
 minimum = _arithmetic("minimum", "The smaller of two values. A tie shares the gradient equally.")
 absolute = _arithmetic("absolute", "The magnitude of each element.")
 sign = _arithmetic("sign", "-1, 0 or 1.")
+erf = _activation("erf", "The error function.")
 exp = _activation("exp", "e to the power of each element.")
 expm1 = _activation("expm1", "exp(x) - 1, accurate near zero.")
 log = _activation("log", "The natural logarithm.")
@@ -211,6 +212,15 @@ def _silu(x: LoDTensor) -> LoDTensor:
     return sigmoid(x) * x
 
 
+def gelu(x: Any) -> LoDTensor:
+    """x times the probability that a standard normal value lies below it."""
+    return in_one_pass(_gelu, *as_floats(x))
+
+
+def _gelu(x: LoDTensor) -> LoDTensor:
+    return x * 0.5 * (erf(x * math.sqrt(0.5)) + 1)
+
+
 def _if_greater(d: LoDTensor, a: LoDTensor, b: LoDTensor) -> LoDTensor:
     return where(a > b, d, where(a == b, d * 0.5, 0.0))
 
@@ -232,6 +242,7 @@ GRADIENTS: dict[str, list[Callable[..., LoDTensor] | None]] = {
     "absolute": [lambda d, y, x: d * sign(x)],
     "sign": [lambda d, y, x: d * 0.0],
     "sqrt": [lambda d, y, x: d * 0.5 / y],
+    "erf": [lambda d, y, x: d * exp(-(x * x)) * (2 / math.sqrt(math.pi))],
     "exp": [lambda d, y, x: d * y],
     "expm1": [lambda d, y, x: d * exp(x)],
     "log": [lambda d, y, x: d / x],

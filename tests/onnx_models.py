@@ -44,6 +44,20 @@ class Classifier(torch.nn.Module):
         return self.out(torch.cat([mean.relu(), y[:, -1].tanh()], 1)).softmax(-1)
 
 
+class LastStep(torch.nn.Module):
+    """Picks each sequence's last real step, in both of the usual ways."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(11, 6)
+
+    def forward(self, words, lengths):
+        y = self.table(words)
+        indexed = y[torch.arange(words.shape[0]), lengths - 1]
+        gathered = y.gather(1, (lengths - 1)[:, None, None].expand(-1, 1, 6))[:, 0]
+        return torch.nn.functional.gelu(indexed), torch.nn.functional.silu(gathered)
+
+
 def words_and_lengths(lengths):
     words = np.random.default_rng(0).integers(11, size=(len(lengths), max(lengths)))
     return {"words": words, "lengths": np.array(lengths)}

@@ -1,5 +1,7 @@
 """Row-wise ops against NumPy and PyTorch, and their gradients against finite differences."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -24,6 +26,7 @@ ROW_WISE = {
     "choices": lambda m, x, c: m.where(
         (x > 0) | (x <= -1), m.maximum(x, x * x), m.minimum(x, c(B))
     ),
+    "erf": lambda m, x, c: m.erf(x) + (functional.gelu if m is torch else lt.gelu)(x),
     "clip": lambda m, x, c: m.clip(x, -0.5, 0.7),
     "joins": lambda m, x, c: (
         m.concat(m.split(x, [1, 5], -1)[::-1], -1) * m.stack([x, x], -1)[..., 0]
@@ -44,6 +47,7 @@ def test_row_wise_ops_keep_the_lod(name, rng):
 
 
 REFERENCES = {
+    "erf": np.vectorize(math.erf),
     "exp": np.exp,
     "expm1": np.expm1,
     "log": np.log,

@@ -21,6 +21,7 @@ from lodtensor.interop.onnx.network import OnnxNetwork
 from tests.helpers import assert_trees_close, check_gradient
 from tests.onnx_models import (
     Classifier,
+    LastStep,
     Tagger,
     export,
     model_of,
@@ -31,8 +32,9 @@ from tests.onnx_models import (
 
 RECURRENT = "lstm gru rnn"
 OTHERS = """
-    abs add and_ argmax argmin clip concat constant constantofshape div elu equal exp expand
-    flatten gather gemm greater hardsigmoid leakyrelu less log logsoftmax matmul max min mul neg
+    abs add and_ argmax argmin clip concat constant constantofshape div elu equal erf exp expand
+    flatten gather gatherelements gathernd gelu gemm greater hardsigmoid hardswish leakyrelu less
+    log logsoftmax matmul max min mish mul neg
     not_ or_ pow prelu rangeop reciprocal reduce_log_sum_exp reducemax reducemean reduceprod
     reducesum relu reshape shape sigmoid size slice softmax softplus softsign split sqrt squeeze
     sub sum tanh thresholdedrelu tile transpose unsqueeze where
@@ -74,7 +76,9 @@ def test_the_onnx_packages_own_cases(case):
     # Shapes and axes must be stored in the file.
     kind, names = model.graph.node[0].op_type, list(feeds)
     stored = names if kind in ("ConstantOfShape", "Range", "ReduceProd") else names[1:]
-    for name in stored if kind not in ("LSTM", "GRU", "RNN", "Gather") else ():
+    for name in (
+        stored if kind not in ("LSTM", "GRU", "RNN", "Gather", "GatherND", "GatherElements") else ()
+    ):
         model.graph.initializer.append(numpy_helper.from_array(np.asarray(feeds.pop(name)), name))
     if kind == "ReduceProd":
         data = model.graph.initializer.pop(0)
@@ -147,6 +151,7 @@ def test_an_empty_batch_is_ordinary_input(steps, batch):
 
 
 DYNAMIC = torch.export.Dim.DYNAMIC
+DYNAMO = {"dynamo": True, "dynamic_shapes": ({0: DYNAMIC, 1: DYNAMIC}, {0: DYNAMIC})}
 
 
 @pytest.mark.parametrize(
@@ -156,10 +161,9 @@ DYNAMIC = torch.export.Dim.DYNAMIC
         (lambda: Tagger("GRU"), {"opset_version": 11}),
         (lambda: Tagger("RNN", nonlinearity="relu"), {"do_constant_folding": False}),
         (lambda: Classifier("GRU"), {"opset_version": 14}),
-        (
-            lambda: Classifier("LSTM"),
-            {"dynamo": True, "dynamic_shapes": ({0: DYNAMIC, 1: DYNAMIC}, {0: DYNAMIC})},
-        ),
+        (lambda: Classifier("LSTM"), DYNAMO),
+        (LastStep, {"opset_version": 14}),
+        (LastStep, DYNAMO),
     ],
 )
 def test_pytorch_exports_match_onnx_runtime(make, options, tmp_path):
@@ -225,6 +229,14 @@ def test_gradients_of_a_node_match_finite_differences():
     options = {"peepholes": True, "clip": 1.5, "direction": "reverse"}
     proto, feeds = recurrent_model("LSTM", dtype=np.float64, **options)
     check_gradient(lambda model, x: model.run(feeds | {"x": x}), load(proto), feeds["x"])
+
+
+@pytest.mark.parametrize("kind", ["GatherND", "GatherElements"])
+def test_an_index_past_its_own_axis_is_refused(kind):
+    feeds = {"x": np.ones((3, 2), np.float32), "at": np.array([[0, 2]])}
+    node = helper.make_node(kind, list(feeds), ["y"], **{} if kind == "GatherND" else {"axis": 1})
+    with pytest.raises(IndexError, match="must be in"):
+        load(model_of([node], feeds, ["y"])).run(feeds)
 
 
 @pytest.mark.parametrize("largest", [0, 1])

@@ -18,11 +18,11 @@ node = helper.make_node
 
 def test_all_unsupported_ops_are_listed():
     nodes = [
-        node("Erf", ["x"], ["a"]),
+        node("Det", ["x"], ["a"]),
         node("Relu", ["a"], ["b"], domain="other"),
         node("Cos", ["b"], ["y"]),
     ]
-    with pytest.raises(ValueError, match="unsupported ONNX ops: Cos, Erf, other.Relu"):
+    with pytest.raises(ValueError, match="unsupported ONNX ops: Cos, Det, other.Relu"):
         load(model_of(nodes, X, ["y"]))
 
 

@@ -11,7 +11,7 @@ from lodtensor.compiler.fusion.hoist import CellOp, report
 from lodtensor.compiler.passes import attention, dense, loops, step, tables
 from lodtensor.compiler.passes.constants import fold_constants
 from lodtensor.compiler.rewriting import apply_rules
-from lodtensor.compiler.traces import Traces, reduced
+from lodtensor.compiler.traces import MOST_TRACES, Traces, reduced
 from lodtensor.core import tree
 from lodtensor.core.graph import Recorder, general_spec
 from lodtensor.core.op import as_operands, recorder, watcher
@@ -37,7 +37,7 @@ class Optimised(NamedTuple):
     cells: list[CellOp]
 
 
-@functools.lru_cache(maxsize=128)
+@functools.lru_cache(maxsize=MOST_TRACES)
 def optimise(program: Program, is_parameter: tuple[bool, ...]) -> Optimised:
     """Run all passes on a traced program, knowing which of its inputs are parameters."""
     kinds, fired = [int(not each) for each in is_parameter], list[str]()

@@ -11,7 +11,7 @@ from lodtensor.core.graph import Recorder
 from lodtensor.core.tensor import LoDTensor, wrap
 
 T = TypeVar("T")
-MOST_TRACES = 64
+MOST_TRACES = 512  # dense input takes one for each shape
 
 
 class Kept(NamedTuple):

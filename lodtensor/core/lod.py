@@ -22,7 +22,7 @@ _running_sum = np.add.accumulate
 
 def frozen(offsets: Offsets) -> Offsets:
     """Seal offsets that are known to be valid and that nothing else refers to."""
-    offsets.setflags(False)
+    offsets.setflags(write=False)
     return offsets[:]  # unlike its owner, a view cannot be made writable again
 
 

@@ -24,15 +24,18 @@ FUNCTIONS: dict[str, Callable[..., LoDTensor]] = {
     "Add": operator.add,
     "And": operator.and_,
     "Equal": operator.eq,
+    "Erf": elementwise.erf,
     "Exp": elementwise.exp,
     "Greater": operator.gt,
     "GreaterOrEqual": operator.ge,
+    "HardSwish": lambda x: x * ACTIVATIONS["HardSigmoid"].function(x, 1 / 6, 0.5),
     "Identity": lambda x: x,
     "Less": operator.lt,
     "LessOrEqual": operator.le,
     "Log": elementwise.log,
     "Max": lambda *xs: functools.reduce(elementwise.maximum, xs),
     "Min": lambda *xs: functools.reduce(elementwise.minimum, xs),
+    "Mish": lambda x: x * elementwise.tanh(elementwise.softplus(x)),
     "Mul": operator.mul,
     "Neg": operator.neg,
     "Not": operator.invert,
@@ -65,6 +68,15 @@ def activation(
     apply, defaults = ACTIVATIONS[node.kind]
     pairs = zip((alpha, beta), defaults, strict=False)
     return apply(x, *(default if given is None else given for given, default in pairs))
+
+
+@translates("Gelu")
+def gelu(x: LoDTensor, *, approximate: str = "none") -> LoDTensor:
+    if approximate == "none":
+        return elementwise.gelu(x)
+    if approximate != "tanh":
+        raise ValueError(f"approximate is {approximate!r}, but must be 'none' or 'tanh'.")
+    return x * elementwise.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
 
 
 @translates("Div")

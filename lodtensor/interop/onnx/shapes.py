@@ -195,6 +195,40 @@ def gather(x: LoDTensor, indices: LoDTensor, *, axis: int = 0) -> LoDTensor:
     return picked.reshape([*shape[:axis], *indices.shape, *shape[axis + 1 :]])
 
 
+def _picked(x: LoDTensor, coordinates: list[LoDTensor]) -> LoDTensor:
+    """x at a position in each of its first axes. The coordinates broadcast."""
+    shape, count = sizes(x), len(coordinates)
+    flat, fits = constant(0, np.int64), constant(True, bool)
+    for indices, size in zip(coordinates, shape, strict=False):
+        at = positions(indices, size)
+        flat, fits = flat * size + at, fits & (at >= 0) & (at < size)
+    rows = x.reshape(math.prod(shape[:count]), *shape[count:])
+    return embedding(where(fits, flat, -1), rows)  # which refuses -1
+
+
+def _along(axis: int, shape: tuple[int, ...]) -> LoDTensor:
+    """Each element's own position in one axis."""
+    return count_up(shape[axis]).reshape(shape[axis], *[1] * (len(shape) - axis - 1))
+
+
+@translates("GatherND")
+def gather_slices(x: LoDTensor, indices: LoDTensor, *, batch_dims: int = 0) -> LoDTensor:
+    shape = sizes(indices)
+    is_batch = 0 <= batch_dims < len(shape) and shape[:batch_dims] == x.shape[:batch_dims]
+    if not (is_batch and 0 < shape[-1] <= x.ndim - batch_dims):
+        raise ValueError(f"indices of shape {shape} do not fit {x.shape} with {batch_dims=}.")
+    batch = [_along(axis, shape[:-1]) for axis in range(batch_dims)]
+    return _picked(x, [*batch, *(indices[..., axis] for axis in range(shape[-1]))])
+
+
+@translates("GatherElements")
+def gather_elements(x: LoDTensor, indices: LoDTensor, *, axis: int = 0) -> LoDTensor:
+    axis, shape = axis_of(axis, x.ndim), sizes(indices)
+    if len(shape) != x.ndim:
+        raise ValueError(f"indices of shape {shape} need as many axes as {x.shape}.")
+    return _picked(x, [indices if at == axis else _along(at, shape) for at in range(x.ndim)])
+
+
 def _require_flat(x: LoDTensor, axis: int) -> int:
     """PyTorch sorts a batch's lengths to pack it, and inverts that order. Nothing else is taken."""
     if x.ndim != 1 or axis not in (0, -1):
