@@ -10,15 +10,24 @@ from lodtensor.jit import arrays, math
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cpu import chains
 from lodtensor.jit.cpu.simd import lanes, load, store
-from lodtensor.jit.kernel import Kernel
+from lodtensor.jit.kernel import CHUNK, Kernel
 
-CHUNK = 4096
 COST = 4  # of one element, relative to copying it
 FEW = 2048  # below this many elements, NumPy has finished before a kernel starts
 
-# Both round these exactly, so it does not show which one ran. The others of `jit.math` may not.
-EXACT = {"add", "subtract", "multiply", "divide", "negative", "absolute", "sqrt"}
-OWN = {"maximum", "minimum", "sign"}
+# NumPy may give these another sign of zero, so they never go to it. The others have the same bits.
+ALWAYS = {"maximum", "minimum", "sign"}
+KERNELS = {
+    "add",
+    "subtract",
+    "multiply",
+    "divide",
+    "negative",
+    "absolute",
+    "sqrt",
+    "where",
+    *ALWAYS,
+}
 
 
 @functools.cache
@@ -75,12 +84,12 @@ def _compiled(name: str, count: int, dtype: np.dtype[Any]) -> Callable[..., Arra
 
 def apply(name: str, *operands: Array) -> Array:
     """NumPy's function of this name."""
-    first, last = operands[0], operands[-1]
-    dtype, is_where = last.dtype, name == "where"
-    is_plain = type(last) is np.ndarray and dtype.char in "fd" and operands[is_where].dtype == dtype
-    if is_plain and (name in OWN or name in EXACT or (is_where and first.dtype == bool)):
-        run = _compiled(name, len(operands), dtype)
-        is_large = first.size >= FEW or last.size >= FEW
-        if name in OWN or (is_large and (is_where or chains.suits(operands))):
+    flags, values = (operands[0], operands[1:]) if name == "where" else (None, operands)
+    first, last = values[0], values[-1]
+    are_floats = type(last) is np.ndarray and last.dtype.char in "fd" and first.dtype == last.dtype
+    if are_floats and name in KERNELS and (flags is None or flags.dtype == bool):
+        run = _compiled(name, len(operands), last.dtype)
+        is_large = operands[0].size >= FEW or last.size >= FEW
+        if name in ALWAYS or (is_large and (flags is not None or chains.suits(operands))):
             return run(*operands)
     return getattr(np, name)(*operands)

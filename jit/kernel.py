@@ -12,6 +12,7 @@ from lodtensor.jit.cpu.sharing import as_task, run_task
 
 # Below this many elements a thread costs more than it saves.
 WORK_PER_THREAD = 24_000
+CHUNK = 4096  # elements in one item of a kernel on flat arrays
 
 
 def _contiguous(value: Any) -> Any:

@@ -3,9 +3,7 @@
 from lodtensor.jit import math
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cpu.simd import lanes, load, store
-from lodtensor.jit.kernel import columnwise
-
-CHUNK = 4096
+from lodtensor.jit.kernel import CHUNK, columnwise
 
 
 @columnwise("out")

@@ -43,9 +43,9 @@ class SumToOp(Op):
         data, shape = x.data, like.data.shape
         aligned = (1,) * (data.ndim - len(shape)) + shape
         axes = tuple(axis for axis, size in enumerate(aligned) if size != data.shape[axis])
-        return wrap(
-            (reductions.reduce("sum", data, axes) if axes else data).reshape(shape), like.lod
-        )
+        if axes or not shape:  # a total is a value of its own, even of one element
+            data = reductions.reduce("sum", data, axes) if axes else data.copy()
+        return wrap(data.reshape(shape), like.lod)
 
     def reads(self, index: int) -> bool:
         return index == 0

@@ -291,3 +291,11 @@ def test_one_pass_gives_the_bits_of_the_separate_ops(function, rng):
     for own, expected in zip(both(x), lt.compile(both)(x), strict=True):
         assert_array_equal(own.data, expected.data, strict=True)
         assert own.lod[0] is x.lod[0]
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1)])
+def test_the_sum_of_one_element_is_no_view_of_it(shape):
+    x = np.ones(shape)
+    total = lt.sum(x)
+    x[...] = 5
+    assert total.item() == 1

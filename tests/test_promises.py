@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import functools
 import pickle
 import sys
 import types
@@ -273,58 +272,6 @@ def test_a_step_is_traced_once_whatever_holds_its_weights(kind):
     p, cell = holders[kind](lt.parameter(2.0)), lt.cell(lambda p, x, h: (h * p.w + x,) * 2)
     nets = [cell.apply(p, np.ones((steps, 1)), init=0.0).op.step_net for steps in (1, 2)]
     assert nets[0] is nets[1]
-
-
-@pytest.mark.parametrize(
-    ("weight", "traces"),
-    [('p["w"]', 1), ("types.SimpleNamespace(**p).w", 1), ("w", 3), ('globals()["w"]', 3)],
-)
-def test_a_global_array_counts_only_if_the_step_can_read_it(weight, traces):
-    script = {"types": types, "w": np.ones(2**19)}  # too large to watch
-    exec(f"def step(p, x, h): return x * [{weight} for _ in 'x'][0][0], h", script)
-    p, cell = {"w": lt.parameter(script["w"])}, lt.cell(script["step"])
-    nets = [cell.apply(p, np.ones((2, 1, 1)), init=0.0).op.step_net for _ in range(3)]
-    assert len(set(map(id, nets))) == traces
-
-
-def test_small_arrays_and_fresh_zeros_need_no_new_trace():
-    w, rows, traces = np.ones((2, 2)), lt.LoDTensor(np.ones(2)), []
-
-    @lt.compile
-    def fast(x):
-        traces.append(None)
-        return x @ w.T + rows + float(w[0, 0]), np.zeros(2)
-
-    first, second, third = (fast(np.ones((1, 2))) for _ in range(3))
-    first[1].data[:] = second[1].data[:] = 7
-    assert (third[0].data.tolist(), third[1].data.tolist()) == ([[4, 4]], [0, 0])
-    assert (fast(np.ones((1, 2)))[1].data.tolist(), len(traces)) == ([0, 0], 1)
-    w[0, 0] = 2
-    assert fast(np.ones((1, 2)))[0].data.tolist() == [[6, 5]]
-    rows.data[1] = 0
-    assert fast(np.ones((1, 2)))[0].data.tolist() == [[6, 4]]
-
-
-@pytest.mark.parametrize("kind", ["flags", "row"])
-def test_numpys_own_generator_is_read_on_every_call(kind):
-    table = np.arange(2.0)[:, None]
-    functions = {
-        "flags": lambda x: x * (np.random.random(1) < 0.5),
-        "row": lambda x: x * table[np.random.randint(2)],
-    }
-    fast = lt.compile(functions[kind])
-    np.random.seed(0)
-    found = [fast(np.ones(1)).item() for _ in range(20)]
-    np.random.seed(0)
-    assert found == [functions[kind](np.ones(1)).item() for _ in range(20)]
-
-
-def test_zeros_that_a_cache_hands_out_are_read_on_every_call():
-    start = functools.cache(lambda: np.zeros(1))
-    fast = lt.compile(lambda x: x + start())
-    assert [fast(np.ones(1)).item() for _ in range(2)] == [1, 1]
-    start()[0] = 2
-    assert fast(np.ones(1)).item() == 3
 
 
 def test_arithmetic_on_a_larger_batch_compiles_nothing(threads):

@@ -12,10 +12,9 @@ from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import digest, helper
 from lodtensor.jit.cpu import recycling
 from lodtensor.jit.cpu.simd import lanes, load, spread, store
-from lodtensor.jit.kernel import Kernel
+from lodtensor.jit.kernel import CHUNK, Kernel
 from lodtensor.jit.lanes import Lanes, formula
 
-CHUNK = 4096
 MOST_OPERANDS = 3
 
 
@@ -92,6 +91,7 @@ def run(steps: tuple[Step, ...], *operands: Array) -> Array:
     if matrices is None:
         return run(steps, *np.broadcast_arrays(*operands))
     out = recycling.empty((rows, width), operands[0].dtype)
+    # No step reads an operand that is missing, so any array can stand in for it.
     a, b, c = (*map(np.ndarray.reshape, operands, matrices), out, out)[:MOST_OPERANDS]
     height, pieces = CHUNK // (width + 1) + 1, -(-width // CHUNK)
     kernel_for(steps)(-(-rows // height) * pieces, height, pieces, a, b, c, out)

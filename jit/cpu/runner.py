@@ -75,7 +75,7 @@ class Runner:
         header = 2 * RECORD
         at = {buffer: header + index * RECORD for index, buffer in enumerate(buffers)}
         instructions = [*plan.ahead, *plan.step]
-        buffer_records = [
+        buffer_records = [  # whose last word is spare
             (-1 if each.operand is None else each.operand, each.place, self.stride(each), 0)
             for each in buffers
         ]

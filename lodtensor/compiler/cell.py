@@ -119,10 +119,10 @@ class Cell:
     def explain(self, p: Any, x: Any, state: Any = None, **options: Any) -> str:
         """For the arguments of a call: the step net, and how it is fused or why it is not."""
         options.pop("batch_first", None)  # the step net is the same
+        self.traces.warnings = []
         op = self.apply(p, x, state, **options).op
-        return "\n".join(
-            [str(op.step_net), *(report(op) if self.fuse else ["not fused: fuse=False"])]
-        )
+        lines = report(op) if self.fuse else ["not fused: fuse=False"]
+        return "\n".join([str(op.step_net), *lines, *self.traces.warnings])
 
     def apply(
         self,
@@ -152,6 +152,10 @@ class Cell:
         structure = tree.joined(parts)[1]
         shared, inlinks, boots, *rest = [as_operands(part[0]) for part in parts]
         contexts = rest[0] if rest else []
+        if trace := recorder.get():
+            trace.starts.update(
+                b for b, given in zip(boots, parts[2][0], strict=True) if b is not given
+            )
         outlines = (*map(outline_of, (*shared, *inlinks, *boots, *contexts)),)
         options = state is None, reset is None, dense_layout, level, bool(reverse)
         key = structure, outlines, options, default_float.get()

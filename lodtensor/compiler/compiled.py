@@ -100,13 +100,14 @@ class Compiled:
 
     def explain(self, *args: Any, **kwargs: Any) -> str:
         """The program before and after the passes, what was fused, and what was not and why."""
+        self.traces.warnings = []
         traced, inputs = self.trace(*args, **kwargs)
         program, fired, cells = _optimised(traced, inputs)
         rewrites = ", ".join(f"{name} x{count}" for name, count in Counter(fired).items())
         lines = ["Before:", str(traced.program), "", "After:", str(program), ""]
         lines.append(f"Rewrites: {rewrites or 'none'}")
         lines += [f"{op} {report(op, backward=False)[0]}" for op in cells]
-        return "\n".join(lines)
+        return "\n".join(lines + self.traces.warnings)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """As a method, it takes its module as the first argument."""

@@ -8,6 +8,7 @@ that reaches anything else that can change, such as a generator, is traced again
 import dis
 import enum
 import functools
+import logging
 import operator
 import os
 import sys
@@ -27,13 +28,15 @@ MOST_BYTES = 2**21  # of arrays, likewise
 LIBRARIES = {"lodtensor", "numpy", *sys.stdlib_module_names}
 UNCHANGING = (
     *(*tree.PLAIN, complex, range, slice, enum.Enum, os.PathLike, types.EllipsisType),
-    *(np.generic, np.dtype, np.ufunc, Parameter, Tracer),
+    *(np.generic, np.dtype, np.ufunc, Parameter, Tracer, logging.Logger),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.GenericAlias),
     type(vars(Spec)["shape"]),  # a field of a named tuple
 )
 CONSTRUCTORS = {"__init__", "__new__", "__post_init__"}
 GLOBAL_READS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
-INDIRECT = {"globals", "eval", "exec", "__name__"}  # ways to a global by a string or an attribute
+# Ways to a global, and to a method, that do not show which one is meant.
+INDIRECT = {"globals", "eval", "exec", "modules", "__globals__", "f_globals"}
+BY_COMPUTED_NAME = {"getattr", "attrgetter", "methodcaller", "vars", "__dict__", "eval", "exec"}
 MISSING = object()
 
 
@@ -59,8 +62,8 @@ def globals_in(code: types.CodeType) -> frozenset[str]:
     """The globals that some code can read. `p["w"]` and `p.w` do not read one named w."""
     reads = (each for each in dis.get_instructions(code) if each.opname in GLOBAL_READS)
     inner = (globals_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
-    names = frozenset(each.argval for each in reads).union(*inner)
-    return frozenset(names_in(code)) if names & INDIRECT else names
+    named = frozenset(names_in(code))
+    return named if named & INDIRECT else frozenset(each.argval for each in reads).union(*inner)
 
 
 def contents_of(array: Any) -> tuple[Any, ...]:
@@ -71,47 +74,54 @@ class Guard:
     """Build it just after tracing, from the function and the trees of its arguments."""
 
     def __init__(self, function: Callable[..., Any], structure: tree.Structure) -> None:
-        self.arrays: list[Any] = []
-        self.contents: list[Any] = []
         self.reads: list[Callable[[], Any]] = []
         self.values: list[Any] = []
-        self.is_blind = False
+        self.arrays: list[Any] = []
+        self.contents: list[Any] = []
+        self.blind_spot = ""  # what the function does that may change unseen, if anything
+        self.names: set[str] = set()  # of all that its code mentions
         self._pending = [function, *tree.fixed_parts(structure)]
-        self._names: set[str] = set()
-        self._modules: list[types.ModuleType] = []
+        self._by_name: list[tuple[Any, set[str]]] = []  # namespaces, and their unwatched names
         self._explore()
-        self.may_draw = "random" in self._names  # from NumPy's own generator, which is unwatched
+
+    def give_up(self, reason: str) -> None:
+        self.blind_spot = self.blind_spot or reason
 
     def watch_array(self, array: Any) -> None:
         self.arrays.append(array)
-        self.is_blind |= sum(each.nbytes for each in self.arrays) > MOST_BYTES
-        self.contents += [] if self.is_blind else [contents_of(array)]
+        if sum(each.nbytes for each in self.arrays) > MOST_BYTES:
+            self.give_up(f"reaches more than {MOST_BYTES >> 20} MiB of plain arrays")
+        else:
+            self.contents.append(contents_of(array))
 
     def covers(self, array: Any) -> bool:
         """Whether an array is one of those that are watched, or a view of one."""
         return any(np.may_share_memory(array, own) for own in self.arrays)
 
     def holds(self) -> bool:
-        if self.is_blind or (self.arrays and list(map(contents_of, self.arrays)) != self.contents):
+        if self.arrays and list(map(contents_of, self.arrays)) != self.contents:
             return False
         try:
             return all(map(operator.is_, map(operator.call, self.reads), self.values))
-        except ValueError:  # a closure's variable has been deleted
+        except (ValueError, IndexError):  # a closure's variable or a list's item is gone
             return False
 
     def _explore(self) -> None:
         seen: dict[Any, Any] = {}
-        while self._pending and not self.is_blind:
+        while self._pending and not self.blind_spot:
             value = self._pending.pop()
             if id(value) not in seen and not isinstance(value, (*UNCHANGING, Immutable)):
                 seen[id(value)] = value
                 self._visit(value)
-            self.is_blind |= len(self.reads) > MOST_READS
-            # Of a module, only the attributes that some code names can matter.
-            for module in () if self._pending else self._modules:
-                names = {n for n in self._names & vars(module).keys() if (module, n) not in seen}
-                seen.update(dict.fromkeys((module, name) for name in names))
-                self._watch_keys(vars(module), names)
+            if len(self.reads) > MOST_READS:
+                self.give_up(f"reaches more than {MOST_READS} objects")
+            for namespace, unwatched in () if self._pending else self._by_name:
+                is_computed = type(namespace) is not dict and self.names & BY_COMPUTED_NAME
+                named = set(unwatched) if is_computed else unwatched & self.names
+                unwatched -= named
+                self._watch_keys(namespace, named)
+        if "random" in self.names:
+            self.give_up("draws random numbers in Python")
 
     def _watch(self, read: Callable[..., Any], *arguments: Any) -> None:
         self.reads.append(functools.partial(read, *arguments))
@@ -136,7 +146,7 @@ class Guard:
         elif isinstance(value, property):
             self._pending.append(value.fget)
         elif isinstance(value, types.ModuleType):
-            self._modules += [] if is_library(value.__name__) else [value]
+            self._visit_module(value)
         elif isinstance(value, type):
             if not is_library(value.__module__):
                 self._visit_class(value)
@@ -144,6 +154,9 @@ class Guard:
             self._pending.append(value.__wrapped__)
         elif isinstance(value, tuple | frozenset):
             self._pending += [*value, type(value)]
+        elif type(value) is set and len(value) <= MOST_READS:
+            self._watch(value.__eq__, frozenset(value))
+            self._pending += value
         elif isinstance(value, list | dict) and len(value) <= MOST_READS:
             self._watch(len, value)
             self._pending.append(getattr(value, "__dict__", None))
@@ -154,16 +167,32 @@ class Guard:
         elif hasattr(value, "__dict__") and not tree.is_leaf(value) and _is_plain(type(value)):
             self._pending += [vars(value), type(value)]
         else:
-            self.is_blind = True
+            self.give_up(f"reaches a {type(value).__name__}, which cannot be watched")
+
+    def _visit_module(self, module: types.ModuleType) -> None:
+        """Only the attributes that some code names can matter."""
+        if module.__name__ in ("random", "numpy.random"):
+            self.names.add("random")
+        elif not is_library(module.__name__):
+            self._by_name.append((vars(module), set(vars(module))))
 
     def _visit_class(self, kind: type) -> None:
-        own, is_called = vars(kind), kind.__name__ in self._names
+        """A plain method matters only if some code names it, or if a library may call it."""
+        own, is_called, methods = vars(kind), kind.__name__ in self.names, set[str]()
+        bases = [base for base in kind.__mro__ if is_library(base.__module__)]
         self._watch(len, own)
         for name, member in own.items():
-            is_method = callable(member) and name != "__repr__"  # a dataclass's keeps a set
-            is_method &= is_called or name not in CONSTRUCTORS
-            if is_method or not name.startswith("__"):
-                self._watch(own.get, name, MISSING)
+            if name.startswith("__"):
+                is_method = callable(member) and name != "__repr__"  # a dataclass's keeps a set
+                is_watched = is_method and (is_called or name not in CONSTRUCTORS)
+                self._watch_keys(own, [name] if is_watched else [])
+            elif isinstance(member, types.FunctionType) and not any(
+                hasattr(b, name) for b in bases
+            ):
+                methods.add(name)
+            else:
+                self._watch_keys(own, [name])
+        self._by_name.append((own, methods))
         self._pending += kind.__bases__
 
     def _visit_function(self, function: types.FunctionType) -> None:
@@ -172,7 +201,7 @@ class Guard:
                 self._watch(getattr, cell, "cell_contents")
         self._pending += [function.__defaults__, function.__kwdefaults__]
         if not is_library(function.__globals__.get("__name__")):
-            self._names.update(names_in(function.__code__))
+            self.names.update(names_in(function.__code__))
             names = function.__globals__.keys() & globals_in(function.__code__)
             self._watch_keys(function.__globals__, names)
             self._watch(getattr, function, "__defaults__")

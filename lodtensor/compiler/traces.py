@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from lodtensor.compiler.guard import Guard
 from lodtensor.core import tree
 from lodtensor.core.graph import Recorder
-from lodtensor.core.tensor import LoDTensor, wrap
+from lodtensor.core.tensor import LoDTensor
 
 T = TypeVar("T")
 MOST_TRACES = 512  # dense input takes one for each shape
@@ -18,32 +18,29 @@ class Kept(NamedTuple):
     guard: Guard
     result: Any
     captured: list[LoDTensor]
-    zeros: list[int]  # which of the captured tensors are zeros that the function made
 
 
-def _account_for(captured: list[LoDTensor], guard: Guard) -> list[int]:
-    """Blind the guard to a tensor that may be another next time, and return which are zeros.
-
-    Of the arrays that a function makes itself, only zeros are common and surely no data.
-    """
-    zeros = []
-    for at, each in enumerate(captured):
-        if each.version is not None or guard.is_blind:
+def _account_for(recording: Recorder, guard: Guard) -> None:
+    """Give up if the recording holds a value that may be another next time, unseen."""
+    if recording.saw_values:
+        guard.give_up("reads a parameter's values in Python")
+    for each in recording.captured:
+        is_plain = type(each) is LoDTensor and each.device == "cpu"
+        if each.version is not None or (is_plain and guard.covers(each.data)):
             continue
-        if type(each) is not LoDTensor or each.device != "cpu":
-            guard.is_blind = True
-        elif not guard.covers(each.data):
-            guard.is_blind = bool(each.levels or each.data.any())
+        # Of the arrays that a function makes, only a start of zeros is surely no data.
+        is_start = is_plain and each in recording.starts and guard.names & {"zeros", "zeros_like"}
+        if is_start and not each.data.any():
             guard.watch_array(each.data)  # something out of sight may own it
-            zeros.append(at)
-    guard.is_blind |= guard.may_draw and bool(guard.arrays)
-    return zeros
+        else:
+            guard.give_up(f"uses a tensor, {each.spec}, that is no argument and no parameter")
 
 
 class Traces(Generic[T]):
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.kept: dict[Hashable, Kept] = {}
+        self.warnings: list[str] = []  # for `explain`, which clears them first
 
     def get(
         self, structure: tree.Structure, details: Hashable, trace: Callable[[Recorder], T]
@@ -51,31 +48,24 @@ class Traces(Generic[T]):
         """What `trace` makes for such arguments, and the tensors that the function captured."""
         kept = self.kept.get((structure, details))
         if kept is not None and kept.guard.holds():
-            return kept.result, _renewed(kept.captured, kept.zeros)
+            return kept.result, kept.captured
         with Recorder() as recording, explaining_numpy_calls():
             result = trace(recording)
         guard, captured = Guard(self.function, structure), list(recording.captured)
-        guard.is_blind |= recording.saw_values
-        zeros = _account_for(captured, guard)
+        _account_for(recording, guard)
         if len(self.kept) >= MOST_TRACES:
             self.kept.clear()
-        if guard.is_blind:
+        if guard.blind_spot:
+            self.warnings = [f"traced on every call, as it {guard.blind_spot}"]
             self.kept.pop((structure, details), None)
-            return result, captured
-        self.kept[structure, details] = Kept(guard, result, captured, zeros)
-        return result, _renewed(captured, zeros)
+        else:
+            self.kept[structure, details] = Kept(guard, result, captured)
+        return result, captured
 
     def guard(self, structure: tree.Structure, details: Hashable) -> Guard | None:
         """What tells whether the trace for such arguments still holds, if one is kept."""
-        return self.kept.get((structure, details), [None])[0]
-
-
-def _renewed(captured: list[LoDTensor], zeros: list[int]) -> list[LoDTensor]:
-    """Each call gets its own zeros, since it may hand them to the caller."""
-    captured = captured.copy()
-    for at in zeros:
-        captured[at] = wrap(captured[at].data.copy())
-    return captured
+        kept = self.kept.get((structure, details))
+        return kept.guard if kept else None
 
 
 def reduced(wrapper: Any, kind: type, *arguments: Any) -> Any:

@@ -38,7 +38,7 @@ def forward(op: Op, inputs: Sequence[LoDTensor]) -> Any:
         if x.device == "cuda" or type(x) is Opaque or at in op.indices or not op.reads(at):
             continue
         if not is_constant(x):
-            raise mixed(op, f"input {at}, {x.spec},", "cpu", f"input {first}")
+            raise mixed(op, f"{op.input_name(at)}, {x.spec},", "cpu", op.input_name(first or 0))
         operands[at] = x.to("cuda")
     result = op.forward(*operands)
     if first is not None or all(map(is_constant, inputs)):

@@ -240,6 +240,10 @@ class Op:
         """Whether an input is one value for all sequences, with no axis for them."""
         return False
 
+    def input_name(self, index: int) -> str:
+        """What an error calls an input."""
+        return f"input {index}"
+
     def in_step(self, step: Any, *inputs: Any) -> Any:
         """Apply the op to every sequence's own values at once. See `core.stepping`."""
         return step.apply_batched(self, inputs)

@@ -13,7 +13,7 @@ from lodtensor.core.sparse import SparseRows
 from lodtensor.core.tensor import LoDTensor, as_tensor
 from lodtensor.jit import arrays, updates
 from lodtensor.jit.arrays import Array
-from lodtensor.jit.kernel import Kernel
+from lodtensor.jit.kernel import CHUNK, Kernel
 from lodtensor.nn.module import Module
 
 Rate = float | Callable[[int], float]
@@ -147,7 +147,7 @@ def _updated(
 ) -> Array:
     out = arrays.owned_like(weights)
     flat = [each.reshape(-1) for each in (weights, gradient, out, *moments)]
-    kernel(-(-out.size // updates.CHUNK), np.array(rates, out.dtype), *flat)
+    kernel(-(-out.size // CHUNK), np.array(rates, out.dtype), *flat)
     return out
 
 

@@ -222,6 +222,11 @@ class RecurrentOp(Op):
             *[Opaque(scopes)] * self.keep_scopes,
         ]
 
+    def input_name(self, index: int) -> str:
+        names = "x", "init" if self.shared_boot else "the state", "the context", "a weight"
+        roles = self.roles(range(index + 1))
+        return next(name for name, role in zip(names, roles, strict=True) if index in role)
+
     def is_weight(self, index: int) -> bool:
         is_boot = self.inlinks <= index < self.inlinks + self.memories
         return (
