@@ -69,6 +69,7 @@ import lodtensor as lt
 from lodtensor.jit import cache
 from lodtensor.jit.cpu import machine, product, stages, time_loop
 cache.folder = time_loop.entry = lambda: None
+lt.set_num_threads(1)  # the workers' code is lowered for this machine; its parts follow below
 try:
     lt.nn.LSTM(3, 7)(np.zeros((1, 1, 3)))
 except TypeError:  # the loop itself was not built
