@@ -13,7 +13,8 @@ from lodtensor.jit.cpu.simd import lanes, load, store
 from lodtensor.jit.kernel import CHUNK, Kernel
 
 COST = 4  # of one element, relative to copying it
-FEW = 2048  # below this many elements, NumPy has finished before a kernel starts
+# Below this many elements, NumPy has finished before a kernel starts.
+FEW, FEW_CHOICES = 2**15, 2**11
 
 # NumPy may give these another sign of zero, so they never go to it. The others have the same bits.
 ALWAYS = {"maximum", "minimum", "sign"}
@@ -89,7 +90,10 @@ def apply(name: str, *operands: Array) -> Array:
     are_floats = type(last) is np.ndarray and last.dtype.char in "fd" and first.dtype == last.dtype
     if are_floats and name in KERNELS and (flags is None or flags.dtype == bool):
         run = _compiled(name, len(operands), last.dtype)
-        is_large = operands[0].size >= FEW or last.size >= FEW
-        if name in ALWAYS or (is_large and (flags is not None or chains.suits(operands))):
+        if flags is None:
+            pays = (first.size >= FEW or last.size >= FEW) and chains.suits(operands)
+        else:
+            pays = flags.size >= FEW_CHOICES or last.size >= FEW_CHOICES
+        if pays or name in ALWAYS:
             return run(*operands)
     return getattr(np, name)(*operands)
