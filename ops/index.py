@@ -66,6 +66,13 @@ class UnindexOp(RowWiseOp):
         return IndexOp(self.index)(d_out)
 
 
+def indices_into(x: Array, axis: int, indices: Array) -> Array:
+    """The indices on the device of x. A GPU would wrap those out of range, so they raise here."""
+    if arrays.on_gpu(x):
+        return arrays.beside(x, np.arange(x.shape[axis]).take(arrays.to_host(indices)))
+    return indices
+
+
 class TakeOp(RowWiseOp):
     """The entries at a flat list of indices along an axis."""
 
@@ -78,9 +85,7 @@ class TakeOp(RowWiseOp):
         return *x.shape[: self.axis], *indices.shape, *x.shape[x.ndim + self.axis + 1 :]
 
     def compute(self, x: Array, indices: Array) -> Array:
-        if arrays.on_gpu(x):  # where an index out of range would wrap around
-            indices = arrays.beside(x, np.arange(x.shape[self.axis]).take(arrays.to_host(indices)))
-        return np.take(x, indices, self.axis)
+        return x.take(indices_into(x, self.axis, indices), self.axis)
 
     def is_weight(self, index: int) -> bool:
         return index == 1

@@ -54,12 +54,31 @@ def test_constants_are_folded_until_a_parameter_changes(x, rng):
     def function(x):
         return x @ (lt.tanh(p["a"]) @ p["b"]), p["a"] * 2
 
-    assert compiled(function, x)[1] == ["FoldedOp", "MatMulOp", "CastOp"]
+    assert compiled(function, x)[1] == ["FoldedOp", "MatMulOp", "FoldedOp", "CastOp"]
     fast = lt.compile(function)
     fast(x)[1].data[:] = 0
     assert_trees_close(fast(x), function(x))
     p["b"].assign(np.eye(4))
     assert_trees_close(fast(x), function(x))
+
+
+def test_a_folded_weight_outlasts_other_shapes_and_other_weights(rng):
+    runs, p = [], parameters(rng, a=(4, 4), b=(4,))
+
+    class CountedOp(lt.Op):
+        def infer(self, w):
+            return w.spec
+
+        def forward(self, w):
+            runs.append(1)
+            return w
+
+    fast = lt.compile(lambda x: x @ CountedOp()(p["a"]) * lt.stack([p["b"]] * len(x)))
+    for batch in (1, 2, 3, 1):
+        p["b"].assign(rng.normal(size=4))
+        x = rng.normal(size=(batch, 4))
+        assert_trees_close(fast(x), x @ p["a"].data * p["b"].data)
+    assert len(runs) == 1
 
 
 def test_a_plain_array_is_not_a_constant(x, rng):

@@ -247,6 +247,17 @@ def test_top_k_keeps_ties_in_order(largest):
     assert_all_close(load(model).run(feeds), onnx_runtime(model, feeds), 0)
 
 
+def test_a_scatter_counts_from_both_ends_and_has_gradients(rng):
+    feeds = {"x": rng.normal(size=5), "at": np.array([-1, 0, 2]), "new": rng.normal(size=3)}
+    proto = model_of([helper.make_node("ScatterElements", list(feeds), ["y"])], feeds, ["y"])
+    model = load(proto)
+    assert_all_close(model.run(feeds), onnx_runtime(proto, feeds), 0)
+    reals = {name: feeds[name] for name in ("x", "new")}
+    check_gradient(lambda reals: model.run(feeds | reals), reals)
+    with pytest.raises(IndexError, match="out of bounds"):
+        model.run(feeds | {"at": np.array([-6, 0, 2])})
+
+
 @pytest.mark.parametrize(
     ("layer", "kind", "options"),
     [

@@ -198,10 +198,12 @@ class Op:
     is_random: ClassVar[bool] = False
     indices: ClassVar[Container[int]] = ()  # inputs that may be on the host when the data is not
     passed: ClassVar[set[Hashable] | None] = None  # see `frozen`
+    _worked_out: ClassVar[Container[str]] = ()
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(eq=False, repr=False)(cls)
         cls.attribute_names = tuple(field.name for field in dataclasses.fields(cls))[2:]
+        cls._worked_out = {"passed", *(n for n in dir(cls) if type(getattr(cls, n)) is lazy)}
         Op.classes[cls.__name__] = cls
 
     def infer(self, *inputs: Any) -> Spec | list[Spec]:
@@ -306,8 +308,13 @@ class Op:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy leaves out what was worked out from the attributes, since they may change."""
-        kind, own = type(self), vars(self).items()
-        return {k: v for k, v in own if k != "passed" and type(getattr(kind, k, None)) is not lazy}
+        worked_out = self._worked_out
+        return {name: value for name, value in vars(self).items() if name not in worked_out}
+
+    def __copy__(self) -> Self:
+        op = object.__new__(type(self))  # in a fifth of the time that pickle's protocol takes
+        op.__dict__ = self.__getstate__()
+        return op
 
     @property
     def attributes(self) -> dict[str, Any]:
@@ -316,13 +323,17 @@ class Op:
     @property
     def key(self) -> tuple[Any, ...]:
         """Equal for ops that compute the same function."""
-        # As text, NaN equals itself and -0.0 differs from 0.0.
-        values = (v.key if isinstance(v, Op) else v for v in self.attributes.values())
-        return type(self), *(repr(v) if isinstance(v, float | list) else v for v in values)
+        return type(self), *[_key_of(getattr(self, name)) for name in self.attribute_names]
 
     def __repr__(self) -> str:
         attributes = ", ".join(f"{name}={value!r}" for name, value in self.attributes.items())
         return f"{type(self).__name__}({attributes})"
+
+
+def _key_of(value: Any) -> Any:
+    if isinstance(value, (float, list)):  # as text, NaN equals itself and -0.0 differs from 0.0
+        return repr(value)
+    return value.key if isinstance(value, Op) else value
 
 
 @functools.lru_cache(maxsize=1024, typed=True)

@@ -13,7 +13,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 reads, writes = [], []  # sizes, in elements
 
-FUNCTIONS = {np.concatenate, np.einsum, np.may_share_memory, np.ndim, np.sort, np.take, np.where}
+FUNCTIONS = {np.argsort, np.concatenate, np.einsum, np.may_share_memory, np.ndim, np.sort, np.where}
 SIZED_BY_VALUES = {np.flatnonzero, np.unique}
 
 

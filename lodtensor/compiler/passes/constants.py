@@ -1,9 +1,10 @@
 """Constant folding: what depends only on parameters is computed once, until they change."""
 
+from collections import defaultdict
 from typing import Any
 
 from lodtensor.compiler.rewriting import Graph
-from lodtensor.core.graph import Recorder, Variable, ancestry, between, crossing
+from lodtensor.core.graph import Recorder, Variable, between, crossing
 from lodtensor.core.lazy import lazy
 from lodtensor.core.op import Op
 from lodtensor.core.parameter import Parameter, derived
@@ -49,9 +50,13 @@ def fold_constants(program: Program, kinds: list[int]) -> Program:
         outputs: list[Any] = [operators["copy"](y) if is_constant(y) else y for y in graph.outputs]
         copies = set(outputs) - set(graph.outputs)
         roots = [*graph.draws, *outputs]
-        constants = crossing(roots, lambda x: x not in copies and is_constant(x))
-        used = {operand for call in ancestry(constants) for operand in call.operands}
-        parameters = [x for x in graph.inputs if x in used]
-        folded = FoldedOp(between(parameters, constants))(*parameters) if constants else []
-        replaced = dict(zip(constants, folded, strict=True))
+        # Folded apart, a weight's forms outlast other weights' changes, and serve other traces.
+        groups = defaultdict(list)
+        for each in crossing(roots, lambda x: x not in copies and is_constant(x)):
+            used = set(crossing([each], lambda x: x.call is None))
+            groups[tuple(x for x in graph.inputs if x in used)].append(each)
+        replaced: dict[Variable, Variable] = {}
+        for parameters, constants in groups.items():
+            folded = FoldedOp(between(parameters, constants))(*parameters)
+            replaced.update(zip(constants, folded, strict=True))
         return between(graph.inputs, outputs, graph.draws, replaced)

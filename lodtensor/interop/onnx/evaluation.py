@@ -11,11 +11,12 @@ import math
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from lodtensor.core.graph import Recorder
 from lodtensor.core.op import Op, listed, recorder
-from lodtensor.core.parameter import Parameter
 from lodtensor.core.tensor import LoDTensor, Spec, wrap
-from lodtensor.interop.onnx import arithmetic, recurrent  # noqa: F401 (they fill the table)
+from lodtensor.interop.onnx import arithmetic, indexing, recurrent  # noqa: F401 (translations)
 from lodtensor.interop.onnx.reading import Node
 from lodtensor.interop.onnx.table import TRANSLATIONS
 from lodtensor.jit.arrays import Array
@@ -77,6 +78,22 @@ class Bounded(Recorder):
             return op(*inputs)
 
 
+class KnownOp(Op):
+    """A known array. As an op it is equal from trace to trace, and belongs to no device."""
+
+    spec: Spec
+    content: bytes
+
+    def infer(self) -> Spec:
+        return self.spec
+
+    def forward(self) -> LoDTensor:
+        return wrap(np.frombuffer(self.content, self.spec.dtype).reshape(self.spec.shape).copy())
+
+    def __repr__(self) -> str:
+        return "KnownOp()"
+
+
 class Evaluation:
     def __init__(
         self, known: Mapping[str, Array], values: dict[str, LoDTensor], limit: int
@@ -85,8 +102,8 @@ class Evaluation:
 
     def tensor(self, name: str) -> LoDTensor:
         if name not in self.values:
-            # A trace that captured a plain array would have to be repeated on every call.
-            self.values[name] = Parameter(self.known[name])
+            array = self.known[name]
+            self.values[name] = KnownOp(Spec(array.shape, array.dtype), array.tobytes())()
         return self.values[name]
 
     def run(self, nodes: Iterable[Node]) -> None:

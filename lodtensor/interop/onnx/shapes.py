@@ -1,4 +1,4 @@
-"""Translations of the nodes that make, reshape and pick values. All tensors here are dense."""
+"""Translations of the nodes that make, reshape and slice values. All tensors here are dense."""
 
 import math
 from typing import Any
@@ -10,13 +10,10 @@ from lodtensor.core.tensor import LoDTensor
 from lodtensor.interop.onnx.reading import Node
 from lodtensor.interop.onnx.table import translates
 from lodtensor.nn.functions import ClassesOp
-from lodtensor.ops import join, reduce
+from lodtensor.ops import join
 from lodtensor.ops.broadcast import broadcast
-from lodtensor.ops.elementwise import where
-from lodtensor.ops.index import TakeOp
-from lodtensor.ops.sequence import embedding, sequence_scatter, sequence_unpad
 from lodtensor.ops.shape import transpose
-from lodtensor.ops.values import cast, constant
+from lodtensor.ops.values import constant
 
 
 def sizes(x: LoDTensor) -> tuple[int, ...]:
@@ -176,97 +173,3 @@ def slice_of(
         # Going backwards from before the first entry, ONNX takes that entry and Python none.
         key[axis] = slice(max(start, -sizes(x)[axis]), end, step)
     return x[tuple(key)]
-
-
-def positions(indices: LoDTensor, size: int) -> LoDTensor:
-    """Indices that count from the start. Those out of range stay so, for the op to refuse."""
-    if indices.dtype.kind != "i":
-        raise ValueError(f"the indices must be integers, not {indices.dtype}.")
-    return where((indices < 0) & (indices >= -size), indices + size, indices)
-
-
-@translates("Gather")
-def gather(x: LoDTensor, indices: LoDTensor, *, axis: int = 0) -> LoDTensor:
-    axis, shape = axis_of(axis, x.ndim), sizes(x)
-    indices = positions(indices, shape[axis])
-    if (axis, x.ndim) == (0, 2):
-        return embedding(indices, x)
-    picked = TakeOp(axis - x.ndim)(x, indices.reshape(math.prod(sizes(indices))))
-    return picked.reshape([*shape[:axis], *indices.shape, *shape[axis + 1 :]])
-
-
-def _picked(x: LoDTensor, coordinates: list[LoDTensor]) -> LoDTensor:
-    """x at a position in each of its first axes. The coordinates broadcast."""
-    shape, count = sizes(x), len(coordinates)
-    flat, fits = constant(0, np.int64), constant(True, bool)
-    for indices, size in zip(coordinates, shape, strict=False):
-        at = positions(indices, size)
-        flat, fits = flat * size + at, fits & (at >= 0) & (at < size)
-    rows = x.reshape(math.prod(shape[:count]), *shape[count:])
-    return embedding(where(fits, flat, -1), rows)  # which refuses -1
-
-
-def _along(axis: int, shape: tuple[int, ...]) -> LoDTensor:
-    """Each element's own position in one axis."""
-    return count_up(shape[axis]).reshape(shape[axis], *[1] * (len(shape) - axis - 1))
-
-
-@translates("GatherND")
-def gather_slices(x: LoDTensor, indices: LoDTensor, *, batch_dims: int = 0) -> LoDTensor:
-    shape = sizes(indices)
-    is_batch = 0 <= batch_dims < len(shape) and shape[:batch_dims] == x.shape[:batch_dims]
-    if not (is_batch and 0 < shape[-1] <= x.ndim - batch_dims):
-        raise ValueError(f"indices of shape {shape} do not fit {x.shape} with {batch_dims=}.")
-    batch = [_along(axis, shape[:-1]) for axis in range(batch_dims)]
-    return _picked(x, [*batch, *(indices[..., axis] for axis in range(shape[-1]))])
-
-
-@translates("GatherElements")
-def gather_elements(x: LoDTensor, indices: LoDTensor, *, axis: int = 0) -> LoDTensor:
-    axis, shape = axis_of(axis, x.ndim), sizes(indices)
-    if len(shape) != x.ndim:
-        raise ValueError(f"indices of shape {shape} need as many axes as {x.shape}.")
-    return _picked(x, [indices if at == axis else _along(at, shape) for at in range(x.ndim)])
-
-
-def _require_flat(x: LoDTensor, axis: int) -> int:
-    """PyTorch sorts a batch's lengths to pack it, and inverts that order. Nothing else is taken."""
-    if x.ndim != 1 or axis not in (0, -1):
-        raise ValueError(f"only vectors are supported, not axis {axis} of shape {x.shape}.")
-    return sizes(x)[0]
-
-
-def _placed(values: LoDTensor, places: LoDTensor, size: int) -> LoDTensor:
-    """Zeros, with each value added at its place."""
-    length = constant(len(places), np.int64, (1,))
-    rows = [sequence_unpad(each[None], length) for each in (places, values)]
-    return sequence_scatter(constant(0, values.dtype, (1, size)), *rows).reshape(size)
-
-
-@translates("Scatter", "ScatterElements")
-def scatter(
-    x: LoDTensor, indices: LoDTensor, updates: LoDTensor, *, axis: int = 0, reduction: str = "none"
-) -> LoDTensor:
-    size = _require_flat(x, axis)
-    if reduction != "none":
-        raise ValueError(f"reduction is {reduction!r}, but only 'none' is supported.")
-    places = positions(indices, size)
-    hits = _placed(constant(1, np.int64, sizes(places)), places, size)
-    return where(hits > 0, _placed(updates, places, size), x)
-
-
-@translates("TopK")
-def top(
-    x: LoDTensor, k: list[int] | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
-) -> list[LoDTensor]:
-    """The result is always sorted, which is one of the orders that `sorted=0` allows."""
-    size, (count,) = _require_flat(x, axis), k if isinstance(k, list) else [k]
-    if not 0 <= count <= size:
-        raise ValueError(f"k is {count}, but there are {size} values.")
-    at, own = count_up(size), x[:, None]
-    key = cast(x != x, np.int8)  # NaN counts as largest
-    is_above = (x > own) | (key > key[:, None]) if largest else (x < own) | (key < key[:, None])
-    is_tied = (x == own) | (key + key[:, None] == 2)
-    ranks = reduce.sum(is_above | (is_tied & (at < at[:, None])), 1)
-    order = _placed(at, ranks, size)[:count]
-    return [TakeOp(-1)(x, order), order]
