@@ -56,6 +56,23 @@ def test_small_arrays_are_watched():
     assert fast(np.ones(2)).data.tolist() == [6, 4]
 
 
+@pytest.mark.parametrize(
+    "kind",
+    "LSTM GRU RNN PeepholeLSTM LayerNormLSTM SLSTM MinGRU GatedFeedbackLSTM AttentionLSTM".split(),  # noqa: SIM905
+)
+def test_a_captured_layer_is_traced_once_until_it_changes(kind):
+    layers = [getattr(lt.nn, kind)(1, 2, rng=seed) for seed in range(10)]
+    x, layer = lt.LoDTensor.from_lengths(np.ones((3, 1), np.float32), [1, 2]), layers[0]
+    fast = lt.compile(lambda x: layers[0](x)[0])
+    before = layer(x)[0].data
+    assert np.allclose(fast(x).data, before)
+    assert fast.trace(x)[0] is fast.trace(x)[0]
+    for name, value in vars(layers[1]).items():
+        setattr(layer, name, value)
+    assert np.allclose(fast(x).data, layers[1](x)[0].data)
+    assert not np.allclose(fast(x).data, before)
+
+
 def test_a_start_of_zeros_needs_no_new_trace():
     fast = lt.compile(lambda x: running_sum(None, x, init=np.zeros(1))[1])
     assert fast(X).item() == 2

@@ -23,7 +23,7 @@ from lodtensor.core.op import Tracer
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.tensor import LoDTensor, Spec
 
-MOST_READS = 256  # beyond this, tracing again costs about as much as checking
+MOST_READS = 2048  # beyond this, tracing again costs about as much as checking
 MOST_BYTES = 2**21  # of arrays, likewise
 LIBRARIES = {"lodtensor", "numpy", *sys.stdlib_module_names}
 UNCHANGING = (
@@ -210,9 +210,11 @@ class Guard:
 
 
 def _is_plain(kind: type) -> bool:
-    """Whether an instance keeps all its state in its `__dict__`."""
+    """Whether an instance keeps all its state in its `__dict__`. Our layers' slots are caches."""
     return kind is types.SimpleNamespace or all(
-        base is object or (base.__flags__ & _HEAP_TYPE and not vars(base).get("__slots__"))
+        base is object
+        or (issubclass(base, tree.Node) and is_library(base.__module__))
+        or (base.__flags__ & _HEAP_TYPE and not vars(base).get("__slots__"))
         for base in kind.__mro__
     )
 

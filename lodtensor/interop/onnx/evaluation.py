@@ -88,7 +88,8 @@ class KnownOp(Op):
         return self.spec
 
     def forward(self) -> LoDTensor:
-        return wrap(np.frombuffer(self.content, self.spec.dtype).reshape(self.spec.shape).copy())
+        shape: Any = self.spec.shape
+        return wrap(np.frombuffer(self.content, self.spec.dtype).reshape(shape).copy())
 
     def __repr__(self) -> str:
         return "KnownOp()"
