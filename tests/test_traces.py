@@ -1,8 +1,12 @@
 """Which functions are traced only once, and that those still notice every change."""
 
+import abc
+import dataclasses
 import functools
 import logging
+import random
 import sys
+import threading
 import types
 
 import numpy as np
@@ -111,6 +115,29 @@ def test_numpys_own_generator_is_read_on_every_call(kind):
         np.random.seed(0)
         results.append([lt.sum(function(np.ones(1))).item() for _ in range(20)])
     assert results[0] == results[1]
+
+
+def test_state_that_native_code_holds_is_read_on_every_call():
+    draws, local, expected = random.Random(0), threading.local(), random.Random(0)
+    drawn, scaled = (
+        lt.compile(lambda x: x * draws.uniform(0, 1)),
+        lt.compile(lambda x: x * local.by),
+    )
+    for local.by in (1.0, 2.0, 3.0):
+        assert drawn(np.ones(1)).item() == expected.uniform(0, 1)
+        assert scaled(np.ones(1)).item() == local.by
+
+
+def test_slots_and_abstract_classes_are_watched():
+    @dataclasses.dataclass(slots=True)
+    class Settings(abc.ABC):
+        scale: float
+
+    settings = Settings(2.0)
+    cell = lt.cell(lambda p, x, h: (x * settings.scale, h))
+    assert count_traces(cell, None) == 1
+    settings.scale = 3.0
+    assert cell(None, X, init=np.zeros(1))[0].data[0].item() == 3
 
 
 @pytest.mark.parametrize("way", ["by name", "by a computed name"])

@@ -164,10 +164,19 @@ class Guard:
                 self._watch(
                     *((value.__getitem__, key) if isinstance(value, list) else (value.get, key))
                 )
-        elif hasattr(value, "__dict__") and not tree.is_leaf(value) and _is_plain(type(value)):
-            self._pending += [vars(value), type(value)]
+        elif not tree.is_leaf(value) and _is_plain(type(value)):
+            self._visit_instance(value)
         else:
             self.give_up(f"reaches a {type(value).__name__}, which cannot be watched")
+
+    def _visit_instance(self, instance: Any) -> None:
+        self._pending += [getattr(instance, "__dict__", None), type(instance)]
+        for base in type(instance).__mro__:
+            if issubclass(base, tree.Node) and is_library(base.__module__):
+                continue  # our layers' slots only cache what follows from their attributes
+            for name, member in vars(base).items():
+                if isinstance(member, types.MemberDescriptorType) and name != "__dict__":
+                    self._watch(getattr, instance, name, MISSING)
 
     def _visit_module(self, module: types.ModuleType) -> None:
         """Only the attributes that some code names can matter."""
@@ -182,7 +191,7 @@ class Guard:
         bases = [base for base in kind.__mro__ if is_library(base.__module__)]
         self._watch(len, own)
         for name, member in own.items():
-            if name.startswith("__"):
+            if name.startswith("__") or name == "_abc_impl":
                 is_method = callable(member) and name != "__repr__"  # a dataclass's keeps a set
                 is_watched = is_method and (is_called or name not in CONSTRUCTORS)
                 self._watch_keys(own, [name] if is_watched else [])
@@ -210,13 +219,13 @@ class Guard:
 
 
 def _is_plain(kind: type) -> bool:
-    """Whether an instance keeps all its state in its `__dict__`. Our layers' slots are caches."""
+    """Whether an instance keeps all its state in attributes, and none in native code."""
     return kind is types.SimpleNamespace or all(
-        base is object
-        or (issubclass(base, tree.Node) and is_library(base.__module__))
-        or (base.__flags__ & _HEAP_TYPE and not vars(base).get("__slots__"))
-        for base in kind.__mro__
+        base.__flags__ & _HEAP_TYPE
+        and not isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+        and (base.__dictoffset__ or "__slots__" in vars(base))
+        for base in kind.__mro__[:-1]
     )
 
 
-_HEAP_TYPE = 1 << 9  # a class that Python code defined
+_HEAP_TYPE = 1 << 9  # every class that Python code defined, and some native ones
