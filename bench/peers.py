@@ -69,15 +69,15 @@ def onnx_model(module, inputs):
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
 
 
-def onnx_session(module, threads, inputs):
+def onnx_session(model, threads):
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = threads
-    return onnxruntime.InferenceSession(onnx_model(module, inputs).SerializeToString(), settings)
+    return onnxruntime.InferenceSession(model.SerializeToString(), settings)
 
 
 def forward_peers(ours, theirs, x, threads):
     """Every peer's forward pass over x, once its answer is seen to agree with ours."""
-    session, peers = onnx_session(theirs, threads, ["lengths"]), {}
+    session, peers = onnx_session(onnx_model(theirs, ["lengths"]), threads), {}
     for name, parts in batchings(x).items():
         feeds = [{"x": a, "lengths": lengths.astype(np.int32)} for a, lengths in parts]
         peers[f"ONNX Runtime, {name}"] = lambda feeds=feeds: [session.run(None, f) for f in feeds]

@@ -6,7 +6,7 @@ import torch
 from numpy.testing import assert_allclose
 
 from bench.inputs import ragged_lengths, sequences
-from bench.peers import flops, forward_peers, onnx_session, twins
+from bench.peers import flops, forward_peers, onnx_model, onnx_session, twins
 from lodtensor.core import tree
 
 each_kind = pytest.mark.parametrize("kind", ["LSTM", "GRU"])
@@ -49,7 +49,10 @@ def test_streaming_step(race, kind, hidden, threads):
     x = sequences([1], hidden).data
     state = ours.step(x)[1]
     arrays = dict(zip("hc", map(np.asarray, tree.flatten(state)[0]), strict=False))
-    session, feeds = onnx_session(theirs, threads, list(arrays)), {"x": x[None], **arrays}
+    session, feeds = (
+        onnx_session(onnx_model(theirs, list(arrays)), threads),
+        {"x": x[None], **arrays},
+    )
     cell = getattr(torch.nn, f"{kind}Cell")(hidden, hidden).requires_grad_(False)
     row, whole = torch.tensor(x), tree.map_leaves(lambda h: torch.tensor(h.data), state)
     steps, single = row[None], tree.map_leaves(lambda h: h[0], whole)

@@ -15,11 +15,11 @@ GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 class Tagger(torch.nn.Module):
     """Packs a padded batch of words, in any order of lengths."""
 
-    def __init__(self, kind, **options):
+    def __init__(self, kind, width=5, hidden=6, **options):
         super().__init__()
-        self.table = torch.nn.Embedding(11, 5)
-        self.rnn = getattr(torch.nn, kind)(5, 6, batch_first=True, **options)
-        self.out = torch.nn.Linear(6 * (1 + self.rnn.bidirectional), 3)
+        self.table = torch.nn.Embedding(11, width)
+        self.rnn = getattr(torch.nn, kind)(width, hidden, batch_first=True, **options)
+        self.out = torch.nn.Linear(hidden * (1 + self.rnn.bidirectional), 3)
 
     def forward(self, words, lengths):
         packed = pack_padded_sequence(self.table(words), lengths, True, enforce_sorted=False)
