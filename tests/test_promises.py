@@ -41,6 +41,19 @@ def test_a_sequence_does_not_depend_on_its_neighbours(name, rng, threads):
             assert_array_equal(run(x[order]).data, whole[order].data)
 
 
+@pytest.mark.parametrize("lengths", [[300], [0, 90, 1, 200], [0, 0], [2]])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_directions_that_run_at_once_give_the_same_bits(lengths, compiled, rng, threads):
+    layer = lt.nn.GRU(33, 45, 2, bidirectional=True, rng=0)
+    x, run = ragged(rng, lengths, 33, dtype=np.float32), lt.compile(layer) if compiled else layer
+    state = rng.normal(size=(4, len(x), 45)).astype(np.float32)
+    threads(1)
+    expected = run(x, state)
+    threads(2)
+    for _ in range(20):
+        assert_trees_close(run(x, state), expected, 0)
+
+
 @pytest.mark.parametrize("name", list(LAYERS)[:3])
 def test_chunks_give_the_same_bits_as_the_whole(name, rng):
     layer, x = LAYERS[name](), ragged(rng, [9, 2, 0, 300], 33, dtype=np.float32)

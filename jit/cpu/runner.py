@@ -139,14 +139,12 @@ class Runner:
         words = parts, helpers, slots, window, part_bytes, source_bytes
         return work, parts * helpers, time_loop.HEADER_BYTES + parts * part_bytes, words
 
-    def __call__(
-        self, walk: Walk, reverse: bool, operands: tuple[Array, ...], source: Array | None = None
-    ) -> None:
-        """Fill in the outputs among `operands`, all of which must have contiguous rows."""
+    def job(
+        self, count: int, walk: Walk, reverse: bool, operands: Any, source: Array | None = None
+    ) -> tuple[int, tuple[int, ...], tuple[Any, ...]]:
+        """For up to `count` threads: the work, the job's words, and the objects that they name."""
         batch, longest, offsets, time_major = walk
         rows, order = batch * longest, None
-        if batch == 0:
-            return
         if offsets is not None:
             rows = longest = offsets.item(-1)
             if batch > 1:
@@ -154,11 +152,11 @@ class Runner:
                 order = shortfalls.argsort()
                 longest = -shortfalls.item(order.item(0))
         positions = None if source is None else int((source[1:] - source[:-1]).max())
-        count = threads.get_num_threads()
         work, count, size, words = self.size_up(batch, rows, longest, positions, count)
         scratch = np.empty(size, BYTE) if size < LEAST_BYTES else aligned((size,), BYTE)
         settings = (
             id(operands),
+            0,
             0 if offsets is None else id(offsets),
             0 if order is None else id(order),
             0 if source is None else id(source),
@@ -171,11 +169,37 @@ class Runner:
             reverse,
             *words,
         )
+        return work, settings, (scratch, operands, offsets, order, source, self)
+
+    def run(
+        self, walk: Walk, reverse: bool, operands: tuple[Array, ...], source: Array | None = None
+    ) -> None:
+        """Fill in the outputs among `operands`, all of which must have contiguous rows."""
+        if walk[0] == 0:
+            return
+        work, settings, owned = self.job(threads.get_num_threads(), walk, reverse, operands, source)
         if work < threads.INTERRUPTIBLE_WORK:
             self.entry(settings)
-        else:
-            owned = operands, offsets, order, source, scratch, self  # the thread keeps them alive
-            _interruptibly(lambda: (self.entry(settings), owned), scratch)
+        else:  # the thread keeps alive what the job names
+            _interruptibly(lambda: (self.entry(settings), owned), owned[0])
+
+
+def run_abreast(first: Runner, arguments: Any, second: Runner, others: Any) -> bool:
+    """Give two loops over the same few sequences a thread each, if that pays. Says if they ran."""
+    is_narrow = 0 < arguments[0].batch <= MOST_ROWS and not (first.is_heavy or second.is_heavy)
+    if not is_narrow or threads.get_num_threads() < 2:
+        return False
+    (work, own, _kept), (more, twin, _also) = first.job(1, *arguments), second.job(1, *others)
+    if work + more >= threads.INTERRUPTIBLE_WORK:
+        return False
+    if min(work, more) < WORK_PER_THREAD:
+        first.entry(own)
+        second.entry(twin)
+        return True
+    words, twin_words = list(own), np.array(twin, np.int64)
+    words[time_loop.TWIN], words[time_loop.BOARD] = id(twin_words), threads.board_for(2)
+    first.entry(tuple(words))
+    return True
 
 
 def _interruptibly(job: Callable[[], object], scratch: Array) -> None:

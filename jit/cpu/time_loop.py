@@ -34,12 +34,12 @@ from lodtensor.jit.plan import Place
 BUFFERS, VIEWS, AHEAD, STEP, MEMORIES, END, ITEM_BYTES = range(7)
 RECORD = 4
 
-# The words of a job. OPERANDS is a Python tuple of arrays; the next three are arrays or zero.
-OPERANDS, OFFSETS, ORDER, SOURCE, SCRATCH, CODE, BOARD = range(7)
-BATCH, STEPS, TIME_MAJOR, REVERSE, PARTS, HELPERS, SLOTS, WINDOW, PART_BYTES, SOURCE_BYTES = range(
-    7, 17
-)
-JOB_WORDS = 17
+# The words of a job. OPERANDS is a Python tuple of arrays, and those up to CODE are arrays or zero.
+# TWIN holds the words of another job. Each then has one part, and the two run at the same time.
+OPERANDS, TWIN, OFFSETS, ORDER, SOURCE, SCRATCH, CODE, BOARD = range(8)
+BATCH, STEPS, TIME_MAJOR, REVERSE = range(8, 12)
+PARTS, HELPERS, SLOTS, WINDOW, PART_BYTES, SOURCE_BYTES = range(12, 18)
+JOB_WORDS = 18
 
 # The scratch area starts with the count of claimed sequences and a request to stop.
 CLAIMED, CANCELLED = 0, 128
@@ -172,6 +172,8 @@ def execute(job: Any, views: int, section: int, table: int, count: int, parity: 
 
 
 def run_part(part: int, job_at: int) -> None:
+    if part and words(job_at)[TWIN]:
+        part, job_at = 0, words(job_at)[TWIN]
     job = words(job_at)
     code, window = words(job[CODE]), job[WINDOW]
     # Buffers and views are kept at the same positions as their records in the code.
@@ -206,22 +208,30 @@ def run_part(part: int, job_at: int) -> None:
 _run_part = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **cache.OPTIONS)(run_part)
 
 
+@helper
+def begin(job: Any) -> None:
+    for word in range(TWIN, CODE + 1):
+        job[word] = words(job[word])[ARRAY_DATA] if job[word] else 0
+    words(job[SCRATCH] + CLAIMED)[0] = words(job[SCRATCH] + CANCELLED)[0] = 0
+
+
 def run(settings: Any) -> None:
     """Run a job, given as a tuple in which Python objects appear as their `id`."""
     job_at = reserve(JOB_WORDS)
     job = words(job_at)
     for word in range(JOB_WORDS):
         job[word] = settings[word]
-    for word in range(OFFSETS, CODE + 1):
-        job[word] = words(job[word])[ARRAY_DATA] if job[word] else 0
-    words(job[SCRATCH] + CLAIMED)[0] = words(job[SCRATCH] + CANCELLED)[0] = 0
+    begin(job)
+    if job[TWIN]:
+        begin(words(job[TWIN]))
+    parts = 2 if job[TWIN] else job[PARTS]
     demand = job[BOARD] + sharing.DEMAND * WORD
     if job[HELPERS] > 1:
         fetch_add(demand, 1)
     mode = float_mode()
     set_float_mode(mode | flush_to_zero())  # subnormal numbers slow a fading state twentyfold
     task, task_frame = as_task(_run_part, (job_at,))
-    run_task(job[BOARD], job[PARTS], task, task_frame, job[PARTS])
+    run_task(job[BOARD], parts, task, task_frame, parts)
     set_float_mode(mode)
     if job[HELPERS] > 1:
         fetch_add(demand, -1)

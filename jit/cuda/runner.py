@@ -96,7 +96,7 @@ class Runner:
         rest = list(summed_on_chip(instructions[count:]))
         self.loop = TimeLoop(rest, plan.memories, plan.dtype) if rest or plan.memories else None
 
-    def __call__(
+    def run(
         self, walk: Walk, reverse: bool, given: tuple[Array, ...], source: Array | None = None
     ) -> None:
         """Fill in the outputs among the operands, all of which must have contiguous rows."""

@@ -14,7 +14,7 @@ import numpy as np
 
 from lodtensor.compiler.cell import Cell
 from lodtensor.compiler.fusion.hoist import hoisted
-from lodtensor.compiler.fusion.loop import Loop, loop_for
+from lodtensor.compiler.fusion.loop import Loop, loop_for, run_all
 from lodtensor.compiler.guard import is_library
 from lodtensor.core import tree
 from lodtensor.core.lazy import lazy
@@ -86,7 +86,7 @@ class Direct:
         stamp, layers = (latest[0], on_host), []
         for directions in self.layers:
             loops = [(loop if on_host else loop.on_gpu, shared) for loop, shared in directions]
-            layers.append([(loop.run, loop.constants(shared)) for loop, shared in loops])
+            layers.append([(loop.runner, loop.constants(shared)) for loop, shared in loops])
         self.kept = stamp, layers
         return layers
 
@@ -130,11 +130,13 @@ class Direct:
         empty = recycling.empty if on_host and length > 1 else empty
         for directions in layers:
             out = y = empty((length, width * len(directions)), dtype)
-            for run, constants in directions:
+            runs = []
+            for runner, constants in directions:
                 # The CPU loop takes an operand whose first axis is 1 as one row, whatever its rank.
                 own = states if on_host and count == batch == 1 else [each[at] for each in states]
-                run(walk, out is not y, (out, *own, rows, *constants))
+                runs.append((runner, (walk, out is not y, (out, *own, rows, *constants))))
                 at, out = at + 1, y[:, width:] if len(directions) > 1 else y
+            run_all(runs)
             rows = y
         result = wrap(rows if len(shape) == 2 else rows.reshape(*shape[:2], rows.shape[1]), lod)
         return result, tuple(map(wrap, finals)) if len(finals) > 1 else wrap(finals[0])

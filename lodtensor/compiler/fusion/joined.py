@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from lodtensor.compiler.fusion.loop import FusedRecurrentOp
+from lodtensor.compiler.fusion.loop import FusedRecurrentOp, run_all
 from lodtensor.core.lazy import lazy
 from lodtensor.core.op import Op
 from lodtensor.core.tensor import LoDTensor, Spec, wrap
@@ -43,9 +43,12 @@ class JoinedLoopsOp(Op):
         first.check_steps([inputs[own.start] for _, own, _ in self.parts], layout)
         shape = *layout.outer_data_shape(x), width
         out = arrays.empty(x.data, shape, first.loop.lowered.plan.dtype)
-        rows = out.reshape(-1, width)
+        rows, runs = out.reshape(-1, width), []
         for loop, own, columns in self.parts:
-            others += loop.forward(*inputs[own], into=rows[:, columns])[1:]
+            results, run = loop.prepared(inputs[own], into=rows[:, columns])
+            others += results[1:]
+            runs.append(run)
+        run_all(runs)
         return [wrap(out, x.lod[: layout.levels]), *others]
 
     @property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from lodtensor.compiler.fusion.lower import Lowered, Refusal, lower
@@ -18,7 +18,7 @@ from lodtensor.core.program import Program
 from lodtensor.core.tensor import LoDTensor, Spec, operators, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
-from lodtensor.jit.cpu.runner import Runner
+from lodtensor.jit.cpu.runner import Runner, run_abreast
 from lodtensor.ops.matmul import packed
 from lodtensor.ops.recurrent import RecurrentOp
 from lodtensor.ops.recurrent.layout import merge_axes
@@ -37,15 +37,15 @@ class Loop:
         return Loop(self.lowered, "cuda")
 
     @lazy
-    def run(self) -> Callable[..., None]:
+    def runner(self) -> Any:
         if self.device == "cpu":
-            return Runner(self.lowered.plan).__call__  # a bound method is quicker to call
+            return Runner(self.lowered.plan)
         from lodtensor.jit.cuda import runner
 
         return runner.Runner(self.lowered.plan)
 
     def constants(self, shared: Sequence[LoDTensor]) -> tuple[Array, ...]:
-        """The last operands of `run`, computed once for as long as the parameters last."""
+        """The last operands of a run, computed once for as long as the parameters last."""
         return derived(self, shared, self._prepare)
 
     def _prepare(self, *shared: LoDTensor) -> tuple[Array, ...]:
@@ -59,6 +59,16 @@ class Loop:
             arrays.contiguous(value.data) if transposed is None else packed(value, transposed)
             for value, transposed in zip(values, lowered.packing, strict=True)
         )
+
+
+Run = tuple[Any, tuple[Any, ...]]  # a runner and its arguments
+
+
+def run_all(runs: Sequence[Run]) -> None:
+    """Run loops over the same sequences, of which none reads another's results."""
+    if len(runs) != 2 or type(runs[0][0]) is not Runner or not run_abreast(*runs[0], *runs[1]):
+        for runner, arguments in runs:
+            runner.run(*arguments)
 
 
 @functools.lru_cache(maxsize=512)
@@ -104,8 +114,13 @@ class FusedRecurrentOp(RecurrentOp):
         steps = self.outlinks - self.totals
         return [rows[:steps], rows[steps : self.outlinks], rows[self.outlinks :]]
 
-    def forward(self, *inputs: Any, into: Array = None) -> list[LoDTensor]:
-        """With `into`, the first out-link's rows are written there."""
+    def forward(self, *inputs: Any) -> list[LoDTensor]:
+        results, (runner, arguments) = self.prepared(inputs)
+        runner.run(*arguments)
+        return results
+
+    def prepared(self, inputs: Sequence[Any], into: Array = None) -> tuple[list[LoDTensor], Run]:
+        """The results, and the run that fills them. The first out-link's rows may go `into`."""
         x, lowered = inputs[0], self.loop.lowered
         layout, dtype, like = self.layout(x), lowered.plan.dtype, x.data
         if self.inlinks > 1:
@@ -138,8 +153,7 @@ class FusedRecurrentOp(RecurrentOp):
             operands.append(merge_axes(data) if is_stacked else data)
         loop = self.loop.on_gpu if arrays.on_gpu(like) else self.loop
         operands += loop.constants([inputs[at] for at in lowered.shared])
-        loop.run(walk, self.reverse, tuple(operands), *source)
-        return results
+        return results, (loop.runner, (walk, self.reverse, tuple(operands), *source))
 
     def passes_gradient(self, index: int) -> bool:
         is_boot = self.inlinks <= index < self.inlinks + self.memories
