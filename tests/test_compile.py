@@ -54,7 +54,7 @@ def test_constants_are_folded_until_a_parameter_changes(x, rng):
     def function(x):
         return x @ (lt.tanh(p["a"]) @ p["b"]), p["a"] * 2
 
-    assert compiled(function, x)[1] == ["FoldedOp", "MatMulOp", "FoldedOp", "CastOp"]
+    assert compiled(function, x)[1] == ["FoldedOp", "MatMulOp", "CastOp"]
     fast = lt.compile(function)
     fast(x)[1].data[:] = 0
     assert_trees_close(fast(x), function(x))
@@ -62,8 +62,10 @@ def test_constants_are_folded_until_a_parameter_changes(x, rng):
     assert_trees_close(fast(x), function(x))
 
 
-def test_a_folded_weight_outlasts_other_shapes_and_other_weights(rng):
-    runs, p = [], parameters(rng, a=(4, 4), b=(4,))
+@pytest.fixture
+def counted():
+    """An op that passes its input on, and the list that grows each time it runs."""
+    runs = []
 
     class CountedOp(lt.Op):
         def infer(self, w):
@@ -73,12 +75,34 @@ def test_a_folded_weight_outlasts_other_shapes_and_other_weights(rng):
             runs.append(1)
             return w
 
-    fast = lt.compile(lambda x: x @ CountedOp()(p["a"]) * lt.stack([p["b"]] * len(x)))
+    return CountedOp(), runs
+
+
+def test_a_folded_weight_outlasts_other_shapes_and_other_weights(rng, counted):
+    (op, runs), p = counted, parameters(rng, a=(4, 4), b=(4,))
+    fast = lt.compile(lambda x: x @ op(p["a"]) * lt.stack([p["b"]] * len(x)))
     for batch in (1, 2, 3, 1):
         p["b"].assign(rng.normal(size=4))
         x = rng.normal(size=(batch, 4))
         assert_trees_close(fast(x), x @ p["a"].data * p["b"].data)
     assert len(runs) == 1
+
+
+def test_what_many_folded_values_share_is_computed_once(x, rng, counted):
+    (op, runs), (w, *adapters) = counted, [lt.parameter(rng.normal(size=(4, 4))) for _ in range(41)]
+    fast = lt.compile(lambda x: [x @ (op(w) + each) for each in adapters])
+    for _ in range(2):
+        assert_trees_close(fast(x), [x @ (w + each) for each in adapters])
+    assert len(runs) == 1
+
+
+def test_joined_loops_may_walk_different_batches():
+    rnn, start = lt.cell(lambda p, x, h: (lt.tanh(x + h),) * 2), np.zeros(4)
+
+    def both_ways(x):
+        return lt.concat([rnn(None, x, init=start, batch_first=b)[0] for b in (False, True)])
+
+    assert "join_directions" in compiled(both_ways, np.zeros((0, 3, 4)))[0]
 
 
 def test_a_plain_array_is_not_a_constant(x, rng):

@@ -6,6 +6,7 @@ import pickle
 import re
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import onnx
@@ -245,6 +246,19 @@ def test_top_k_keeps_ties_in_order(largest):
     node = helper.make_node("TopK", ["x", "k"], ["values", "indices"], largest=largest)
     model = model_of([node], feeds, node.output, {"k": [5]})
     assert_all_close(load(model).run(feeds), onnx_runtime(model, feeds), 0)
+
+
+def test_a_large_constant_is_not_copied_for_each_shape():
+    table, feeds = np.arange(2**19), {"ids": np.array([1])}
+    node = helper.make_node("Gather", ["table", "ids"], ["y"])
+    model = load(model_of([node], feeds, ["y"], {"table": table}))
+    model.run(feeds)
+    tracemalloc.start()
+    for count in range(2, 12):
+        assert_array_equal(model.run({"ids": table[:count]})[0], table[:count])
+    kept = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert kept < table.nbytes
 
 
 def test_a_scatter_counts_from_both_ends_and_has_gradients(rng):

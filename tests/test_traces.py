@@ -65,7 +65,7 @@ def test_small_arrays_are_watched():
     "LSTM GRU RNN PeepholeLSTM LayerNormLSTM SLSTM MinGRU GatedFeedbackLSTM AttentionLSTM".split(),  # noqa: SIM905
 )
 def test_a_captured_layer_is_traced_once_until_it_changes(kind):
-    layers = [getattr(lt.nn, kind)(1, 2, rng=seed) for seed in range(10)]
+    layers = [getattr(lt.nn, kind)(1, 2, rng=seed) for seed in range(2)]
     x, layer = lt.LoDTensor.from_lengths(np.ones((3, 1), np.float32), [1, 2]), layers[0]
     fast = lt.compile(lambda x: layers[0](x)[0])
     before = layer(x)[0].data
@@ -138,6 +138,51 @@ def test_slots_and_abstract_classes_are_watched():
     assert count_traces(cell, None) == 1
     settings.scale = 3.0
     assert cell(None, X, init=np.zeros(1))[0].data[0].item() == 3
+
+
+class Dotted(dict):
+    __getattr__, __setattr__ = dict.get, dict.__setitem__
+
+
+class StrictlyDotted(Dotted):
+    __getattr__ = dict.__getitem__
+
+
+class Listed(list):
+    pass
+
+
+class Wrapper:
+    def __init__(self):
+        functools.update_wrapper(self, abs)
+
+    @functools.cached_property
+    def unused(self):
+        return 1
+
+
+@pytest.mark.parametrize("kind", [Dotted, StrictlyDotted, Listed, Wrapper])
+def test_attributes_are_watched_whatever_holds_them(kind):
+    settings = kind()
+    settings.scale = 2.0
+    cell = lt.cell(lambda p, x, h: (x * settings.scale, h))
+    assert count_traces(cell, None) == 1
+    settings.scale = 3.0
+    assert cell(None, X, init=np.zeros(1))[0].data[0].item() == 3
+
+
+def test_the_methods_of_a_list_of_layers_are_watched():
+    scale = 1.0
+
+    class Sequential(list):
+        def __call__(self, x):
+            return x * scale
+
+    layers = Sequential()
+    fast = lt.compile(lambda x: layers(x))
+    fast(np.ones(1))
+    scale = 2.0
+    assert fast(np.ones(1)).item() == 2
 
 
 @pytest.mark.parametrize("way", ["by name", "by a computed name"])

@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -140,9 +140,9 @@ class Runner:
         return work, parts * helpers, time_loop.HEADER_BYTES + parts * part_bytes, words
 
     def job(
-        self, count: int, walk: Walk, reverse: bool, operands: Any, source: Array | None = None
+        self, most: int, walk: Walk, reverse: bool, operands: Any, source: Array | None = None
     ) -> tuple[int, tuple[int, ...], tuple[Any, ...]]:
-        """For up to `count` threads: the work, the job's words, and the objects that they name."""
+        """For up to `most` threads: the work, the job's words, and the objects that they name."""
         batch, longest, offsets, time_major = walk
         rows, order = batch * longest, None
         if offsets is not None:
@@ -152,11 +152,11 @@ class Runner:
                 order = shortfalls.argsort()
                 longest = -shortfalls.item(order.item(0))
         positions = None if source is None else int((source[1:] - source[:-1]).max())
-        work, count, size, words = self.size_up(batch, rows, longest, positions, count)
+        work, count, size, words = self.size_up(batch, rows, longest, positions, most)
         scratch = np.empty(size, BYTE) if size < LEAST_BYTES else aligned((size,), BYTE)
         settings = (
             id(operands),
-            0,
+            0,  # no twin
             0 if offsets is None else id(offsets),
             0 if order is None else id(order),
             0 if source is None else id(source),
@@ -184,21 +184,26 @@ class Runner:
             _interruptibly(lambda: (self.entry(settings), owned), owned[0])
 
 
-def run_abreast(first: Runner, arguments: Any, second: Runner, others: Any) -> bool:
-    """Give two loops over the same few sequences a thread each, if that pays. Says if they ran."""
-    is_narrow = 0 < arguments[0].batch <= MOST_ROWS and not (first.is_heavy or second.is_heavy)
-    if not is_narrow or threads.get_num_threads() < 2:
+def run_abreast(runs: Sequence[tuple[Runner, tuple[Any, ...]]]) -> bool:
+    """Give two independent loops over few sequences a thread each. False if they were not run."""
+    if threads.get_num_threads() < 2:
         return False
-    (work, own, _kept), (more, twin, _also) = first.job(1, *arguments), second.job(1, *others)
-    if work + more >= threads.INTERRUPTIBLE_WORK:
+    for runner, (walk, *_) in runs:
+        if runner.is_heavy or not 0 < walk.batch <= MOST_ROWS:
+            return False
+    # The jobs own what their words point to, so they must outlive the native call.
+    jobs = [runner.job(1, *arguments) for runner, arguments in runs]
+    (work, words, _), (twin_work, twin_words, _) = jobs
+    if work + twin_work >= threads.INTERRUPTIBLE_WORK:
         return False
-    if min(work, more) < WORK_PER_THREAD:
-        first.entry(own)
-        second.entry(twin)
-        return True
-    words, twin_words = list(own), np.array(twin, np.int64)
-    words[time_loop.TWIN], words[time_loop.BOARD] = id(twin_words), threads.board_for(2)
-    first.entry(tuple(words))
+    entry = time_loop.entry()
+    if min(work, twin_work) < WORK_PER_THREAD:
+        entry(words)
+        entry(twin_words)
+    else:
+        both, twin = list(words), np.array(twin_words, np.int64)
+        both[time_loop.TWIN], both[time_loop.BOARD] = id(twin), threads.board_for(2)
+        entry(tuple(both))
     return True
 
 

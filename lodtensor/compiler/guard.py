@@ -30,6 +30,7 @@ UNCHANGING = (
     *(*tree.PLAIN, complex, range, slice, enum.Enum, os.PathLike, types.EllipsisType),
     *(np.generic, np.dtype, np.ufunc, Parameter, Tracer, logging.Logger),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.GenericAlias),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType),
     type(vars(Spec)["shape"]),  # a field of a named tuple
 )
 CONSTRUCTORS = {"__init__", "__new__", "__post_init__"}
@@ -68,6 +69,13 @@ def globals_in(code: types.CodeType) -> frozenset[str]:
 
 def contents_of(array: Any) -> tuple[Any, ...]:
     return array.shape, array.dtype, array.tobytes()
+
+
+def read_slot(member: Any, instance: Any) -> Any:
+    try:
+        return member.__get__(instance)
+    except AttributeError:  # it is empty; `getattr` would go on to the user's `__getattr__`
+        return MISSING
 
 
 class Guard:
@@ -145,38 +153,45 @@ class Guard:
             self._pending.append(value.data)
         elif isinstance(value, property):
             self._pending.append(value.fget)
+        elif isinstance(value, functools.cached_property):
+            self._pending.append(value.func)
         elif isinstance(value, types.ModuleType):
             self._visit_module(value)
         elif isinstance(value, type):
             if not is_library(value.__module__):
                 self._visit_class(value)
-        elif hasattr(value, "__wrapped__"):  # a cell, a compiled function, a static method
-            self._pending.append(value.__wrapped__)
+        elif is_library(type(value).__module__) and hasattr(value, "__wrapped__"):
+            self._pending.append(value.__wrapped__)  # a cell, a compiled function, a static method
         elif isinstance(value, tuple | frozenset):
-            self._pending += [*value, type(value)]
+            self._pending += value
+            self._visit_attributes(value)
         elif type(value) is set and len(value) <= MOST_READS:
             self._watch(value.__eq__, frozenset(value))
             self._pending += value
         elif isinstance(value, list | dict) and len(value) <= MOST_READS:
             self._watch(len, value)
-            self._pending.append(getattr(value, "__dict__", None))
+            self._visit_attributes(value)
             for key in range(len(value)) if isinstance(value, list) else value:
                 self._watch(
                     *((value.__getitem__, key) if isinstance(value, list) else (value.get, key))
                 )
         elif not tree.is_leaf(value) and _is_plain(type(value)):
-            self._visit_instance(value)
+            self._visit_attributes(value)
         else:
             self.give_up(f"reaches a {type(value).__name__}, which cannot be watched")
 
-    def _visit_instance(self, instance: Any) -> None:
-        self._pending += [getattr(instance, "__dict__", None), type(instance)]
-        for base in type(instance).__mro__:
+    def _visit_attributes(self, instance: Any) -> None:
+        kind = type(instance)
+        if kind.__flags__ & _HEAP_TYPE:  # only then can `__class__` be assigned
+            self._watch(type, instance)
+        if kind.__dictoffset__:
+            self._watch(vars, instance)
+        for base in kind.__mro__:
             if issubclass(base, tree.Node) and is_library(base.__module__):
                 continue  # our layers' slots only cache what follows from their attributes
             for name, member in vars(base).items():
                 if isinstance(member, types.MemberDescriptorType) and name != "__dict__":
-                    self._watch(getattr, instance, name, MISSING)
+                    self._watch(read_slot, member, instance)
 
     def _visit_module(self, module: types.ModuleType) -> None:
         """Only the attributes that some code names can matter."""
@@ -202,7 +217,7 @@ class Guard:
             else:
                 self._watch_keys(own, [name])
         self._by_name.append((own, methods))
-        self._pending += kind.__bases__
+        self._pending += [*kind.__bases__, type(kind)]
 
     def _visit_function(self, function: types.FunctionType) -> None:
         for cell in function.__closure__ or ():
@@ -220,12 +235,14 @@ class Guard:
 
 def _is_plain(kind: type) -> bool:
     """Whether an instance keeps all its state in attributes, and none in native code."""
-    return kind is types.SimpleNamespace or all(
-        base.__flags__ & _HEAP_TYPE
-        and not isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
-        and (base.__dictoffset__ or "__slots__" in vars(base))
-        for base in kind.__mro__[:-1]
-    )
+    return kind is types.SimpleNamespace or all(map(_is_written_in_python, kind.__mro__[:-1]))
+
+
+def _is_written_in_python(kind: type) -> bool:
+    """A native class is static, or allocates its own instances, or gives them no attributes."""
+    allocates = isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
+    has_attributes = bool(kind.__dictoffset__) or "__slots__" in vars(kind)
+    return bool(kind.__flags__ & _HEAP_TYPE) and has_attributes and not allocates
 
 
 _HEAP_TYPE = 1 << 9  # every class that Python code defined, and some native ones

@@ -65,8 +65,8 @@ Run = tuple[Any, tuple[Any, ...]]  # a runner and its arguments
 
 
 def run_all(runs: Sequence[Run]) -> None:
-    """Run loops over the same sequences, of which none reads another's results."""
-    if len(runs) != 2 or type(runs[0][0]) is not Runner or not run_abreast(*runs[0], *runs[1]):
+    """Run loops on one device, of which none reads another's results."""
+    if len(runs) != 2 or type(runs[0][0]) is not Runner or not run_abreast(runs):
         for runner, arguments in runs:
             runner.run(*arguments)
 

@@ -1,6 +1,5 @@
 """Constant folding: what depends only on parameters is computed once, until they change."""
 
-from collections import defaultdict
 from typing import Any
 
 from lodtensor.compiler.rewriting import Graph
@@ -26,8 +25,10 @@ class FoldedOp(Op):
         return list(derived(self.program, parameters, self.compute) if parameters else self.fixed)
 
     def compute(self, *parameters: LoDTensor) -> list[LoDTensor]:
-        values = self.program(*parameters)
-        return [Parameter.owning(value.data.astype(value.dtype, order="C")) for value in values]
+        return [
+            y if y.is_parameter else Parameter.owning(y.data.astype(y.dtype, order="C"))
+            for y in self.program(*parameters)
+        ]
 
     @lazy
     def fixed(self) -> list[LoDTensor]:
@@ -35,6 +36,20 @@ class FoldedOp(Op):
 
     def __repr__(self) -> str:
         return "FoldedOp()"
+
+
+def _by_parameters(constants: list[Variable]) -> dict[frozenset[Variable], list[Variable]]:
+    """Groups that have no parameter in common.
+
+    A change to one parameter then recomputes one group, and traces for other shapes share the rest.
+    """
+    groups: dict[frozenset[Variable], list[Variable]] = {}
+    for constant in constants:
+        used, members = frozenset(crossing([constant], lambda x: x.call is None)), [constant]
+        for other in [each for each in groups if each == used or each & used]:
+            used, members = used | other, groups.pop(other) + members
+        groups[used] = members
+    return groups
 
 
 def fold_constants(program: Program, kinds: list[int]) -> Program:
@@ -50,13 +65,10 @@ def fold_constants(program: Program, kinds: list[int]) -> Program:
         outputs: list[Any] = [operators["copy"](y) if is_constant(y) else y for y in graph.outputs]
         copies = set(outputs) - set(graph.outputs)
         roots = [*graph.draws, *outputs]
-        # Folded apart, a weight's forms outlast other weights' changes, and serve other traces.
-        groups = defaultdict(list)
-        for each in crossing(roots, lambda x: x not in copies and is_constant(x)):
-            used = set(crossing([each], lambda x: x.call is None))
-            groups[tuple(x for x in graph.inputs if x in used)].append(each)
         replaced: dict[Variable, Variable] = {}
-        for parameters, constants in groups.items():
+        groups = _by_parameters(crossing(roots, lambda x: x not in copies and is_constant(x)))
+        for used, constants in groups.items():
+            parameters = [x for x in graph.inputs if x in used]
             folded = FoldedOp(between(parameters, constants))(*parameters)
             replaced.update(zip(constants, folded, strict=True))
         return between(graph.inputs, outputs, graph.draws, replaced)

@@ -7,6 +7,7 @@ alone are known: they are computed at once, and only the other nodes become part
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ import numpy as np
 
 from lodtensor.core.graph import Recorder
 from lodtensor.core.op import Op, listed, recorder
+from lodtensor.core.parameter import Parameter
 from lodtensor.core.tensor import LoDTensor, Spec, wrap
 from lodtensor.interop.onnx import arithmetic, indexing, recurrent  # noqa: F401 (translations)
 from lodtensor.interop.onnx.reading import Node
@@ -79,20 +81,28 @@ class Bounded(Recorder):
 
 
 class KnownOp(Op):
-    """A known array. As an op it is equal from trace to trace, and belongs to no device."""
+    """A known array. As the result of an op, it joins the data on either device."""
 
-    spec: Spec
-    content: bytes
+    value: Parameter
 
     def infer(self) -> Spec:
-        return self.spec
+        return self.value.spec
 
     def forward(self) -> LoDTensor:
-        shape: Any = self.spec.shape
-        return wrap(np.frombuffer(self.content, self.spec.dtype).reshape(shape).copy())
+        return self.value
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        return type(self), self.value.version
 
     def __repr__(self) -> str:
         return "KnownOp()"
+
+
+@functools.lru_cache(maxsize=1024)
+def _known_op(content: bytes, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Op:
+    """The traces for all shapes share one copy of a large table."""
+    return KnownOp(Parameter(np.frombuffer(content, dtype).reshape(shape)))
 
 
 class Evaluation:
@@ -104,7 +114,7 @@ class Evaluation:
     def tensor(self, name: str) -> LoDTensor:
         if name not in self.values:
             array = self.known[name]
-            self.values[name] = KnownOp(Spec(array.shape, array.dtype), array.tobytes())()
+            self.values[name] = _known_op(array.tobytes(), array.dtype, array.shape)()
         return self.values[name]
 
     def run(self, nodes: Iterable[Node]) -> None:
