@@ -8,6 +8,7 @@ and leaves errors to the general path.
 from __future__ import annotations
 
 import functools
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -129,14 +130,17 @@ class Direct:
         at, width, length = 0, sizes[0], len(rows)
         empty = recycling.empty if on_host and length > 1 else empty
         for directions in layers:
-            out = y = empty((length, width * len(directions)), dtype)
-            runs = []
-            for runner, constants in directions:
-                # The CPU loop takes an operand whose first axis is 1 as one row, whatever its rank.
-                own = states if on_host and count == batch == 1 else [each[at] for each in states]
-                runs.append((runner, (walk, out is not y, (out, *own, rows, *constants))))
-                at, out = at + 1, y[:, width:] if len(directions) > 1 else y
-            run_all(runs)
-            rows = y
+            y = empty((length, width * len(directions)), dtype)
+            runner, constants = directions[0]
+            # The CPU loop takes an operand whose first axis is 1 as one row, whatever its rank.
+            own = states if on_host and count == batch == 1 else map(itemgetter(at), states)
+            operands = y, *own, rows, *constants
+            if len(directions) == 1:
+                runner.run(walk, False, operands)
+            else:
+                back, constants = directions[1]
+                others = y[:, width:], *map(itemgetter(at + 1), states), rows, *constants
+                run_all([(runner, (walk, False, operands)), (back, (walk, True, others))])
+            at, rows = at + len(directions), y
         result = wrap(rows if len(shape) == 2 else rows.reshape(*shape[:2], rows.shape[1]), lod)
         return result, tuple(map(wrap, finals)) if len(finals) > 1 else wrap(finals[0])
