@@ -49,10 +49,8 @@ def test_streaming_step(race, kind, hidden, threads):
     x = sequences([1], hidden).data
     state = ours.step(x)[1]
     arrays = dict(zip("hc", map(np.asarray, tree.flatten(state)[0]), strict=False))
-    session, feeds = (
-        onnx_session(onnx_model(theirs, list(arrays)), threads),
-        {"x": x[None], **arrays},
-    )
+    session = onnx_session(onnx_model(theirs, list(arrays)), threads)
+    feeds = {"x": x[None], **arrays}
     cell = getattr(torch.nn, f"{kind}Cell")(hidden, hidden).requires_grad_(False)
     row, whole = torch.tensor(x), tree.map_leaves(lambda h: torch.tensor(h.data), state)
     steps, single = row[None], tree.map_leaves(lambda h: h[0], whole)

@@ -74,7 +74,7 @@ def indices_into(x: Array, axis: int, indices: Array) -> Array:
 
 
 class TakeOp(RowWiseOp):
-    """The entries at a flat list of indices along an axis."""
+    """The entries at some indices along an axis, which the axes of the indices replace."""
 
     axis: int
 

@@ -128,16 +128,9 @@ def test_state_that_native_code_holds_is_read_on_every_call():
         assert scaled(np.ones(1)).item() == local.by
 
 
-def test_slots_and_abstract_classes_are_watched():
-    @dataclasses.dataclass(slots=True)
-    class Settings(abc.ABC):
-        scale: float
-
-    settings = Settings(2.0)
-    cell = lt.cell(lambda p, x, h: (x * settings.scale, h))
-    assert count_traces(cell, None) == 1
-    settings.scale = 3.0
-    assert cell(None, X, init=np.zeros(1))[0].data[0].item() == 3
+@dataclasses.dataclass(slots=True)
+class Slotted(abc.ABC):  # noqa: B024
+    scale: float = 1.0
 
 
 class Dotted(dict):
@@ -161,7 +154,7 @@ class Wrapper:
         return 1
 
 
-@pytest.mark.parametrize("kind", [Dotted, StrictlyDotted, Listed, Wrapper])
+@pytest.mark.parametrize("kind", [Slotted, Dotted, StrictlyDotted, Listed, Wrapper])
 def test_attributes_are_watched_whatever_holds_them(kind):
     settings = kind()
     settings.scale = 2.0

@@ -202,7 +202,8 @@ def run_abreast(runs: Sequence[tuple[Runner, tuple[Any, ...]]]) -> bool:
         entry(twin_words)
     else:
         both, twin = list(words), np.array(twin_words, np.int64)
-        both[time_loop.TWIN], both[time_loop.BOARD] = id(twin), threads.board_for(2)
+        both[time_loop.TWIN], both[time_loop.PARTS] = id(twin), 2
+        both[time_loop.BOARD] = threads.board_for(2)
         entry(tuple(both))
     return True
 

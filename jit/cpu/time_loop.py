@@ -35,7 +35,7 @@ BUFFERS, VIEWS, AHEAD, STEP, MEMORIES, END, ITEM_BYTES = range(7)
 RECORD = 4
 
 # The words of a job. OPERANDS is a Python tuple of arrays, and those up to CODE are arrays or zero.
-# TWIN holds the words of another job. Each then has one part, and the two run at the same time.
+# TWIN holds the words of another job. It runs as the second of two parts, and this as the first.
 OPERANDS, TWIN, OFFSETS, ORDER, SOURCE, SCRATCH, CODE, BOARD = range(8)
 BATCH, STEPS, TIME_MAJOR, REVERSE = range(8, 12)
 PARTS, HELPERS, SLOTS, WINDOW, PART_BYTES, SOURCE_BYTES = range(12, 18)
@@ -224,14 +224,13 @@ def run(settings: Any) -> None:
     begin(job)
     if job[TWIN]:
         begin(words(job[TWIN]))
-    parts = 2 if job[TWIN] else job[PARTS]
     demand = job[BOARD] + sharing.DEMAND * WORD
     if job[HELPERS] > 1:
         fetch_add(demand, 1)
     mode = float_mode()
     set_float_mode(mode | flush_to_zero())  # subnormal numbers slow a fading state twentyfold
     task, task_frame = as_task(_run_part, (job_at,))
-    run_task(job[BOARD], parts, task, task_frame, parts)
+    run_task(job[BOARD], job[PARTS], task, task_frame, job[PARTS])
     set_float_mode(mode)
     if job[HELPERS] > 1:
         fetch_add(demand, -1)

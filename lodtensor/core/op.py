@@ -312,7 +312,7 @@ class Op:
         return {name: value for name, value in vars(self).items() if name not in worked_out}
 
     def __copy__(self) -> Self:
-        op = object.__new__(type(self))  # in a fifth of the time that pickle's protocol takes
+        op = object.__new__(type(self))  # in under half the time that pickle's protocol takes
         op.__dict__ = self.__getstate__()
         return op
 

@@ -135,7 +135,7 @@ class Direct:
             # The CPU loop takes an operand whose first axis is 1 as one row, whatever its rank.
             own = states if on_host and count == batch == 1 else map(itemgetter(at), states)
             operands = y, *own, rows, *constants
-            if len(directions) == 1:
+            if len(directions) == 1:  # a streaming step would notice the way through `run_all`
                 runner.run(walk, False, operands)
             else:
                 back, constants = directions[1]

@@ -70,14 +70,10 @@ def _integers(indices: LoDTensor) -> LoDTensor:
 
 @translates("Gather")
 def gather(x: LoDTensor, indices: LoDTensor, *, axis: int = 0) -> LoDTensor:
-    axis, shape, indices = axis_of(axis, x.ndim), sizes(x), _integers(indices)
+    axis, indices = axis_of(axis, x.ndim), _integers(indices)
     if (axis, x.ndim) == (0, 2):
-        return embedding(FromStartOp(shape[0])(indices), x)
-    take = TakeOp(axis - x.ndim)
-    if indices.ndim == 1:
-        return take(x, indices)
-    picked = take(x, indices.reshape(math.prod(sizes(indices))))
-    return picked.reshape([*shape[:axis], *indices.shape, *shape[axis + 1 :]])
+        return embedding(FromStartOp(len(x))(indices), x)
+    return TakeOp(axis - x.ndim)(x, indices)
 
 
 def _picked(x: LoDTensor, coordinates: list[LoDTensor]) -> LoDTensor:
