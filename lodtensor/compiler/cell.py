@@ -51,8 +51,10 @@ class Known(NamedTuple):
     structure: tree.Structure
 
 
-class Cell:
+class Cell(tree.Wrapper):
     """A step function as a recurrence. See `cell`."""
+
+    parts = ("function", "fuse")
 
     def __init__(self, function: Callable[..., Any], fuse: bool = True) -> None:
         functools.update_wrapper(self, function, updated=())

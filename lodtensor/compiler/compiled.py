@@ -53,7 +53,7 @@ class Traced(NamedTuple):
     arguments: int  # how many of the program's inputs are arguments, and not captured
 
 
-class Compiled:
+class Compiled(tree.Wrapper):
     """A function that runs as an optimised Program. See `compile`."""
 
     def __init__(self, function: Callable[..., Any]) -> None:

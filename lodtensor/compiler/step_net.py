@@ -41,7 +41,7 @@ class NeedsWiderState(Exception):
 
 
 def trace_step(
-    function: Callable[..., Any], structure: tree.Structure, signature: Signature, trace: Recorder
+    function: Callable[..., Any], structure: tree.Branch, signature: Signature, trace: Recorder
 ) -> StepNet:
     """`structure` is that of (p, x, state), and of context if there is one."""
     roles = [[trace.input(batched_spec(spec)) for spec in specs] for specs in signature[:3]]

@@ -1,26 +1,39 @@
-"""Trees of tensors: tuples, lists, dicts, named tuples, dataclasses, namespaces and modules."""
+"""Trees of tensors.
+
+Tuples, lists, dicts, dataclasses, namespaces and modules are branches, with their subclasses and
+all their attributes. So is any other object, closure or method for as long as it reaches a tensor.
+
+A `Structure` is a tree without its tensors. It is hashable, and one of:
+
+- `LEAF`: a tensor, an array or a generator.
+- A `Fixed`: any other value, which a copy of the tree shares.
+- A `Back`: the mutable branch that lies so many mutable branches further out, 0 for the nearest.
+- A branch, as the tuple (kind, keys, parts), with a Structure in `parts` for each child.
+  - For exactly a tuple or a list, `keys` is None.
+  - Otherwise, with `form = form_of(kind)`, the children are `form.read(tree)`, whose keys are
+    `keys` in order, and a copy is `form.fill(form.empty(kind), children)`. For exactly a dict the
+    children are the dict itself, and for most modules `vars(tree)`: see `Form.is_vars`.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from types import SimpleNamespace
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from types import FunctionType
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from lodtensor.core.forms import Attribute, Children, Kind, blank, form_of
+from lodtensor.core.forms import Node as Node
+from lodtensor.core.forms import Wrapper as Wrapper
 from lodtensor.core.tensor import LoDTensor
 
-# A tree without its tensors. It is hashable: LEAF, a Fixed, or (type, keys, children).
-Structure = Any
 LEAF = None
 LEAVES = (LoDTensor, np.ndarray, np.random.Generator)
 PLAIN = (type(None), bool, int, float, str, bytes)
-
-
-class Node:
-    """A base for classes whose attributes are branches of a tree."""
+_PLAIN = frozenset(PLAIN)
+_MISSING = object()
 
 
 class Fixed(str):
@@ -29,15 +42,24 @@ class Fixed(str):
     value: Any
 
 
-def _fixed(value: Any) -> Fixed:
-    part = Fixed(repr(value) if type(value) in PLAIN else id(value))
+class Back(int):
+    """A way back to a branch that encloses this place, as from a closure to its module."""
+
+
+Branch: TypeAlias = "tuple[Kind, tuple[Hashable, ...] | None, tuple[Structure, ...]]"
+Structure: TypeAlias = "Branch | Fixed | Back | None"
+Enclosing: TypeAlias = "tuple[object, Enclosing] | None"  # mutable branches, the nearest first
+
+
+def _fixed(value: object) -> Fixed:
+    part = Fixed(repr(value) if type(value) in _PLAIN else f"@{id(value)}")
     part.value = value
     return part
 
 
 # Floats are left out, since 0.0 equals -0.0.
 _remembered = functools.lru_cache(maxsize=1024, typed=True)(_fixed)
-_REMEMBERED = frozenset(PLAIN) - {float}
+_REMEMBERED = _PLAIN - {float}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -45,111 +67,167 @@ def _is_leaf_type(kind: type) -> bool:
     return issubclass(kind, LEAVES) or hasattr(kind, "__array__")
 
 
-def is_leaf(value: Any) -> bool:
+def is_leaf(value: object) -> bool:
     return _is_leaf_type(type(value))  # type: ignore[arg-type]
 
 
-def flatten(tree: Any, numbers: tuple[type, ...] = ()) -> tuple[list[Any], Structure]:
-    """The tensors of a tree, and the rest. Outside modules, the types in `numbers` count too."""
+def flatten(tree: object, numbers: tuple[type, ...] = ()) -> tuple[list[Any], Structure]:
+    """The tensors of a tree, and the rest. In containers but modules, `numbers` count too."""
     leaves: list[Any] = []
-    return leaves, _flatten(tree, leaves, numbers)
+    return leaves, _flatten(tree, leaves, numbers, None)
 
 
-def joined(parts: list[tuple[list[Any], Structure]]) -> tuple[list[Any], Structure]:
+def joined(parts: list[tuple[list[Any], Structure]]) -> tuple[list[Any], Branch]:
     """Flattened trees as one flattened tuple of them."""
     leaves = [leaf for own, _ in parts for leaf in own]
     return leaves, (tuple, None, tuple([structure for _, structure in parts]))
 
 
-def branches(tree: Any) -> dict[Any, Any] | None:
+def children_of(value: object) -> Children | None:
+    """What an object holds, be it a branch or not; None if it cannot be taken apart."""
+    form = form_of(type(value))  # type: ignore[arg-type]
+    return None if form is None or is_leaf(value) else form.read(value)
+
+
+def branches(tree: object) -> Children | None:
     """The children of a branch by key, position or attribute; None for anything else."""
-    if isinstance(tree, dict):
-        return tree
-    if isinstance(tree, (Node, SimpleNamespace)):
-        return vars(tree)
-    if isinstance(tree, (tuple, list)):
-        return dict(zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True))
-    if dataclasses.is_dataclass(type(tree)):
-        return {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
-    return None
+    form = form_of(type(tree))  # type: ignore[arg-type]
+    return children_of(tree) if form and (form.is_container or reaches_tensor(tree)) else None
 
 
-def build(kind: Any, children: dict[Any, Any]) -> Any:
+def reaches_tensor(value: object) -> bool:
+    pending: list[Any] = [value]
+    seen = {}
+    while pending:
+        kind: Any = type(value := pending.pop())
+        if issubclass(kind, LoDTensor):
+            return True
+        if id(value) not in seen and (form := form_of(kind)):
+            seen[id(value)] = value
+            is_flat = kind is list or kind is tuple
+            held = value if is_flat else (value if kind is dict else form.read(value)).values()
+            if not _PLAIN.issuperset(map(type, held)):  # a vocabulary is passed over quickly
+                pending += held
+    return False
+
+
+def kind_of(tree: object) -> Kind:
+    return blank(tree) if isinstance(tree, FunctionType) else type(tree)
+
+
+def build(kind: Kind, children: Children) -> Any:
     """The inverse of `branches`. No `__init__` runs."""
-    if issubclass(kind, (tuple, list)):
-        return kind(*children.values()) if hasattr(kind, "_fields") else kind(children.values())
-    tree = kind.__new__(kind)
-    if issubclass(kind, (dict, Node)):
-        (vars(tree) if issubclass(kind, Node) else tree).update(children)
-    else:
-        for name, child in children.items():
-            object.__setattr__(tree, name, child)
-    return tree
+    form: Any = form_of(kind)
+    return form.fill(form.empty(kind), children)
 
 
-def _flatten(tree: Any, leaves: list[Any], numbers: tuple[type, ...]) -> Structure:
+def _flatten(
+    tree: Any, leaves: list[Any], numbers: tuple[type, ...], above: Enclosing
+) -> Structure:
     kind: Any = type(tree)
+    if kind is tuple:
+        return kind, None, _parts(tree, leaves, numbers, above)
     if _is_leaf_type(kind) or kind in numbers:
         leaves.append(tree)
         return LEAF
-    if kind is tuple or kind is list:
-        return kind, None, tuple([_flatten(child, leaves, numbers) for child in tree])
-    if kind in _REMEMBERED:
-        return _remembered(tree)
-    children = tree if kind is dict else None if kind is float else branches(tree)
-    if children is None:
+    if kind in _PLAIN:
+        return _fixed(tree) if kind is float else _remembered(tree)
+    outer, steps = above, 0
+    while outer:
+        if outer[0] is tree:
+            return Back(steps)
+        outer, steps = outer[1], steps + 1
+    if kind is list:
+        return kind, None, _parts(tree, leaves, numbers, (tree, above))
+    if kind is dict:
+        return kind, tuple(tree), _parts(tree.values(), leaves, numbers, (tree, above))
+    form = form_of(kind)
+    if form is None or not (form.is_container or reaches_tensor(tree)):
         return _fixed(tree)
-    numbers = () if isinstance(tree, Node) else numbers
-    keys = None if isinstance(tree, (tuple, list)) else tuple(children)
+    children, above = form.read(tree), (tree, above) if form.is_mutable else above
+    if form.is_container:
+        numbers = () if isinstance(tree, Node) else numbers
+        return kind, tuple(children), _parts(children.values(), leaves, numbers, above)
+    # A copy shares whatever holds no tensor, such as a log or a closure's NumPy constants.
+    parts = [
+        _flatten(child, leaves, (), above)
+        if (is_leaf(child) and kind is not FunctionType) or reaches_tensor(child)
+        else _fixed(child)
+        for child in children.values()
+    ]
+    return kind_of(tree), tuple(children), tuple(parts)
+
+
+def _parts(
+    children: Iterable[Any], leaves: list[Any], numbers: tuple[type, ...], above: Enclosing
+) -> tuple[Structure, ...]:
     parts: list[Structure] = []
-    for child in children.values():
-        if isinstance(child, LoDTensor):  # by far the most common child, so spare it a call
+    for child in children:
+        if isinstance(child, LoDTensor):  # by far the most common children, so spare them a call
             leaves.append(child)
             parts.append(LEAF)
+        elif type(child) in _REMEMBERED and not numbers:
+            parts.append(_remembered(child))
         else:
-            parts.append(_flatten(child, leaves, numbers))
-    return kind, keys, tuple(parts)
+            parts.append(_flatten(child, leaves, numbers, above))
+    return tuple(parts)
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
-    return _unflatten(structure, iter(leaves))
+    return _unflatten(structure, iter(leaves), None)
 
 
-def _unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
+def _unflatten(structure: Any, leaves: Iterator[Any], above: Any) -> Any:
     if structure is LEAF:
         return next(leaves)
     if type(structure) is Fixed:
         return structure.value
+    if type(structure) is Back:
+        for _ in range(structure):
+            above = above[1]
+        return above[0]
     kind, keys, parts = structure
-    children = [next(leaves) if part is LEAF else _unflatten(part, leaves) for part in parts]
-    if kind is tuple or kind is list:
-        return kind(children)
-    return build(kind, dict(enumerate(children) if keys is None else zip(keys, children)))  # noqa: B905
+    if kind is tuple:
+        return tuple([next(leaves) if p is LEAF else _unflatten(p, leaves, above) for p in parts])
+    form: Any = None if kind is list or kind is dict else form_of(kind)
+    tree = form.empty(kind) if form else kind()
+    above = above if form and not form.is_mutable else (tree, above)
+    children = [next(leaves) if p is LEAF else _unflatten(p, leaves, above) for p in parts]
+    if kind is list:
+        tree += children
+    elif kind is dict:
+        tree.update(zip(keys, children))  # noqa: B905
+    else:
+        return form.fill(tree, dict(zip(keys, children)))  # noqa: B905
+    return tree
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], tree: object) -> Any:
     leaves, structure = flatten(tree)
     return unflatten(structure, map(function, leaves))
 
 
+def inside(path: str, key: Hashable) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
 def walk(structure: Structure, path: str = "") -> Iterator[tuple[str, Structure]]:
-    """Every leaf and fixed value in order, with its dotted path."""
-    if structure is LEAF or type(structure) is Fixed:
-        yield path, structure
-        return
-    kind, keys, parts = structure
-    for key, branch in zip(keys or getattr(kind, "_fields", range(len(parts))), parts):  # noqa: B905
-        yield from walk(branch, f"{path}.{key}" if path else str(key))
+    """Every part in order, a branch before its children, with its dotted path."""
+    yield path, structure
+    if isinstance(structure, tuple):
+        _, keys, parts = structure
+        for key, part in zip(keys or range(len(parts)), parts, strict=True):
+            yield from walk(part, inside(path, key))
 
 
 def fixed_parts(structure: Structure) -> Iterator[Any]:
-    """The values that are no tensors, and the classes of the branches."""
-    if type(structure) is Fixed:
+    """The values that are no tensors, and the kinds of the branches."""
+    if isinstance(structure, Fixed):
         yield structure.value
-    elif structure is not LEAF:
+    elif isinstance(structure, tuple):
         yield structure[0]
-        for branch in structure[2]:
-            yield from fixed_parts(branch)
+        for part in structure[2]:
+            yield from fixed_parts(part)
 
 
 def paths(structure: Structure, root: str = "") -> list[str]:
@@ -157,28 +235,51 @@ def paths(structure: Structure, root: str = "") -> list[str]:
     return [path for path, part in walk(structure, root) if part is LEAF]
 
 
-def leaves_like(structure: Structure, tree: Any, what: str) -> list[Any]:
+def leaves_like(structure: Structure, tree: object, what: str) -> list[Any]:
     """The parts of `tree` that lie where `structure` has its leaves. Dicts match by key."""
-    if structure is LEAF:
-        return [tree]
-    if type(structure) is Fixed:
-        return []
+    found: list[Any] = []
+    _gather(structure, tree, found, what, ())
+    return found
+
+
+def _gather(
+    structure: Structure, tree: Any, found: list[Any], what: str, path: tuple[Hashable, ...]
+) -> None:
+    if not isinstance(structure, tuple):
+        found += [tree] if structure is LEAF else []
+        return
     kind, keys, parts = structure
-    try:
-        if keys is None:
-            children = list(tree) if isinstance(tree, tuple | list) else None
-        elif isinstance(tree, dict):
-            children = [tree[key] for key in keys] if len(tree) == len(keys) else None
-        else:
-            children = [getattr(tree, key) for key in keys]
-    except (KeyError, AttributeError, TypeError):
-        children = None
-    if children is None or len(children) != len(parts):
-        expected = f"{len(parts)} items" if keys is None else list(keys)
-        found = f" of {len(tree)}" if isinstance(tree, tuple | list) else ""
+    children = _children_like(structure, tree)
+    if children is None:
+        expected = f"{len(parts)} items" if keys is None else list(map(str, keys))
+        held = None if isinstance(tree, tuple | list) else children_of(tree)
+        size = f" of {len(tree)}" if isinstance(tree, tuple | list) else ""
+        place = f" at {'.'.join(map(str, path))}" if path else ""
         raise ValueError(
-            f"{what} must be a {kind.__name__} of {expected}, but is a "
-            f"{type(tree).__name__}{f' of {list(tree)}' if isinstance(tree, dict) else found}."
+            f"{what}{place} must be a {kind.__name__} of {expected}, but is a "
+            f"{type(tree).__name__}{f' of {list(map(str, held))}' if held else size}."
         )
-    pairs = zip(parts, children, strict=True)
-    return [leaf for branch, child in pairs for leaf in leaves_like(branch, child, what)]
+    for key, part, child in zip(keys or range(len(parts)), parts, children):  # noqa: B905
+        if part is LEAF:
+            found.append(child)
+        elif type(part) is tuple and child is not _MISSING:
+            _gather(part, child, found, what, (*path, key))
+
+
+def _children_like(branch: Branch, tree: Any) -> Iterable[Any] | None:
+    """Any sequence can stand for another, and a dict for an object. Only tensors must be there."""
+    kind, keys, parts = branch
+    if keys is None:
+        return tree if isinstance(tree, tuple | list) and len(tree) == len(parts) else None
+    held = tree if type(tree) is dict else children_of(tree)
+    if held is None or tuple(held) == keys:
+        return held and held.values()
+    items = [key for key in keys if type(key) is not Attribute]
+    if isinstance(tree, dict | tuple | list) and len(tree) != len(items):
+        return None
+    if isinstance(kind, type) and issubclass(kind, tuple | list) and isinstance(tree, tuple | list):
+        held = held | dict(zip(items, tree, strict=True))
+    for key, part in zip(keys, parts, strict=True):
+        if key not in held and (paths(part) or (isinstance(tree, dict) and key in items)):
+            return None
+    return [held.get(key, _MISSING) for key in keys]
