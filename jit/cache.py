@@ -12,6 +12,7 @@ import os
 import pickle
 import sys
 import tempfile
+import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,6 +22,10 @@ import numba
 from numba.core import caching, ccallback, compiler, serialize, sigutils
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import register_jitable
+
+from lodtensor.jit.fingerprint import digest as digest
+from lodtensor.jit.fingerprint import fingerprint
+from lodtensor.jit.interrupts import uninterrupted
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -35,10 +40,6 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=global_compiler_lock.release,
         after_in_child=global_compiler_lock.release,
     )
-
-
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
 def root_folder() -> Path:
@@ -119,14 +120,21 @@ def helper(function: Function) -> Function:
     return function
 
 
-def cache_for(function: Callable[..., Any]) -> DiskCache:
-    return DiskCache(f"{function.__module__}.{function.__qualname__}")
+def _named_by_content(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A copy whose name is its own, since names key both the cache and the linker's symbols."""
+    copy = types.FunctionType(
+        function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
+    )
+    copy.__qualname__ = f"{function.__qualname__}_{fingerprint(function)}"
+    return copy
 
 
+@uninterrupted()
 def compile_entry(function: Callable[..., Any], *argument_types: Any) -> Callable[..., Any]:
     """Compile a function that Python calls. It releases the GIL and trusts its arguments' types."""
+    function = _named_by_content(function)
     dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **OPTIONS)(function)
-    dispatcher._cache = cache_for(function)
+    dispatcher._cache = DiskCache(function.__qualname__)
     entry: Callable[..., Any] = dispatcher.compile(argument_types)
     return entry
 
@@ -134,11 +142,13 @@ def compile_entry(function: Callable[..., Any], *argument_types: Any) -> Callabl
 _callbacks: list[Any] = []  # an address is valid only while its owner lives
 
 
+@uninterrupted()
 def compile_address(function: Callable[..., Any], words: int) -> int:
     """Compile a function of `words` int64 arguments that kernels call by its address."""
     signature = sigutils.normalize_signature(numba.void(*[numba.int64] * words))
+    function = _named_by_content(function)
     callback = ccallback.CFunc(function, signature, locals={}, options=OPTIONS)
-    callback._cache = cache_for(function)
+    callback._cache = DiskCache(function.__qualname__)
     callback.compile()
     _callbacks.append(callback)
     return int(callback.address)

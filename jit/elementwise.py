@@ -17,7 +17,7 @@ COST = 4  # of one element, relative to copying it
 FEW, FEW_CHOICES = 2**15, 2**11
 
 # NumPy may give these another sign of zero, so they never go to it. The others have the same bits.
-ALWAYS = {"maximum", "minimum", "sign"}
+ALWAYS = {"maximum", "minimum", "sign", "gap"}
 KERNELS = {
     "add",
     "subtract",
@@ -40,7 +40,6 @@ def kernel_for(name: str) -> Kernel:
         for at in range(chunk * CHUNK, stop, lanes(x)):
             store(out, at, stop - at, function(load(x, at, stop - at)))
 
-    body.__qualname__ = name
     return Kernel(body, columns="out")
 
 
@@ -96,4 +95,6 @@ def apply(name: str, *operands: Array) -> Array:
             pays = flags.size >= FEW_CHOICES or last.size >= FEW_CHOICES
         if pays or name in ALWAYS:
             return run(*operands)
+    if name == "gap":  # which NumPy and CuPy lack
+        return np.subtract(*[np.where(first == last, 0, each) for each in operands])
     return getattr(np, name)(*operands)

@@ -9,6 +9,7 @@ from numpy import ndarray
 from lodtensor.jit import arrays, cache
 from lodtensor.jit.cpu import threads
 from lodtensor.jit.cpu.sharing import as_task, run_task
+from lodtensor.jit.interrupts import uninterrupted
 
 # Below this many elements a thread costs more than it saves.
 WORK_PER_THREAD = 24_000
@@ -58,6 +59,7 @@ class Kernel:
             parts = min(threads.get_num_threads(), count, work // WORK_PER_THREAD)
             entry(threads.board_for(parts), parts, count, arguments)
 
+    @uninterrupted()
     def compile(self, values: tuple[Any, ...]) -> Callable[..., Any]:
         kinds = tuple(
             numba.types.Array(numba.from_dtype(value.dtype), value.ndim, "C")
@@ -74,7 +76,6 @@ class Kernel:
             run_task(board, parts, task, frame, count)
 
         threads.prepare()
-        entry.__qualname__ = f"{self.body.__module__}.{self.body.__qualname__}.each"
         return cache.compile_entry(entry, *[numba.int64] * 3, numba.types.Tuple(kinds))
 
 

@@ -27,6 +27,7 @@ TANH_DENOMINATOR = [1.0, 0.46717302, 2.58902073e-2, 3.29103878e-4, 7.80473183e-7
 
 add = formula(lambda a, b: a + b)
 subtract = formula(lambda a, b: a - b)
+gap = formula(lambda a, b: a.equals(b).select(0, a - b))  # 0 for equal infinities too
 multiply = formula(lambda a, b: a * b)
 divide = formula(lambda a, b: a / b)
 negative = formula(lambda x: -x)

@@ -1,39 +1,68 @@
-"""Sums and extremes of dense arrays, at which the pooling kernels are faster than NumPy."""
+"""Sums and extremes of dense arrays. No result's bits depend on the sizes of the other axes."""
 
 import math
 
 import numpy as np
 
 from lodtensor.jit.arrays import Array
+from lodtensor.jit.cpu.simd import lanes, load, spread, store
+from lodtensor.jit.kernel import Kernel
+from lodtensor.jit.math import add
 from lodtensor.jit.sequence import pool
 
-KERNELS = {
-    "sum": (pool.add_up, pool.SUM),
-    "max": (pool.extreme, pool.MAX),
-    "min": (pool.extreme, pool.MIN),
-}
+CODES = {"sum": pool.SUM, "max": pool.MAX, "min": pool.MIN}
 CHUNK = 1024  # a longer sum is one of partial sums, which keeps it as accurate as NumPy's
 
 
-def _in_chunks(kind: str, x: Array, count: int, terms: int) -> Array:
+@Kernel
+def add_columns(run: int, offsets: Array, x: Array, out: Array) -> None:
+    """Add up a run of rows four at a time. Unlike a pool's, the order is the same at any width."""
+    width, start, stop = x.shape[1], offsets[run], offsets[run + 1]
+    # Wide rows are read as a few streams; a narrow column's total stays in a register.
+    height = 4 if width > 4 * lanes(x) else CHUNK
+    for top in range(start, stop, height):
+        bottom = min(top + height, stop)
+        fours = bottom - (bottom - top) % 4
+        for col in range(0, width, lanes(x)):
+            n = width - col
+            total = spread(x, 0.0) if top == start else load(out, run * width + col, n)
+            for row in range(top, fours, 4):
+                at = row * width + col
+                upper = add(load(x, at, n), load(x, at + width, n))
+                lower = add(load(x, at + 2 * width, n), load(x, at + 3 * width, n))
+                total = add(total, add(upper, lower))
+            for row in range(fours, bottom):
+                total = add(total, load(x, row * width + col, n))
+            store(out, run * width + col, n, total)
+
+
+def _in_chunks(kind: str, x: Array, count: int, terms: int, is_last: bool) -> Array:
     """Reduce each of `count` runs of `terms` rows to one row."""
     offsets = np.arange(0, len(x) + 1, terms)
     if terms > CHUNK:
         offsets = np.append(offsets[:-1, None] + np.arange(0, terms, CHUNK), len(x))
-    (kernel, code), out = KERNELS[kind], np.empty((len(offsets) - 1, x.shape[1]), x.dtype)
-    kernel(len(out), offsets, x, code, 0.0, out)
-    return out if terms <= CHUNK else _in_chunks(kind, out, count, len(out) // count)
+    out = np.empty((len(offsets) - 1, x.shape[1]), x.dtype)
+    if kind == "sum" and not is_last:  # the width may count sequences
+        add_columns(len(out), offsets, x, out)
+    else:
+        kernel = pool.add_up if kind == "sum" else pool.extreme
+        kernel(len(out), offsets, x, CODES[kind], 0.0, out)
+    return out if terms <= CHUNK else _in_chunks(kind, out, count, len(out) // count, is_last)
 
 
 def reduce(kind: str, x: Array, axes: tuple[int, ...]) -> Array:
     """Reduce over some axes, given in order, which stay with size 1."""
-    first, last = axes[0] % x.ndim, axes[-1] % x.ndim + 1
-    if type(x) is np.ndarray and x.dtype.char in "fd" and x.size and last - first == len(axes):
+    if type(x) is np.ndarray and x.dtype.char in "efd" and x.size:
+        if x.dtype.char == "e":
+            return reduce(kind, x.astype(np.float32), axes).astype(x.dtype)
+        first, last = axes[0] % x.ndim, axes[-1] % x.ndim + 1
+        if last - first > len(axes):
+            return reduce(kind, reduce(kind, x, axes[1:]), axes[:1])
         count, terms = math.prod(x.shape[:first]), math.prod(x.shape[first:last])
-        out = _in_chunks(kind, x.reshape(count * terms, -1), count, terms)
+        out = _in_chunks(kind, x.reshape(count * terms, -1), count, terms, last == x.ndim)
         return out.reshape(x.shape[:first] + (1,) * len(axes) + x.shape[last:])
     if kind != "sum":
         return getattr(x, kind)(axes, keepdims=True)
-    # NumPy's order of summation follows the layout, so fix that.
+    # CuPy's order of summation follows the layout, so fix that.
     x = x.astype(x.dtype, order="C", copy=False)
     return x.sum(axes, None if x.dtype.kind == "f" else np.int64, keepdims=True)

@@ -63,9 +63,12 @@ class ElementwiseOp(RowWiseOp):
             raise ValueError(f"There is no function {self.function!r} of {len(inputs)} arguments.")
         if self.function in PREDICATES:
             return BOOL
-        if self.function in KERNELS or self.function in ("divide", "sqrt"):
+        if self.function in KERNELS or self.function in ("divide", "sqrt", "gap"):
             return require_floats(self, *inputs)
-        return np.result_type(*[each.dtype for each in inputs[-2:]])
+        dtype = np.result_type(*[each.dtype for each in inputs[-2:]])
+        if dtype == BOOL and self.function in ("floor_divide", "remainder", "power"):
+            raise TypeError(f"{self} needs numbers, but got booleans. Use .astype.")
+        return dtype
 
     def compute(self, *arrays: Array) -> Array:
         if self.function in KERNELS:
@@ -126,6 +129,9 @@ maximum = _arithmetic("maximum", "The larger of two values. A tie shares the gra
 minimum = _arithmetic("minimum", "The smaller of two values. A tie shares the gradient equally.")
 absolute = _arithmetic("absolute", "The magnitude of each element.")
 sign = _arithmetic("sign", "-1, 0 or 1.")
+floor_divide = _arithmetic("floor_divide", "a // b, rounded down. Integers stay exact.")
+remainder = _arithmetic("remainder", "a % b, which has the sign of b. Integers stay exact.")
+gap = _arithmetic("gap", "a - b, which is 0 for equal infinities too.")
 erf = _activation("erf", "The error function.")
 exp = _activation("exp", "e to the power of each element.")
 expm1 = _activation("expm1", "exp(x) - 1, accurate near zero.")
@@ -162,6 +168,8 @@ def power(base: Any, exponent: Any) -> LoDTensor:
         result = base = as_tensor(base) if exponent in (1, 2, 3, 4) else as_floats(base)[0]
         if type(exponent) is float:
             result = base = as_floats(base)[0]
+        if exponent == -2:  # the gradient of 1 / (x * x) would pass through x ** -4
+            return power(1 / base, 2)
         for _ in range(math.ceil(abs(exponent)) - 1):
             result = result * base
         result = sqrt(result) if abs(exponent) == 0.5 else result
@@ -225,12 +233,21 @@ def _if_greater(d: LoDTensor, a: LoDTensor, b: LoDTensor) -> LoDTensor:
     return where(a > b, d, where(a == b, d * 0.5, 0.0))
 
 
+def _product_over(a: LoDTensor, b: LoDTensor, divisor: LoDTensor) -> LoDTensor:
+    """a * b / divisor. A small divisor takes the smaller factor, so nothing overflows early."""
+    a_first = (abs(a) < abs(b)) == (abs(divisor) < 1)
+    return where(a_first, a, b) / divisor * where(a_first, b, a)
+
+
 # For each function, one rule per argument: (d_out, out, *arguments) -> gradient.
 GRADIENTS: dict[str, list[Callable[..., LoDTensor] | None]] = {
     "add": [lambda d, y, a, b: d, lambda d, y, a, b: d],
     "subtract": [lambda d, y, a, b: d, lambda d, y, a, b: -d],
+    "gap": [lambda d, y, a, b: d, lambda d, y, a, b: -d],
     "multiply": [lambda d, y, a, b: d * b, lambda d, y, a, b: d * a],
-    "divide": [lambda d, y, a, b: d / b, lambda d, y, a, b: -(d / b * y)],
+    "divide": [lambda d, y, a, b: d / b, lambda d, y, a, b: -_product_over(d, y, b)],
+    "floor_divide": [lambda d, y, a, b: d * 0.0, lambda d, y, a, b: d * 0.0],
+    "remainder": [lambda d, y, a, b: d, lambda d, y, a, b: -d * floor_divide(a, b)],
     "power": [
         lambda d, y, a, b: d * b * power(a, where(b == 0, 1.0, b - 1)),
         lambda d, y, a, b: d * y * log(where(a == 0, 1.0, a)),
@@ -276,5 +293,7 @@ operators.update(
     **{name: _logic(name) for name in LOGIC},
     absolute=absolute,
     divide=divide,
+    floor_divide=floor_divide,
     power=power,
+    remainder=remainder,
 )

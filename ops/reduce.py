@@ -12,9 +12,9 @@ from lodtensor.core.tensor import LoDTensor, Shape, Spec, as_tensor, operators, 
 from lodtensor.jit import reductions
 from lodtensor.jit.arrays import Array
 from lodtensor.ops.broadcast import SumToOp, broadcast
-from lodtensor.ops.elementwise import exp, log, where
+from lodtensor.ops.elementwise import exp, gap, log1p, where
 from lodtensor.ops.rowwise import RowWiseOp, from_end, is_position_axis, own_axes, row_axis
-from lodtensor.ops.shape import drop_axis, last_sizes
+from lodtensor.ops.shape import drop_axis
 from lodtensor.ops.values import as_floats, cast, constant, stop_gradient
 
 Axes = int | Sequence[int] | None
@@ -73,6 +73,14 @@ def _total(kind: str, x: LoDTensor) -> LoDTensor:
     return total if kind == "sum" else total / common(CountOp, axes)(x)
 
 
+def _axes(x: LoDTensor, axis: Axes, who: str) -> list[int]:
+    """The chosen axes in order, counted from the end."""
+    if axis is None:
+        return list(range(-x.ndim, 0))
+    chosen = axis if isinstance(axis, Sequence) else [axis]
+    return sorted({from_end(x, each, who) for each in chosen})
+
+
 def _reduce(kind: str, x: Any, axis: Axes, keepdims: bool) -> LoDTensor:
     x = as_tensor(x)
     is_total = axis is None and not keepdims and kind in ("sum", "mean")
@@ -80,10 +88,7 @@ def _reduce(kind: str, x: Any, axis: Axes, keepdims: bool) -> LoDTensor:
         return _total(kind, x)
     if axis is None and x.levels and not isinstance(x, PerSequence):
         x = x.rows()
-    axes = list(range(-x.ndim, 0))
-    if axis is not None:
-        chosen = axis if isinstance(axis, Sequence) else [axis]
-        axes = sorted({from_end(x, each, kind) for each in chosen})
+    axes = _axes(x, axis, kind)
     pools = bool(axes) and is_position_axis(x, axes[0]) and not kind.startswith("arg")
     own = tuple(axes[pools:])
     if own and x.levels:
@@ -135,12 +140,36 @@ def argmin(x: Any, axis: int = -1, keepdims: bool = False) -> LoDTensor:
     return _reduce("argmin", x, axis, keepdims)
 
 
+def below_peak(x: LoDTensor, axis: Axes) -> tuple[LoDTensor, LoDTensor]:
+    """x less its largest element, and that element, through which no gradient passes.
+
+    Scores of +inf become 0, so that they share a softmax's weight, and -inf always stays -inf.
+    """
+    peak = amax(stop_gradient(x), axis, keepdims=True)
+    return gap(x, where(peak == -math.inf, 0.0, peak)), peak
+
+
+def log_total(shifted: LoDTensor, peak: LoDTensor, axis: Axes) -> LoDTensor:
+    """log(sum(exp(shifted))) for the results of `below_peak`, or 0 if all are -inf.
+
+    The peak's 1 is left out of the sum, in which it would round small terms away.
+    """
+    is_peak = cast(shifted == 0, shifted.dtype)
+    ties = sum(is_peak, axis, keepdims=True) - (peak != -math.inf).astype(peak.dtype)
+    return log1p(sum(exp(shifted) - is_peak, axis, keepdims=True) + ties)
+
+
 def logsumexp(x: Any, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
-    """log(sum(exp(x))), without overflow."""
+    """log(sum(exp(x))), without overflow. Its gradient is the softmax, also of infinities."""
     (x,) = as_floats(x)
     if axis is None and x.levels and not isinstance(x, PerSequence):
         x = x.rows()
-    peak = amax(stop_gradient(x), axis, keepdims=True)
-    shift = where(abs(peak) < math.inf, peak, 0.0)
-    total = log(sum(exp(x - shift), axis, keepdims))
-    return total + (shift if keepdims else shift.reshape(last_sizes(total, own_axes(total))))
+    shifted, peak = below_peak(x, axis)
+    total = log_total(shifted, peak, axis) + peak
+    return total if keepdims else _without(total, x, axis)
+
+
+def _without(total: LoDTensor, x: LoDTensor, axis: Axes) -> LoDTensor:
+    """A reduction of x, less the axes that it kept with size 1."""
+    axes = [each for each in _axes(x, axis, "logsumexp") if -each <= own_axes(total)]
+    return drop_axis(total, *axes) if axes else total

@@ -9,7 +9,7 @@ import numpy as np
 
 from lodtensor.jit import math
 from lodtensor.jit.arrays import Array
-from lodtensor.jit.cache import digest, helper
+from lodtensor.jit.cache import helper
 from lodtensor.jit.cpu import recycling
 from lodtensor.jit.cpu.simd import lanes, load, spread, store
 from lodtensor.jit.kernel import CHUNK, Kernel
@@ -81,7 +81,6 @@ def kernel_for(steps: tuple[Step, ...]) -> Kernel:
                 value = chain(read(a, row, col, n), read(b, row, col, n), read(c, row, col, n))
                 store(out, row * width + col, n, value)
 
-    body.__qualname__ = f"chain_{digest(repr(steps))}"
     return Kernel(body)
 
 

@@ -85,5 +85,4 @@ def product_address(dtype: np.dtype[Any]) -> int:
                 sweep(real, (height, rows_at, x_step, weights, depth, begin, end))
                 done += height
 
-    product.__qualname__ = f"product_{dtype}"
     return cache.compile_address(product, 3)

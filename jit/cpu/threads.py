@@ -1,6 +1,7 @@
 """The worker threads, and how many of them kernels use."""
 
 import atexit
+import contextlib
 import functools
 import math
 import operator
@@ -22,16 +23,33 @@ MAX_THREADS = 256
 INTERRUPTIBLE_WORK = 4_000_000_000
 
 
-def container_limit(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The cores' worth of time that a container may use, under cgroup v2 or v1."""
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = " ".join((cgroup / name).read_text() for name in files).split()
-        except OSError:
-            continue
-        if quota.isdigit():
-            return math.ceil(int(quota) / int(period))
+def _quota(group: Path) -> int:
+    """The cores' worth of time that one cgroup may use, under v2 or v1."""
+    for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):  # no such file, or a quota of "max"
+            quota, period = map(int, " ".join((group / name).read_text() for name in files).split())
+            if quota > 0:
+                return math.ceil(quota / period)
     return MAX_THREADS
+
+
+def container_limit(
+    mount: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> int:
+    """The smallest quota of this process's cgroup and of those above it."""
+    groups = [mount, mount / "cpu"]
+    with contextlib.suppress(OSError, ValueError):
+        for line in membership.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers and "cpu" not in controllers.split(","):
+                continue
+            names = Path(path).parts[1:]
+            for root in [mount / controllers, mount / "cpu"] if controllers else [mount]:
+                # A container's mount may begin below the top of the hierarchy.
+                tails = (names[at:] for at in range(len(names)))
+                own = next((tail for tail in tails if root.joinpath(*tail).is_dir()), ())
+                groups += [root.joinpath(*own[:depth]) for depth in range(len(own) + 1)]
+    return min(map(_quota, groups))
 
 
 _count: int = min(numba.config.NUMBA_NUM_THREADS, container_limit(), MAX_THREADS)

@@ -15,6 +15,7 @@ from lodtensor.jit.cpu import simd
 from lodtensor.jit.cuda import memory, vectors
 from lodtensor.jit.cuda.launch import GpuKernel, pointer_to
 from lodtensor.jit.cuda.threads import THREADS, WARP
+from lodtensor.jit.fingerprint import fingerprint
 from lodtensor.jit.kernel import Kernel
 from lodtensor.jit.sequence import move
 
@@ -56,8 +57,8 @@ def _kernel(body: Callable[..., None], kinds: tuple[tuple[np.dtype[Any], int], .
         f"    body(item, {', '.join(values)})",
     ]
     vocabulary = {"numba": numba, "cuda": cuda, "carray": carray, "body": ported(body)}
-    name = f"{body.__module__}.{body.__qualname__}"
-    function = codegen.define(codegen.function_source(parameters, lines), vocabulary, name)
+    source = codegen.function_source(parameters, lines)
+    function = codegen.define(source, vocabulary, fingerprint(body))
     return GpuKernel(function, signature)
 
 

@@ -21,6 +21,7 @@ from numba.cuda.dispatcher import _Kernel
 from lodtensor.jit import cache
 from lodtensor.jit.cuda import memory
 from lodtensor.jit.cuda.threads import THREADS
+from lodtensor.jit.interrupts import uninterrupted
 
 DEFAULT_SHARED_BYTES = 48 * 1024  # a kernel that wants more must say so first
 
@@ -50,6 +51,7 @@ class GpuKernel:
         self.is_pointer = [isinstance(kind, numba.types.CPointer) for kind in signature]
 
     @functools.cached_property
+    @uninterrupted()
     def compiled(self) -> Any:
         # Nothing is linked in, so link-time optimisation would only cost seconds.
         dispatcher = cuda.jit(self.function, lto=False, launch_bounds=THREADS)

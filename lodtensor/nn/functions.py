@@ -10,32 +10,29 @@ from lodtensor.compiler.rows import RowFunction
 from lodtensor.core.op import Op
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
 from lodtensor.ops import reduce
-from lodtensor.ops.elementwise import exp, log, sqrt, where
+from lodtensor.ops.elementwise import exp, sqrt, where
 from lodtensor.ops.levels import lod_reset
 from lodtensor.ops.rowwise import RowWiseOp, from_end, is_position_axis, row_axis, shapes_agree
 from lodtensor.ops.sequence import sequence_softmax
 from lodtensor.ops.shape import insert_axis, transpose
-from lodtensor.ops.values import as_floats, stop_gradient
-
-
-def _shifted(x: LoDTensor) -> tuple[LoDTensor, LoDTensor]:
-    """x less its largest element, and the sum of its exponentials, or 1 if all of x is -inf."""
-    peak = reduce.amax(stop_gradient(x), -1, keepdims=True)
-    is_masked = peak == -math.inf
-    x = x - where(is_masked, 0.0, peak)
-    return x, reduce.sum(exp(x), -1, keepdims=True) + is_masked
+from lodtensor.ops.values import as_floats
 
 
 @RowFunction
 def _softmax(p: None, x: LoDTensor) -> LoDTensor:
-    x, total = _shifted(x)
-    return exp(x) * (1 / total)
+    shifted, peak = reduce.below_peak(x, -1)
+    weights = exp(shifted)
+    return weights * (1 / (reduce.sum(weights, -1, keepdims=True) + (peak == -math.inf)))
+
+
+def _log_shares(x: LoDTensor, axis: int) -> LoDTensor:
+    shifted, peak = reduce.below_peak(x, axis)
+    return shifted - reduce.log_total(shifted, peak, axis)
 
 
 @RowFunction
 def _log_softmax(p: None, x: LoDTensor) -> LoDTensor:
-    x, total = _shifted(x)
-    return x - log(total)
+    return _log_shares(x, -1)
 
 
 def _along(function: RowFunction, x: LoDTensor, axis: int) -> LoDTensor:
@@ -47,6 +44,8 @@ def _along(function: RowFunction, x: LoDTensor, axis: int) -> LoDTensor:
 
 def softmax(x: Any, axis: int = -1) -> LoDTensor:
     """exp(x) scaled to add up to 1 along an axis. -inf gets weight 0, even if all are -inf.
+
+    Scores of +inf share the weight equally.
 
     >>> softmax(np.array([[0.0, 0.0], [1000.0, -np.inf]])).data
     array([[0.5, 0.5],
@@ -62,7 +61,7 @@ def log_softmax(x: Any, axis: int = -1) -> LoDTensor:
     """log(softmax(x)), without underflow."""
     (x,) = as_floats(x)
     if is_position_axis(x, from_end(x, axis, "log_softmax")):
-        return x - reduce.logsumexp(x, axis)
+        return _log_shares(x, axis)
     return _along(_log_softmax, x, axis)
 
 
@@ -127,9 +126,11 @@ class ClassesOp(Op):
 
 @RowFunction
 def _cross_entropy(p: None, logits: Any, label: LoDTensor) -> LoDTensor:
-    logits, total = _shifted(logits)
+    shifted, peak = reduce.below_peak(logits, -1)
     is_label = ClassesOp(logits.shape[-1], logits.dtype.name)() == insert_axis(label, -1)
-    return log(total)[..., 0] - reduce.sum(where(is_label, logits, 0.0), -1)
+    return reduce.log_total(shifted, peak, -1)[..., 0] - reduce.sum(
+        where(is_label, shifted, 0.0), -1
+    )
 
 
 REDUCTIONS: dict[str, Callable[[LoDTensor], LoDTensor]] = {

@@ -62,6 +62,11 @@ def zeros(size: int, ragged: bool = False) -> Value:
     return Value(size, ragged, Neutral("add"))
 
 
+def refuse_integers(call: Call) -> None:
+    if any(each.dtype.kind in "iu" for each in call.operands):
+        raise Unfusable("it computes on integers, which floats would round")
+
+
 @rule(ElementwiseOp)
 def _(timeline: Timeline, call: Any, *values: Value) -> Value:
     name, (result,) = call.op.function, call.results
@@ -69,6 +74,8 @@ def _(timeline: Timeline, call: Any, *values: Value) -> Value:
         raise Unfusable(f"there is no fused form of {name}")
     if result.dtype == bool and name not in (*PREDICATES, "where", "multiply"):
         raise Unfusable("it does arithmetic on booleans")
+    if name != "where":
+        refuse_integers(call)
     value = computed(name, *values)
     if value.width != width(result):
         raise Unfusable("it broadcasts along only some axes of a matrix")
@@ -85,6 +92,8 @@ def _(timeline: Timeline, call: Call, x: Value) -> Value:
     source, target = call.operands[0].dtype, call.results[0].dtype
     if source.kind == "f" and target.kind in "iu":
         raise Unfusable("it rounds to integers")
+    if target.kind in "iu":
+        refuse_integers(call)
     return computed("not_equal", x, zeros(1)) if target.kind == "b" else x
 
 
@@ -95,6 +104,7 @@ def _(timeline: Timeline, call: Call, like: None) -> Value:
 
 @rule(ReduceOp, SumToOp)
 def _(timeline: Timeline, call: Any, x: Value, *like: None) -> Value:
+    refuse_integers(call)
     size, kind = width(call.results[0]), getattr(call.op, "kind", "sum")
     if kind not in COMBINE or size not in (1, x.width):
         raise Unfusable("only the sum, maximum or minimum of a whole row can be fused")
@@ -156,6 +166,7 @@ def _(timeline: Timeline, call: Any, x: Value, like: None) -> Value:
 
 @rule(sequence.SequencePoolOp)
 def _(timeline: Timeline, call: Any, x: Value) -> Value:
+    refuse_integers(call)
     kind = call.op.kind
     if kind not in (*COMBINE, "mean") or call.op.pad_value != 0:
         raise Unfusable("only sum, mean, max and min pooling, padded with zero, can be fused")
@@ -169,7 +180,7 @@ def _(timeline: Timeline, call: Any, x: Value) -> Value:
 def _(timeline: Timeline, call: Call, x: Value) -> Value:
     peak = timeline.fold_positions(x, "maximum")
     is_masked = computed("equal", peak, Value(1, function=Neutral("maximum")))
-    weights = computed("exp", computed("subtract", x, computed("where", is_masked, zeros(1), peak)))
+    weights = computed("exp", computed("gap", x, computed("where", is_masked, zeros(1), peak)))
     return computed(
         "divide", weights, computed("add", timeline.fold_positions(weights, "add"), is_masked)
     )
