@@ -21,6 +21,7 @@ KERNELS = {"erf", "exp", "expm1", "log", "log1p", "relu", "sigmoid", "softplus",
 # Functions with boolean results, and how many arguments they take.
 LOGIC = {"logical_and": 2, "logical_or": 2, "logical_not": 1}
 PREDICATES = {"less": 2, "less_equal": 2, "equal": 2, "not_equal": 2, **LOGIC}
+DIVISIONS = {"floor_divide", "remainder"}
 BOOL = np.dtype(bool)
 
 
@@ -66,13 +67,15 @@ class ElementwiseOp(RowWiseOp):
         if self.function in KERNELS or self.function in ("divide", "sqrt", "gap"):
             return require_floats(self, *inputs)
         dtype = np.result_type(*[each.dtype for each in inputs[-2:]])
-        if dtype == BOOL and self.function in ("floor_divide", "remainder", "power"):
+        if dtype == BOOL and self.function in (*DIVISIONS, "power"):
             raise TypeError(f"{self} needs numbers, but got booleans. Use .astype.")
         return dtype
 
     def compute(self, *arrays: Array) -> Array:
         if self.function in KERNELS:
             return elementwise.evaluate(self.function, *arrays)
+        if self.function in DIVISIONS and arrays[1].dtype.kind != "f" and not arrays[1].all():
+            raise ZeroDivisionError(f"{user_line()}: {self}: an integer divisor is 0.")
         return elementwise.apply(self.function, *arrays)
 
     def gradient(self, index: int, d_out: LoDTensor, out: LoDTensor, *inputs: Any) -> LoDTensor:

@@ -23,7 +23,9 @@ def parser() -> argparse.ArgumentParser:
     command = commands.add_parser("demo", help="train a tagger on the text that ships with Python")
     command.add_argument("--epochs", type=positive, default=3)
 
-    command = commands.add_parser("run", help="run a model on an .npz or Parquet file")
+    command = commands.add_parser(
+        "run", help="run a model on an .npz file, or a Parquet file or folder"
+    )
     command.add_argument("model", type=Path, help="an export, an .onnx file or a Paddle model")
     command.add_argument("input", type=Path, help="an array or a column for each feed")
     command.add_argument("-o", "--output", type=Path, required=True, help=".npz or .parquet")
@@ -54,7 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 print(model.explain(model.example_feeds()))
             case "warmup":
                 warmup.run(options.models)
-    except (ImportError, IndexError, OSError, TypeError, ValueError) as error:
+    except (ArithmeticError, ImportError, IndexError, OSError, TypeError, ValueError) as error:
         print(f"lodtensor: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

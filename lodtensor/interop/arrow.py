@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from lodtensor.core.lod import Offsets
 from lodtensor.core.tensor import LoDTensor
 from lodtensor.interop.extras import require
+from lodtensor.jit.arrays import Array
 from lodtensor.ops.recurrent.schedule import join
 
 
@@ -13,10 +15,11 @@ def from_arrow(array: Any, levels: int | None = None) -> LoDTensor:
     """A (chunked, sliced, nested) list array, sharing its values unless there are several chunks.
 
     With `levels`, lists below that many are rows and must have equal lengths. Nulls are refused.
+    A `fixed_shape_tensor` gives rows of its logical shape. Encoded values are decoded.
     """
     pa = require("pyarrow", "arrow")
     if isinstance(array, pa.ChunkedArray):
-        chunks = [chunk for chunk in array.chunks if len(chunk)] or [pa.array([], array.type)]
+        chunks = [chunk for chunk in array.chunks if len(chunk)] or [pa.nulls(0, array.type)]
     elif isinstance(array, pa.Array):
         chunks = [array]
     else:
@@ -25,29 +28,56 @@ def from_arrow(array: Any, levels: int | None = None) -> LoDTensor:
     return with_levels(join(parts) if len(parts) > 1 else parts[0], levels, "from_arrow")
 
 
+def _decoded(pa: Any, array: Any) -> Any:
+    """The values that an encoding stands for. Its own count of nulls leaves theirs out."""
+    if pa.types.is_dictionary(array.type):
+        return _decoded(pa, array.dictionary).take(array.indices)
+    if pa.types.is_run_end_encoded(array.type):
+        places = np.arange(array.offset, array.offset + len(array))
+        runs = array.run_ends.to_numpy().searchsorted(places, "right")
+        return _decoded(pa, array.values).take(runs)
+    if isinstance(array, pa.ExtensionArray) and not isinstance(array, pa.FixedShapeTensorArray):
+        return _decoded(pa, array.storage)
+    return array
+
+
 def _from_array(pa: Any, array: Any) -> LoDTensor:
-    lengths: list[Any] = []
-    shape = [len(array)]
+    lengths: list[Offsets] = []
+    shape, order, depth = [len(array)], [0], 0  # the axes as stored, and as they are meant
     while True:
-        array = array.storage if isinstance(array, pa.ExtensionArray) else array
+        array = _decoded(pa, array)
         if array.null_count:
             raise ValueError(
-                f"from_arrow: there are {array.null_count} nulls at depth "
-                f"{len(lengths) + len(shape) - 1}. Drop or fill them first."
+                f"from_arrow: there are {array.null_count} nulls at depth {depth}. "
+                "Drop or fill them first."
             )
-        if pa.types.is_fixed_size_list(array.type):
+        if isinstance(array, pa.FixedShapeTensorArray):
+            axes = array.type.permutation or range(len(array.type.shape))
+            order += [len(shape) + axis for axis in axes]
+            shape += array.type.shape
+            array = array.storage
+        elif pa.types.is_fixed_size_list(array.type):
+            order.append(len(shape))
             shape.append(array.type.list_size)
-        elif not hasattr(array, "value_lengths"):
+        elif not hasattr(array, "value_lengths") or pa.types.is_map(array.type):
             break
         elif len(shape) > 1:
             raise TypeError("from_arrow: lists of varying length cannot lie in fixed-size ones.")
         else:
             lengths.append(array.value_lengths().to_numpy())
             shape = [int(lengths[-1].sum())]
-        array = array.flatten()
-    data = np.empty(0, np.float32) if pa.types.is_null(array.type) else array.to_numpy(False)
-    data = data.reshape(shape)
+        array, depth = array.flatten(), depth + 1
+    data = _numbers(pa, array).reshape(shape).transpose(order)
     return LoDTensor.from_lengths(data, lengths) if lengths else LoDTensor(data)
+
+
+def _numbers(pa: Any, array: Any) -> Array:
+    kind, types = array.type, pa.types
+    if types.is_null(kind):
+        return np.empty(0, np.float32)
+    if not (types.is_floating(kind) or types.is_integer(kind) or types.is_boolean(kind)):
+        raise TypeError(f"from_arrow needs real numbers or booleans, but the values are {kind}.")
+    return array.to_numpy(False)
 
 
 def with_levels(x: LoDTensor, levels: int | None, who: str) -> LoDTensor:

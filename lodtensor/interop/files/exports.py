@@ -1,6 +1,5 @@
 """`export`: a traced function with its weights, as a model that needs none of your code."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,8 @@ from lodtensor.core.parameter import Parameter
 from lodtensor.core.program import Program
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor
 from lodtensor.interop.files import programs
-from lodtensor.interop.files.container import PathLike, Reader, Writer
+from lodtensor.interop.files.binding import call_by_names
+from lodtensor.interop.files.container import PathLike, Reader, Writer, replacing
 from lodtensor.interop.model import Model, Network, conformed
 from lodtensor.ops.rowwise import shapes_agree
 
@@ -32,26 +32,35 @@ def export(path: PathLike, function: Callable[..., Any], /, **examples: Any) -> 
 
     `load_model` opens the file. It runs on any batch and lengths; its outputs are the tensors
     that the function returns, in order. Of a dense real input, the last axis keeps its size.
+    An example goes to the parameter of its name, or if there is none, to the one at its position.
     """
     with Recorder() as trace:
         feeds = {name: trace.input(_free_spec(as_tensor(x))) for name, x in examples.items()}
-        is_named = feeds.keys() <= inspect.signature(function).parameters.keys()
-        outputs, structure = tree.flatten(
-            function(**feeds) if is_named else function(*feeds.values())
-        )
+        outputs, structure = tree.flatten(call_by_names(function, feeds))
         program = trace.program(list(feeds.values()), list(map(as_tensor, outputs)))
     if not outputs:
         raise ValueError("export: the function returns no tensor.")
+    fetches = [name or "output" for name in tree.paths(structure)]
+    if len(set(fetches)) < len(fetches):
+        raise ValueError(f"export: the outputs need different names, but have {fetches}.")
     graph, writer = programs.describe(program), Writer()
     captured = zip(program.inputs[len(feeds) :], trace.captured, strict=True)
     content = {
         "feeds": list(feeds),
         "examples": {name: as_tensor(x).shape for name, x in examples.items()},
-        "fetches": [name or "output" for name in tree.paths(structure)],
+        "fetches": fetches,
         "weights": [writer.add(name, value) for name, value in captured],
         "graph": graph,
     }
-    writer.write(path, "model", content)
+    with replacing(path) as draft:
+        writer.write(draft, "model", content)
+        try:
+            load_export(draft)
+        except ValueError as error:
+            raise ValueError(
+                f"export: nothing was written, since load_model would refuse the file: "
+                f"{error.__cause__ or error}"
+            ) from error
 
 
 class Exported(Network):

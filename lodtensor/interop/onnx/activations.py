@@ -22,7 +22,7 @@ ACTIVATIONS = {
     "Elu": Activation(_elu, (1.0,)),
     "HardSigmoid": Activation(lambda x, alpha, beta: clip(alpha * x + beta, 0.0, 1.0), (0.2, 0.5)),
     "LeakyRelu": Activation(lambda x, alpha: where(x >= 0, x, alpha * x), (0.01,)),
-    "Relu": Activation(relu),
+    "Relu": Activation(lambda x: relu(x) if x.dtype.kind == "f" else clip(x, 0)),
     "ScaledTanh": Activation(lambda x, alpha, beta: alpha * tanh(beta * x), (None, None)),
     "Sigmoid": Activation(sigmoid),
     "Softplus": Activation(softplus),

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from lodtensor.core.tensor import LoDTensor
+from lodtensor.interop.onnx import integers
 from lodtensor.interop.onnx.activations import ACTIVATIONS
 from lodtensor.interop.onnx.reading import Node, dtype_of
 from lodtensor.interop.onnx.shapes import axis_of, flatten, sizes
@@ -17,14 +18,14 @@ from lodtensor.nn import functions
 from lodtensor.ops import elementwise, reduce
 from lodtensor.ops.matmul import linear, matmul
 from lodtensor.ops.shape import transpose
-from lodtensor.ops.values import cast
+from lodtensor.ops.values import cast, constant
 
 FUNCTIONS: dict[str, Callable[..., LoDTensor]] = {
     "Abs": operator.abs,
     "Add": operator.add,
     "And": operator.and_,
     "Equal": operator.eq,
-    "Erf": elementwise.erf,
+    "Erf": lambda x: cast(elementwise.erf(x), x.dtype),
     "Exp": elementwise.exp,
     "Greater": operator.gt,
     "GreaterOrEqual": operator.ge,
@@ -81,12 +82,13 @@ def gelu(x: LoDTensor, *, approximate: str = "none") -> LoDTensor:
 
 @translates("Div")
 def divide(a: LoDTensor, b: LoDTensor) -> LoDTensor:
-    # Casting back rounds towards zero, as ONNX's integer division does.
-    return a / b if a.dtype.kind == "f" else cast(cast(a, np.float64) / b, a.dtype)
+    return a / b if a.dtype.kind == "f" else integers.divide(a, b)
 
 
 @translates("Pow")
 def power(base: LoDTensor, exponent: LoDTensor) -> LoDTensor:
+    if base.dtype.kind != "f":
+        return integers.power(base, exponent)
     return cast(elementwise.power(base, exponent), base.dtype)
 
 
@@ -117,7 +119,7 @@ def dropout(
 
 @translates("MatMul")
 def product(a: LoDTensor, b: LoDTensor) -> LoDTensor:
-    return cast(matmul(a, b), a.dtype)
+    return cast(matmul(a, b), a.dtype) if a.dtype.kind == "f" else integers.IntegerMatMulOp()(a, b)
 
 
 @translates("Gemm")
@@ -134,9 +136,19 @@ def gemm(
     if b.ndim != 2:
         raise ValueError(f"B has shape {b.shape}, but must be a matrix.")
     a = transpose(a, [*range(a.ndim - 2), -1, -2]) if transA and a.ndim > 1 else a
-    y = (linear if transB else matmul)(a, b)
-    y = y if alpha == 1 else y * alpha
-    return cast(y if c is None or not beta else y + (c if beta == 1 else c * beta), a.dtype)
+    if a.dtype.kind == "f":
+        y = (linear if transB else matmul)(a, b)
+    else:
+        y = product(a, transpose(b) if transB else b)
+    y = _scaled(y, alpha)
+    return cast(y if c is None or not beta else y + _scaled(c, beta), a.dtype)
+
+
+def _scaled(x: LoDTensor, factor: float) -> LoDTensor:
+    """A whole factor leaves integers exact."""
+    if x.dtype.kind != "f" and factor.is_integer():
+        return x * cast(constant(int(factor), np.int64), x.dtype)
+    return x if factor == 1 else x * factor
 
 
 @translates(*REDUCTIONS)
@@ -150,6 +162,8 @@ def reduction(
 ) -> LoDTensor:
     if not axes and noop_with_empty_axes:
         return x
+    if node.kind == "ReduceMean" and x.dtype.kind != "f":
+        return integers.mean(x, axes or None, bool(keepdims))
     return cast(REDUCTIONS[node.kind](x, axes or None, bool(keepdims)), x.dtype)
 
 

@@ -44,7 +44,17 @@ class OnnxNetwork(Network):
                 "Use .to_padded() and .lengths()."
             )
         x = conformed(name, x, Spec(x.shape if shape is None else shape, dtype))
-        return cast(x, dtype) if np.can_cast(x.dtype, dtype) else x
+        if np.can_cast(x.dtype, dtype):
+            return cast(x, dtype)
+        if x.trace:  # whose values cannot be checked, and narrowing could wrap an id into range
+            return x
+        limits = np.iinfo(dtype)
+        if x.data.size and not limits.min <= int(x.data.min()) <= int(x.data.max()) <= limits.max:
+            raise ValueError(
+                f"The feed {name!r} must fit {dtype}, but runs from {x.data.min()} to "
+                f"{x.data.max()}."
+            )
+        return cast(x, dtype)
 
     def evaluate(
         self, weights: dict[str, LoDTensor], feeds: dict[str, LoDTensor], fetch: tuple[str, ...]

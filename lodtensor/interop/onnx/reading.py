@@ -12,6 +12,7 @@ import numpy as np
 
 from lodtensor.core.tensor import Shape
 from lodtensor.interop.extras import require
+from lodtensor.interop.locations import permitted
 from lodtensor.jit.arrays import Array
 
 OLDEST_OPSET = 7  # before it, broadcasting followed other rules
@@ -73,12 +74,12 @@ class Reader:
 
     def __init__(self, source: Any) -> None:
         self.onnx = require("onnx", "onnx")
-        self.folder: Path | None = None
+        self.path: Path | None = None
         if isinstance(source, self.onnx.ModelProto):
             model = source
         else:
-            path = Path(os.fsdecode(source))
-            self.folder, model = path.parent.resolve(), self.parse(path)
+            self.path = Path(os.fsdecode(source))
+            model = self.parse(self.path)
         versions = [each.version for each in model.opset_import if each.domain in ("", "ai.onnx")]
         if not (versions and model.graph.output):
             raise ValueError("The ONNX model has no outputs or no opset. Is the file truncated?")
@@ -144,8 +145,9 @@ class Reader:
         elif proto.HasField("raw_data"):
             raw = proto.raw_data
         else:
-            values = getattr(proto, self.onnx.helper.tensor_dtype_to_field(proto.data_type))
-            raw = np.array(values).astype(dtype.newbyteorder("<")).tobytes()
+            field = self.onnx.helper.tensor_dtype_to_field(proto.data_type)
+            values = np.array(getattr(proto, field), np.uint64 if field == "uint64_data" else None)
+            raw = values.astype(dtype.newbyteorder("<")).tobytes()
         if len(raw) != count * dtype.itemsize:
             raise ValueError(
                 f"{who} claims to be {dtype} of shape {shape}, but holds {len(raw)} bytes."
@@ -156,12 +158,12 @@ class Reader:
     def external(self, proto: Any, size: int, who: str) -> bytes:
         entries = {entry.key: str(entry.value) for entry in proto.external_data}
         location = entries.get("location", "")
-        if self.folder is None:
+        if self.path is None:
             raise ValueError(f"{who} is stored in {location!r}. Pass the model's path instead.")
-        path = Path(os.path.realpath(self.folder / location))
-        if not (path.is_relative_to(self.folder) and os.path.isfile(path)):
+        if (path := permitted(self.path, location)) is None or not os.path.isfile(path):
             raise ValueError(
-                f"{who} is stored in {location!r}, which is no file inside the model's folder."
+                f"{who} is stored in {location!r}, which is no file inside the model's folder. If "
+                "it is a link that you trust, put a copy of the file in its place."
             )
         offset, length = entries.get("offset", "0"), entries.get("length", str(size))
         available = path.stat().st_size

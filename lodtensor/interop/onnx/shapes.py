@@ -68,7 +68,8 @@ def constant_of_shape(shape: list[int], *, value: Any = None) -> LoDTensor:
 
 @translates("Range", reads_values=True)
 def steps(start: LoDTensor, limit: LoDTensor, delta: LoDTensor) -> LoDTensor:
-    count = math.ceil((limit.item() - start.item()) / delta.item())
+    span, step = limit.item() - start.item(), delta.item()
+    count = math.ceil(span / step) if start.dtype.kind == "f" else -(-span // step)
     return start + count_up(max(count, 0), start.dtype) * delta
 
 

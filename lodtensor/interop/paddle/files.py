@@ -5,6 +5,7 @@ from pathlib import Path
 
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.tensor import LoDTensor, Spec
+from lodtensor.interop.locations import permitted
 from lodtensor.interop.model import Model
 from lodtensor.interop.paddle.layout import show
 from lodtensor.interop.paddle.program import read_program
@@ -57,17 +58,17 @@ def _read_model(program: Path) -> Model:
     if declared and (combined.exists() or not is_old):
         stored = dict(zip(declared, _read_tensors(combined, len(declared)), strict=True))
     else:
-        stored = {name: _read_tensors(_inside(program.parent, name), 1)[0] for name in names}
+        stored = {name: _read_tensors(_beside(program, name), 1)[0] for name in names}
     weights = {name: _parameter(name, stored.pop(name), declared[name]) for name in names}
     network.check_shapes(weights)
     return Model(network, weights)
 
 
-def _inside(folder: Path, name: str) -> Path:
+def _beside(program: Path, name: str) -> Path:
     """The file of a parameter, whose name comes from the model and may be anything."""
     is_plain = {"", ".", ".."}.isdisjoint(name.split("/")) and set("\\:\0").isdisjoint(name)
-    if is_plain and Path(os.path.realpath(folder / name)).is_relative_to(folder.resolve()):
-        return folder / name
+    if is_plain and permitted(program, name):
+        return program.parent / name
     raise ValueError(f"the parameter {name!r} would be read from outside the model's folder.")
 
 

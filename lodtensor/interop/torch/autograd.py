@@ -11,8 +11,9 @@ from torch.nn.utils.rnn import PackedSequence
 
 from lodtensor.core import lod as lods
 from lodtensor.core import tree
-from lodtensor.core.tape import Tape
+from lodtensor.core.tape import Record, Tape, Watched
 from lodtensor.core.tensor import LoDTensor, wrap
+from lodtensor.interop.torch import saving
 from lodtensor.interop.torch.data import Packing, array_of, tensor_of, torch_stream
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
@@ -22,6 +23,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 # `torch.compile` must not rewrite code that hands addresses to kernels. Unlike the public
 # `torch.compiler.disable`, this imports the compiler, which takes seconds, only at the first call.
 uncompiled: Callable[[F], F] = torch._disable_dynamo  # type: ignore[assignment]
+
+NOTHING = wrap(np.zeros(()))
 
 
 class Call:
@@ -37,6 +40,8 @@ class Call:
         values = list(map(_inward, self.tensors, self.packings))
         if not (self.records and any(wanted)):
             return self.outward(self.evaluate(values), arrays.contiguous), None
+        if saving.hooks_are_set():  # PyTorch then lets the originals change, or frees them
+            values = [x if x.levels else wrap(x.data.copy()) for x in values]
         with Tape() as tape:
             pairs = zip(values, wanted, strict=True)
             inputs = [tape.watch(x) if asked else x for x, asked in pairs]
@@ -78,11 +83,31 @@ class Pullback:
     ) -> None:
         self.tape, self.inputs, self.outputs = tape, inputs, outputs
         self.input_packings, self.output_packings = input_packings, output_packings
+        self.hollow: list[Record] | None = None
 
-    def __call__(self, d_outputs: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+    def give_up_tensors(self) -> list[torch.Tensor]:
+        """All that the gradient will read. From now on, each call must be given them back."""
+        self.hollow, saved = saving.hollowed(self.tape.records)
+        self.tape.records = []
+        for ends in (self.inputs, self.outputs):  # only their keys are needed
+            for at, end in enumerate(ends):
+                if isinstance(end, Watched):
+                    end.value = NOTHING
+                else:
+                    ends[at] = NOTHING
+        return saved
+
+    def __call__(
+        self, d_outputs: Sequence[torch.Tensor | None], saved: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor | None]:
         pairs = zip(d_outputs, self.output_packings, strict=True)
         given = [None if d is None else _inward(d, packing) for d, packing in pairs]
-        found = self.tape.pull_back(self.outputs, given, self.inputs)
+        tape = self.tape
+        if self.hollow is not None:
+            tape.records = saving.refilled(self.hollow, saved)
+        found = tape.pull_back(self.outputs, given, self.inputs)
+        if self.hollow is not None:
+            tape.records = []
         taken: list[Array] = [d.data for d in given if d is not None]
         gradients: list[torch.Tensor | None] = []
         for d, packing in zip(found, self.input_packings, strict=True):
@@ -99,7 +124,9 @@ class LoDTensorFunction(torch.autograd.Function):
             results, ctx.pullback = call.run(ctx.needs_input_grad[1:])
         if ctx.pullback:
             ctx.set_materialize_grads(False)
-            ctx.save_for_backward(*tensors)
+            with torch_stream(tensors):
+                saved = ctx.pullback.give_up_tensors() if saving.hooks_are_set() else tensors
+            ctx.save_for_backward(*saved)
         return tuple(results)
 
     @staticmethod
@@ -110,9 +137,10 @@ class LoDTensorFunction(torch.autograd.Function):
                 "A lodtensor module has no second derivative, so create_graph=True would give a "
                 "wrong one. Use torch.nn's own layer for that."
             )
-        _ = ctx.saved_tensors  # raises if one has changed, or if the graph has been freed
+        refuse_tracers()
+        saved = ctx.saved_tensors  # raises if one has changed, or if the graph has been freed
         with torch_stream(d_outputs):
-            gradients = ctx.pullback(d_outputs)
+            gradients = ctx.pullback(d_outputs, saved)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             del ctx.pullback  # or else a loss that is kept would keep every activation
         return None, *gradients
@@ -146,16 +174,29 @@ def _unshared(gradient: Array, taken: list[Array]) -> Array:
     return gradient.copy() if is_shared else gradient
 
 
+def refuse_tracers() -> None:
+    """No tracer sees our kernels, so it would take their results for constants."""
+    has_mode = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
+    if torch.jit.is_tracing() or (has_mode and _mode_traces()):  # type: ignore[no-untyped-call]
+        raise RuntimeError(
+            "PyTorch cannot trace or export a lodtensor module. Load its state dict into "
+            "torch.nn's layer of the same name, and export that."
+        )
+
+
+def _mode_traces() -> bool:
+    keys = torch._C._TorchDispatchModeKey
+    modes = map(torch._C._get_dispatch_mode, (keys.PROXY, keys.FAKE, keys.FUNCTIONAL))
+    early = torch._ops._get_dispatch_mode_pre_dispatch(keys.PROXY)  # type: ignore[no-untyped-call]
+    return any(modes) or early is not None
+
+
 def apply(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call a function of LoDTensors on trees of tensors and PackedSequences, under autograd.
 
     The tensors are read where they lie on every call, so no update to them can be missed.
     """
-    if torch.jit.is_tracing():  # type: ignore[no-untyped-call]
-        raise RuntimeError(
-            "PyTorch cannot trace or export a lodtensor module. Load its state dict into "
-            "torch.nn's layer of the same name, and export that."
-        )
+    refuse_tracers()
     call = Call(function, arguments)
     return call.result(LoDTensorFunction.apply(call, *call.tensors))  # type: ignore[no-untyped-call]
 
