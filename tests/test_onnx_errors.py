@@ -55,7 +55,7 @@ def test_an_inconsistent_graph_is_refused_at_load(nodes, message):
         ({"x": lt.LoDTensor.from_sequences([np.ones((2, 3))])}, ValueError, "to_padded"),
         ({"h": np.ones((1, 2, 5), np.float32)}, ValueError, "initial_h is"),
         ({"lengths": [1.0, 2.0, 3.0]}, ValueError, "must be int32"),
-        ({"lengths": [1, 2, 2**32]}, IndexError, "holds 4294967296"),
+        ({"lengths": [1, 2, 2**32]}, ValueError, "must fit int32"),
         ({"lengths": [1, 2]}, ValueError, "must be 3 integers"),
         ({"lengths": [1, 2, 8]}, IndexError, "none can exceed the padded length"),
         ({"more": 1}, ValueError, "needs a dict of the feeds"),

@@ -203,4 +203,5 @@ def apply(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def seeded_generator() -> np.random.Generator:
     """A generator drawn from PyTorch's, so that `torch.manual_seed` fixes dropout masks."""
+    refuse_tracers()
     return np.random.default_rng(int(torch.randint(2**62, ())))
