@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lodtensor.core.graph import record
-from lodtensor.core.op import recorder, watcher
+from lodtensor.core.op import open_tapes, recorder, watcher
 from lodtensor.core.tensor import LoDTensor, Spec, wrap
 from lodtensor.jit import math
 from lodtensor.jit.cpu import chains
@@ -49,7 +49,7 @@ def _are_alike(inputs: list[Any]) -> bool:
 
 def in_one_pass(function: Function, *inputs: LoDTensor) -> LoDTensor:
     """`function(*inputs)`. Traces, and inputs of any unusual kind, still see each of its ops."""
-    if recorder.get() is None and watcher.get() is None:
+    if recorder.get() is None and watcher.get() is None and not open_tapes:
         used, steps = _traced(function, len(inputs)) or ((), ())
         if steps and _are_alike(operands := [inputs[at] for at in used]):
             return wrap(chains.run(steps, *[each.data for each in operands]), operands[0].lod)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from lodtensor.compiler.patterns import Pattern, matches, spelt
+from lodtensor.core.context import isolated
 from lodtensor.core.graph import Call, Recorder, Variable, ancestry, between
 from lodtensor.core.op import listed
 from lodtensor.core.program import Program
@@ -73,6 +74,7 @@ def rewrite(spelling: Callable[..., Pattern]) -> Callable[[Callable[..., Any]], 
     return lambda replacement: Rule(spelt(spelling), replacement)
 
 
+@isolated
 def apply_rules(
     program: Program, rules: Sequence[Rule], kinds: Sequence[int] = (), log: list[str] | None = None
 ) -> Program:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lodtensor.core import tree
+from lodtensor.core.context import isolated
 from lodtensor.core.graph import Recorder, Variable
 from lodtensor.core.program import Program
 from lodtensor.core.stepping import PerSequence, Stepping, batched_spec
@@ -40,6 +41,7 @@ class NeedsWiderState(Exception):
     """The step returned its state in a dtype that the given one cannot hold: (index, dtype)."""
 
 
+@isolated
 def trace_step(
     function: Callable[..., Any], structure: tree.Branch, signature: Signature, trace: Recorder
 ) -> StepNet:

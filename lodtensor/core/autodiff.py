@@ -15,13 +15,14 @@ class _Differentiation:
     """One run of a function on a tape."""
 
     def __init__(
-        self, function: Callable[..., Any], primals: Sequence[Any], has_aux: bool, snapshots: bool
+        self, function: Callable[..., Any], primals: Sequence[Any], has_aux: bool, is_deferred: bool
     ) -> None:
         parts = [tree.flatten(primal, numbers=(float,)) for primal in primals]
         for primal, (own, _) in zip(primals, parts, strict=True):
             _require_differentiable(primal, own)
         leaves, self.structure = tree.joined(parts)
-        with Tape(snapshots) as self.tape:
+        self.is_deferred = is_deferred  # whether the caller gets results before the gradient
+        with Tape(snapshots=True) as self.tape:
             watched: dict[Any, Any] = {}
             self.inputs = []
             for at, leaf in enumerate(leaves):
@@ -32,8 +33,8 @@ class _Differentiation:
                     watched[name] = self.tape.watch(value) if is_real else leaf
                 self.inputs.append(watched[name])
             parameters = {name: own for name, own in watched.items() if type(name) is not int}
-            with self.tape.standing_in(parameters):
-                result = function(*tree.unflatten(self.structure, self.inputs))
+            arguments = tree.unflatten(self.structure, self.inputs)
+            result = self.tape.standing_in(parameters, function, *arguments)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError("With has_aux=True the function must return a pair: (value, aux).")
         self.result, aux = result if has_aux else (result, None)
@@ -43,7 +44,7 @@ class _Differentiation:
         if not isinstance(leaf, LoDTensor):
             return leaf
         value = self.tape.unwrap(leaf)
-        return snapshot(value) if self.tape.snapshots else value
+        return snapshot(value) if self.is_deferred else value
 
     def gradients(self, outputs: list[LoDTensor], d_outputs: list[LoDTensor | None]) -> Any:
         tape = self.tape
@@ -83,7 +84,7 @@ def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> t
     >>> pullback(np.ones(2))[0].data
     array([2., 4.])
     """
-    run = _Differentiation(function, primals, has_aux, snapshots=True)
+    run = _Differentiation(function, primals, has_aux, is_deferred=True)
     leaves, structure = tree.flatten(run.result)
     outputs = [as_tensor(leaf) for leaf in leaves]
 
@@ -138,7 +139,7 @@ def value_and_grad(
             watched = dict(zip(places, primals, strict=True))
             return function(*[watched.get(at, arg) for at, arg in enumerate(args)], **kwargs)
 
-        run = _Differentiation(of_primals, [args[at] for at in places], has_aux, snapshots=False)
+        run = _Differentiation(of_primals, [args[at] for at in places], has_aux, is_deferred=False)
         loss = run.result
         if not (isinstance(loss, LoDTensor) and loss.shape == () and is_float(loss)):
             found = loss.spec if isinstance(loss, LoDTensor) else type(loss).__name__

@@ -7,9 +7,11 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from lodtensor.core.context import isolated
 from lodtensor.core.op import UNKNOWN, Op, Trace, Tracer, listed, recorder, user_line
 from lodtensor.core.program import Program
-from lodtensor.core.tensor import LoDTensor, Spec
+from lodtensor.core.snapshots import Snapshots
+from lodtensor.core.tensor import LoDTensor, Spec, operators
 
 
 @dataclass(eq=False)
@@ -45,12 +47,16 @@ class Variable(Tracer):
 
 
 class Recorder(Trace):
-    """Inside `with`, ops are recorded and not run. A repeated call is recorded once."""
+    """Inside `with`, ops are recorded and not run. A repeated call is recorded once.
+
+    The function that has the `with` must be `isolated`.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.captured: dict[LoDTensor, Variable] = {}  # tensors from outside, and their stand-ins
         self.starts: set[LoDTensor] = set()  # those that wrap an array given as a cell's start
+        self.snapshots = Snapshots()
         self.random_calls: list[Call] = []
         self.saw_values = False  # whether Python read a parameter, so that the graph depends on it
         self._results: dict[Hashable, Any] = {}
@@ -74,8 +80,8 @@ class Recorder(Trace):
         """The variable for a value, which becomes a captured input if it is from outside."""
         if value.trace is self:
             return value  # type: ignore[return-value]
-        if value not in self.captured:
-            self.captured[value] = self.input(general_spec(value), value.is_parameter)
+        if (value := self.snapshots.of(value)) not in self.captured:
+            self.captured.setdefault(value, self.input(general_spec(value), value.is_parameter))
         return self.captured[value]
 
     def process(self, op: Op, inputs: Sequence[LoDTensor]) -> Any:
@@ -94,6 +100,11 @@ class Recorder(Trace):
     def program(self, inputs: Sequence[Variable], outputs: Sequence[LoDTensor]) -> Program:
         """What was recorded. Captured tensors follow the inputs; random draws keep their order."""
         results = [self.own(value) for value in outputs]
+        if arrays := [own for value, own in self.captured.items() if type(value) is LoDTensor]:
+            # What follows from snapshots alone may be a view of one, which no caller may get.
+            calls = ancestry(results)
+            fixed = dependants(arrays, calls) - dependants(inputs, calls)
+            results = [operators["copy"](y) if y in fixed else y for y in results]
         draws = [call.results[0] for call in self.random_calls]
         return between([*inputs, *self.captured.values()], results, first=draws)
 
@@ -157,6 +168,7 @@ def between(
     return Program(ops, input_names, [names[resolve(each)] for each in outputs], specs)
 
 
+@isolated
 def record(function: Callable[..., Sequence[LoDTensor]], specs: Iterable[Spec]) -> Program:
     """Trace a function that captures no tensors."""
     with Recorder() as trace:

@@ -9,6 +9,7 @@ import itertools
 import operator
 import os
 import sys
+import weakref
 from collections.abc import Container, Hashable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
@@ -33,18 +34,21 @@ recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 # The tape whose parameters count as watched however the function reaches them.
 watcher: ContextVar[Tape | None] = ContextVar("watcher", default=None)
 
+# The same for all threads. A pool's worker has no `watcher`, and looks like any other thread.
+open_tapes: set[weakref.ref[Tape]] = set()
+
 MOST_OUTLINES = 256
 
 outline_of = operator.attrgetter("outline")
 _OPAQUE = np.random.Generator, StepScopes
 _depths = itertools.count()
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def user_line() -> str:
     """File and line of the innermost caller outside this library."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}, line {frame.f_lineno}"
 
@@ -80,10 +84,9 @@ class _Unknown:
     __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __neg__ = refuse
 
     def __eq__(self, other: object) -> bool:
-        return other is None or other is self
+        return other is None or other is self or self.refuse()
 
-    def __hash__(self) -> int:
-        return hash(None)
+    __hash__ = refuse
 
     def __repr__(self) -> str:
         return "None"
@@ -123,7 +126,7 @@ class Tracer(LoDTensor):
     @property
     def shape(self) -> Shape:
         shape, _, levels = self.spec
-        if None not in shape or sys._getframe(1).f_code.co_filename.startswith(_PACKAGE):
+        if None not in shape or sys._getframe(1).f_code.co_filename.startswith(PACKAGE):
             return shape
         sizes = enumerate(shape)
         return tuple(UNKNOWN if n is None and not 0 < at <= levels else n for at, n in sizes)
@@ -193,7 +196,7 @@ class Op:
     inputs: Sequence[str] = dataclasses.field(default=(), kw_only=True)
     outputs: Sequence[str] = dataclasses.field(default=(), kw_only=True)
 
-    classes: ClassVar[dict[str, type[Op]]] = {}
+    classes: ClassVar[dict[str, type[Op]]] = {}  # lodtensor's own, by the name that files use
     attribute_names: ClassVar[tuple[str, ...]] = ()
     is_random: ClassVar[bool] = False
     indices: ClassVar[Container[int]] = ()  # inputs that may be on the host when the data is not
@@ -204,7 +207,8 @@ class Op:
         dataclasses.dataclass(eq=False, repr=False)(cls)
         cls.attribute_names = tuple(field.name for field in dataclasses.fields(cls))[2:]
         cls._worked_out = {"passed", *(n for n in dir(cls) if type(getattr(cls, n)) is lazy)}
-        Op.classes[cls.__name__] = cls
+        if cls.__module__.startswith("lodtensor."):
+            Op.classes[cls.__name__] = cls
 
     def infer(self, *inputs: Any) -> Spec | list[Spec]:
         """Check shapes and dtypes, and describe the results. Sizes may be None in a trace."""
@@ -267,13 +271,19 @@ class Op:
                 if len(passed) >= MOST_OUTLINES:
                     passed.clear()
                 passed.add(outlines)
-            return devices.forward(self, inputs) if arrays.gpu_in_use else self.forward(*inputs)
-        if not trace.is_open:
+            result = devices.forward(self, inputs) if arrays.gpu_in_use else self.forward(*inputs)
+        elif trace.is_open:
+            result = trace.process(self, inputs)
+        else:
             raise RuntimeError(
                 f"{user_line()}: this value escaped from a function that was traced or "
                 "differentiated. Return it from that function instead (see has_aux)."
             )
-        return trace.process(self, inputs)
+        if open_tapes:
+            for reference in tuple(open_tapes):
+                if tape := reference():
+                    tape.note_strays(self, inputs, result)
+        return result
 
     def infer_shape(self, scope: Scope) -> None:
         """Put a placeholder with each output's shape and dtype into the scope."""

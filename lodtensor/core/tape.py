@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import itertools
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from threading import get_ident
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from lodtensor.core.context import within
 from lodtensor.core.lazy import lazy
 from lodtensor.core.lod import LoD
-from lodtensor.core.op import Op, Trace, Tracer, listed, watcher
+from lodtensor.core.op import Op, Trace, Tracer, listed, open_tapes, user_line, watcher
+from lodtensor.core.snapshots import Snapshots
 from lodtensor.core.tensor import LoDTensor, Spec, operators
+
+T = TypeVar("T")
 
 
 class Record(NamedTuple):
@@ -86,34 +92,57 @@ class Tape(Trace):
     """The ops that ran on watched values."""
 
     def __init__(self, snapshots: bool = False) -> None:
+        """`snapshots` is for running a user's code, which may change an array after using it."""
         super().__init__()
         self.records: list[Record] = []
         self.keys = itertools.count()
-        self.snapshots = snapshots  # copy plain arrays, for a pullback that outlives the call
+        self.snapshots = Snapshots() if snapshots else None
         self.versions: dict[LoDTensor, int] = {}
         self.cut_by: Op | None = None  # the last op that made whole numbers of watched values
         self.aliases: dict[LoDTensor, LoDTensor] = {}  # parameters, and what stands for them
-        self.outer = watcher.get()
+        self.outer, self.thread = watcher.get(), get_ident()
+        self.strays: dict[int, weakref.ref[LoDTensor]] = {}  # by id; see `note_strays`
 
-    @contextlib.contextmanager
-    def standing_in(self, watched: Mapping[LoDTensor, LoDTensor]) -> Iterator[None]:
-        """Meanwhile, ops on these parameters see their watched values, as through a closure."""
+    def standing_in(
+        self, watched: Mapping[LoDTensor, LoDTensor], function: Callable[..., T], *arguments: object
+    ) -> T:
+        """Call a function in which ops on these parameters see their watched values."""
         outer = self.outer.aliases if self.outer else {}
         self.aliases = {raw: watched.get(own, own) for raw, own in outer.items()} | dict(watched)
-        token = watcher.set(self)
+        reference = weakref.ref(self, open_tapes.discard)
         try:
-            yield
+            if self.aliases:
+                open_tapes.add(reference)
+            return within(watcher, self, function, *arguments)
         finally:
-            watcher.reset(token)
+            open_tapes.discard(reference)
             self.aliases = {}  # they refer back to the tape, which would keep every activation
+
+    def note_strays(self, op: Op, inputs: Sequence[LoDTensor], result: Any) -> None:
+        """Mark what another thread computes from our parameters, in case it ends up here."""
+        aliases = self.aliases if get_ident() != self.thread else ()
+        strays = self.strays
+        if not (aliases or strays):
+            return
+        for at, value in enumerate(inputs):
+            if (value in aliases or id(value) in strays) and op.passes_gradient(at):
+                for y in listed(result):
+                    if y.trace is not self and is_float(y) and y not in aliases:
+                        strays[id(y)] = weakref.ref(y, functools.partial(strays.pop, id(y)))
+                return
+
+    def refuse_strays(self, values: Iterable[LoDTensor]) -> None:
+        if found := [value.spec for value in values if id(value) in self.strays]:
+            raise RuntimeError(
+                f"{user_line()}: a value of {found[0]} was computed on another thread from a "
+                "parameter that it reached through a closure, so its gradient was not recorded. "
+                "Hand that thread the model that the differentiated function receives as its "
+                "argument, or use lt.stop_gradient on the value."
+            )
 
     def beneath(self, op: Op, values: Iterable[LoDTensor]) -> Any:
         """Run an op on unwrapped values, which this tape must not see again."""
-        token = watcher.set(self.outer)
-        try:
-            return op(*values)
-        finally:
-            watcher.reset(token)
+        return within(watcher, self.outer, op, *values)
 
     def watch(self, value: LoDTensor) -> Watched:
         return Watched(self, self.hold(value))
@@ -122,7 +151,7 @@ class Tape(Trace):
         """A value from outside, in a form that is still true when the gradient is taken."""
         if value.version is not None:
             self.versions.setdefault(value, value.version)
-        return snapshot(value) if self.snapshots else value
+        return self.snapshots.of(value) if self.snapshots else value
 
     def key_of(self, value: LoDTensor) -> int | None:
         return value.key if value.trace is self else None  # type: ignore[attr-defined]
@@ -132,6 +161,10 @@ class Tape(Trace):
 
     def process(self, op: Op, inputs: Sequence[Any]) -> Any:
         passes = op.passes_gradient
+        if get_ident() != self.thread:  # a worker that was handed one of our values
+            inputs = tuple(map(self.aliases.get, inputs, inputs))
+        if self.strays:
+            self.refuse_strays(x for at, x in enumerate(inputs) if passes(at))
         keys = [x.key if x.trace is self and passes(at) else None for at, x in enumerate(inputs)]
         if keys.count(None) == len(keys):
             return self.beneath(op, map(self.unwrap, inputs))
@@ -159,6 +192,7 @@ class Tape(Trace):
                 "A parameter was changed after the forward pass, so this gradient would be "
                 "stale. Take the gradient first, or run the forward pass again."
             )
+        self.refuse_strays(outputs)
         gradients: dict[Any, LoDTensor] = {}
         for output, d_output in zip(outputs, d_outputs, strict=True):
             if d_output is not None and (key := self.key_of(output)) is not None:

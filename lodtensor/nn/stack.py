@@ -10,7 +10,7 @@ import numpy as np
 
 from lodtensor.compiler.cell import Cell
 from lodtensor.core import tree
-from lodtensor.core.op import recorder, watcher
+from lodtensor.core.op import open_tapes, recorder, watcher
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.stepping import PerSequence
 from lodtensor.core.tensor import LoDTensor, operators
@@ -52,7 +52,9 @@ class RecurrentLayer(Module):
 
     __slots__ = ("_direct",)
 
-    _direct: Direct | None
+    # Empty until the first call. Setting an attribute puts a new list here, so what another thread
+    # is working out from the old attributes goes into a list that nobody reads again.
+    _direct: list[Direct | None]
 
     cell: ClassVar[Cell]
     gates: ClassVar[int] = 1
@@ -116,9 +118,8 @@ class RecurrentLayer(Module):
 
     def weights(self, suffix: str, rng: Any = None) -> dict[str, Any]:
         """The `p` of one direction of one layer."""
-        own = {
-            name.removesuffix(suffix): v for name, v in vars(self).items() if name.endswith(suffix)
-        }
+        named = vars(self).copy().items()  # another thread may add one
+        own = {name.removesuffix(suffix): v for name, v in named if name.endswith(suffix)}
         return own | self.options | {"zoneout": self.zoneout, "rng": rng if self.zoneout else None}
 
     @classmethod
@@ -171,10 +172,13 @@ class RecurrentLayer(Module):
         return [constant(0, self.dtype, (size,)) for size in self.state_sizes]
 
     def run(self, x: Any, state: Any, rng: Any, dense: str) -> tuple[LoDTensor, Any]:
-        if rng is None and recorder.get() is None and watcher.get() is None:
-            if not hasattr(self, "_direct"):
-                object.__setattr__(self, "_direct", Direct.of(self, regularised))
-            if self._direct and (result := self._direct.run(x, state, dense)):
+        if rng is None and recorder.get() is None and watcher.get() is None and not open_tapes:
+            try:
+                direct = self._direct[0]
+            except (AttributeError, IndexError):
+                kept = self._forget()
+                kept.append(direct := Direct.of(self, regularised))
+            if direct and (result := direct.run(x, state, dense)):
                 return result
         x = self.checked_input(x, dense)
         boots = self.checked_state(state, x, dense)
@@ -245,13 +249,16 @@ class RecurrentLayer(Module):
         return boots
 
     def __setattr__(self, name: str, value: Any) -> None:
+        self._forget()  # in case of Ctrl-C
         object.__setattr__(self, name, value)
         self._forget()
 
     def __delattr__(self, name: str) -> None:
+        self._forget()
         object.__delattr__(self, name)
         self._forget()
 
-    def _forget(self) -> None:
-        if hasattr(self, "_direct"):
-            object.__delattr__(self, "_direct")
+    def _forget(self) -> list[Direct | None]:
+        kept: list[Direct | None] = []
+        object.__setattr__(self, "_direct", kept)
+        return kept

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from lodtensor.compiler.patterns import call, is_function
 from lodtensor.compiler.rewriting import Graph, apply_rules, rewrite
+from lodtensor.core.context import isolated
 from lodtensor.core.graph import (
     Recorder,
     Variable,
@@ -98,6 +99,7 @@ def _is_costly(variable: Variable) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
+@isolated
 def derive(net: Program, counts: tuple[int, int, int], wanted: tuple[bool, ...]) -> Backward:
     """`counts` are those of in-links, memories and contexts; every memory must be `wanted`."""
     op = RecurrentOp(net, *counts)

@@ -11,6 +11,7 @@ from lodtensor.compiler.fusion.lower import Refusal, lower
 from lodtensor.compiler.passes import step
 from lodtensor.compiler.passes.step import ROW, SEQUENCE, input_kinds
 from lodtensor.compiler.rewriting import Graph, apply_rules
+from lodtensor.core.context import isolated
 from lodtensor.core.graph import Recorder, Variable, between, crossing
 from lodtensor.core.lazy import lazy
 from lodtensor.core.program import Program
@@ -51,6 +52,7 @@ def _cut(op: RecurrentOp, graph: Graph, per_row: set[Variable]) -> Hoisted:
 
 
 @functools.lru_cache(maxsize=512)
+@isolated
 def hoisted(net: Program, counts: tuple[int, int, int]) -> Hoisted:
     op = RecurrentOp(net, *counts)
     kinds = input_kinds(op)

@@ -11,6 +11,7 @@ from lodtensor.compiler.fusion.lower import Lowered, Refusal, lower
 from lodtensor.compiler.passes.step import input_kinds
 from lodtensor.compiler.rewriting import Graph
 from lodtensor.core import devices
+from lodtensor.core.context import isolated
 from lodtensor.core.graph import Recorder
 from lodtensor.core.lazy import lazy
 from lodtensor.core.parameter import derived
@@ -72,6 +73,7 @@ def run_all(runs: Sequence[Run]) -> None:
 
 
 @functools.lru_cache(maxsize=512)
+@isolated
 def loop_for(net: Program, counts: tuple[int, int, int], totals: int) -> Any:
     """A Loop, or the Refusal that says why there is none."""
     op = RecurrentOp(net, *counts)

@@ -8,6 +8,7 @@ from lodtensor.compiler.attention import OPTIONAL, AttentionLSTMOp
 from lodtensor.compiler.passes import step
 from lodtensor.compiler.patterns import Bindings, Pattern, all_match, anything, call, function
 from lodtensor.compiler.rewriting import Graph, apply_rules, rewrite
+from lodtensor.core.context import isolated
 from lodtensor.core.graph import Recorder, between
 from lodtensor.ops.join import concat
 from lodtensor.ops.matmul import MatMulOp
@@ -88,6 +89,7 @@ def _weights(found: Bindings) -> list[Any] | None:
 
 
 @rewrite(lambda: call(RecurrentOp, memories=2, contexts=1, reverse=False, keep_scopes=False))
+@isolated
 def fuse_attention_lstm(graph: Graph, found: Any) -> Any:
     op, x = found.op, found.operands[0]
     _, boots, (source,), shared = op.roles(found.operands)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from lodtensor.compiler.rewriting import Graph
+from lodtensor.core.context import isolated
 from lodtensor.core.graph import Recorder, Variable, between, crossing
 from lodtensor.core.lazy import lazy
 from lodtensor.core.op import Op
@@ -52,6 +53,7 @@ def _by_parameters(constants: list[Variable]) -> dict[frozenset[Variable], list[
     return groups
 
 
+@isolated
 def fold_constants(program: Program, kinds: list[int]) -> Program:
     """`kinds` is zero for the inputs that are parameters."""
     with Recorder() as trace:

@@ -7,6 +7,7 @@ from lodtensor.compiler.passes import step
 from lodtensor.compiler.passes.dense import is_projection
 from lodtensor.compiler.patterns import call
 from lodtensor.compiler.rewriting import Graph, apply_rules, rewrite
+from lodtensor.core.context import isolated
 from lodtensor.core.graph import Recorder, Variable, between
 from lodtensor.ops.matmul import MatMulOp
 from lodtensor.ops.sequence import EmbeddingOp
@@ -44,6 +45,7 @@ def project_table(graph: Graph, found: Any) -> Any:
 
 
 @rewrite(lambda: call(CellOp))
+@isolated
 def project_table_of_loop(graph: Graph, found: Any) -> Any:
     """The same, where the projection is the only use that a step makes of its input."""
     op, operands = found.op, list(found.operands)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lodtensor.core import tree
+from lodtensor.core.context import isolated
 from lodtensor.core.graph import Recorder, general_spec
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.program import Program
@@ -27,6 +28,7 @@ def _free_spec(example: LoDTensor) -> Spec:
     return spec._replace(shape=(*[None] * (len(spec.shape) - 1), width))
 
 
+@isolated
 def export(path: PathLike, function: Callable[..., Any], /, **examples: Any) -> None:
     """Trace `function` on named example inputs, and write it with all that it captures.
 

@@ -26,7 +26,8 @@ OPS = frozenset(
 
 
 def describe(program: Program) -> dict[str, Any]:
-    if foreign := {type(op).__name__ for op in program.ops} - OPS:
+    kinds = set(map(type, program.ops)) - {Op.classes[name] for name in OPS}
+    if foreign := {kind.__name__ for kind in kinds}:
         raise TypeError(
             f"export: a file cannot hold {sorted(foreign)}. Export a forward pass that draws no "
             "random numbers and uses only lodtensor's functions."

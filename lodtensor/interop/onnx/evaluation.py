@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from lodtensor.core.context import isolated
 from lodtensor.core.graph import Recorder
 from lodtensor.core.op import Op, listed, recorder
 from lodtensor.core.parameter import Parameter
@@ -117,6 +118,7 @@ class Evaluation:
             self.values[name] = _known_op(array.tobytes(), array.dtype, array.shape)()
         return self.values[name]
 
+    @isolated
     def run(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
             translation, is_known = TRANSLATIONS[node.kind], gives_known(node, self.known)

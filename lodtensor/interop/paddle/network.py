@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lodtensor.core.context import isolated
 from lodtensor.core.graph import Recorder
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor
 from lodtensor.interop.model import Network, leading_to
@@ -73,6 +74,7 @@ class PaddleNetwork(Network):
             values.update((name, results[slot]) for slot, name in op.outputs.items())
         return [values[name] for name in fetch]
 
+    @isolated
     def check_shapes(self, weights: dict[str, Any]) -> None:
         """Trace the program and run nothing, if the declarations say enough about the feeds."""
         specs = self.declared.values()

@@ -1,0 +1,61 @@
+"""Keeping what a plain array held when an op read it, since its owner may go on to change it."""
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from lodtensor.core.tensor import LoDTensor, wrap
+from lodtensor.jit.arrays import Array
+from lodtensor.jit.cpu import recycling
+
+SMALL = 2**16  # bytes, up to which `tobytes` is the quickest way to compare
+
+
+def same_bits(a: Array, b: Array) -> bool:
+    """Unlike with `==`, NaN equals itself and -0.0 differs from 0.0."""
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    if a.nbytes <= SMALL or a.itemsize not in (1, 2, 4, 8):
+        return a.tobytes() == b.tobytes()
+    return bool((a.view(f"u{a.itemsize}") == b.view(f"u{a.itemsize}")).all())
+
+
+def _is_read_only(array: object) -> bool:
+    while isinstance(array, np.ndarray):
+        if array.flags.writeable:
+            return False
+        array = array.base
+    return array is None or type(array) is bytes or _is_read_only_buffer(array)
+
+
+def _is_read_only_buffer(owner: object) -> bool:
+    try:
+        return memoryview(owner).readonly  # type: ignore[arg-type]
+    except TypeError:
+        return False
+
+
+class Snapshots:
+    """An array is copied at its first use, and again only if it has changed."""
+
+    def __init__(self) -> None:
+        self.latest: dict[Hashable, LoDTensor] = {}
+
+    def of(self, value: LoDTensor) -> LoDTensor:
+        if type(value) is not LoDTensor:
+            return value
+        data, lod = value.data, value.lod
+        if type(data) is not np.ndarray:  # comparing would make the host wait for the GPU
+            return wrap(data.copy(), lod)
+        if _is_read_only(data):
+            return value
+        # Small arrays are too many, and too cheap to copy, to be worth finding their address.
+        place = id(data) if data.nbytes <= SMALL else data.ctypes.data
+        key = place, data.strides, id(lod)
+        kept = self.latest.get(key)
+        if kept is None or not same_bits(kept.data, data):
+            is_large = data.nbytes > SMALL and data.flags.c_contiguous
+            copy = recycling.empty(data.shape, data.dtype) if is_large else np.empty_like(data)
+            copy[...] = data
+            kept = self.latest[key] = wrap(copy, lod)
+        return kept
