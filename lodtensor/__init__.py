@@ -9,6 +9,7 @@ from lodtensor.core.op import Op
 from lodtensor.core.parameter import Parameter, parameter
 from lodtensor.core.program import Program
 from lodtensor.core.scope import Scope
+from lodtensor.core.slow import PerformanceWarning
 from lodtensor.core.tensor import LoDTensor
 from lodtensor.interop.files import export, load, save
 from lodtensor.interop.loading import load_model

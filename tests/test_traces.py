@@ -15,6 +15,8 @@ from numpy import random as legacy
 
 import lodtensor as lt
 
+pytestmark = pytest.mark.filterwarnings("ignore::lodtensor.PerformanceWarning")
+
 X = np.ones((2, 1, 1))
 running_sum = lt.cell(lambda p, x, h: (h + x, h + x))
 
@@ -197,7 +199,7 @@ def test_only_the_methods_that_a_step_can_call_count(way):
         "by a computed name": lambda model, x, h: (getattr(model, model.part.lower())(x), h),
     }
     model, cell = Model(), lt.cell(steps[way])
-    assert count_traces(cell, model) == (1 if way == "by name" else 3)
+    assert count_traces(cell, model) == 1
     for change, expected in ((lambda: factors.update(scale=3.0), 4), (model.flags.clear, 3)):
         change()
         assert cell(model, X, init=np.zeros(1))[0].data[0].item() == expected

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lodtensor.compiler.fusion.hoist import CellOp, report
-from lodtensor.compiler.guard import Guard
 from lodtensor.compiler.step_net import NeedsWiderState, Signature, StepNet, trace_step
-from lodtensor.compiler.traces import Traces, reduced
+from lodtensor.compiler.traces import Kept, Traces, reduced, weakened
 from lodtensor.core import tree
 from lodtensor.core.graph import general_spec
 from lodtensor.core.op import as_operands, outline_of, recorder
@@ -20,7 +21,7 @@ from lodtensor.ops.elementwise import where
 from lodtensor.ops.levels import add_levels
 from lodtensor.ops.recurrent import RecurrentOp
 from lodtensor.ops.recurrent.layout import Layout
-from lodtensor.ops.values import cast, default_float, float_type
+from lodtensor.ops.values import FLOAT64, cast, default_float, float_type
 
 NUMBERS = (int, float)
 MOST_KNOWN = 256
@@ -44,10 +45,9 @@ class Application(NamedTuple):
 class Known(NamedTuple):
     """What `Cell.apply` found for arguments of the same outlines. `dtypes` are the state's."""
 
-    guard: Guard
+    kept: Kept[StepNet]
     op: RecurrentOp
     dtypes: list[Any]
-    captured: list[LoDTensor]
     structure: tree.Structure
 
 
@@ -59,7 +59,7 @@ class Cell(tree.Wrapper):
     def __init__(self, function: Callable[..., Any], fuse: bool = True) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function, self.fuse = function, fuse
-        self.traces: Traces[StepNet] = Traces(function)
+        self.traces: Traces[StepNet] = Traces(function, is_step=True)
         self.known: dict[Hashable, Known] = {}
 
     def __call__(
@@ -154,23 +154,24 @@ class Cell(tree.Wrapper):
         structure = tree.joined(parts)[1]
         shared, inlinks, boots, *rest = [as_operands(part[0]) for part in parts]
         contexts = rest[0] if rest else []
-        if trace := recorder.get():
-            trace.starts.update(
-                b for b, given in zip(boots, parts[2][0], strict=True) if b is not given
-            )
+        adapting = _adapting(parts[2][0], shared if state is None else ())
         outlines = (*map(outline_of, (*shared, *inlinks, *boots, *contexts)),)
-        options = state is None, reset is None, dense_layout, level, bool(reverse)
+        options = state is None, reset is None, dense_layout, level, bool(reverse), adapting
         key = structure, outlines, options, default_float.get()
-        if (known := self.known.get(key)) and known.guard.holds():
+        if (known := self.known.get(key)) and (captured := known.kept.captured()) is not None:
+            self.traces.misses = 0
             inputs = [*inlinks, *map(cast, boots, known.dtypes), *contexts, *shared]
-            return Application(known.op, inputs + known.captured, known.structure)
+            return Application(known.op, inputs + captured, known.structure)
         is_plain = reset is None and not any(boot.levels for boot in boots)
         if not inlinks:
             raise TypeError(f"A cell's input must hold at least one tensor, but is {x!r}.")
         layout = Layout.of(inlinks[0], dense_layout, level)
         dtypes = [each.dtype for each in (*shared, *inlinks, *contexts) if each.dtype.kind == "f"]
         dtype = float_type(*dtypes or (boot.dtype for boot in boots))
-        boots = [cast(b, dtype) if b.dtype.kind == "f" else b for b in boots]
+        boots = [
+            cast(b, dtype if adapts else float_type(dtype, b.dtype)) if b.dtype.kind == "f" else b
+            for b, adapts in zip(boots, adapting, strict=True)
+        ]
         boots = boots if state is None else [boot.rows() if boot.levels else boot for boot in boots]
         inits = []
         if reset is not None:
@@ -202,10 +203,10 @@ class Cell(tree.Wrapper):
                 continue
             op = op.recast(CellOp if self.fuse else RecurrentOp, step_net=net.program).frozen()
             results = tuple, None, (net.output, parts[2][1])
-            if is_plain and (guard := self.traces.guard(structure, signature)):
+            if is_plain and (kept := self.traces.kept.get((structure, signature))):
                 if len(self.known) >= MOST_KNOWN:
                     self.known.clear()
-                self.known[key] = Known(guard, op, [b.dtype for b in boots], captured, results)
+                self.known[weakened(key)] = Known(kept, op, [b.dtype for b in boots], results)
             inputs = [*inlinks, *boots, *contexts, *shared, *starts, *captured]
             return Application(op, inputs, results)
 
@@ -220,6 +221,16 @@ class Cell(tree.Wrapper):
 
     def __reduce__(self) -> Any:
         return reduced(self, Cell, self.function, self.fuse)
+
+
+def _adapting(starts: list[Any], weights: Sequence[LoDTensor]) -> tuple[bool, ...]:
+    """Which starts ask for no precision: a Python number, and `np.zeros(size)` beside weights."""
+    flags = []
+    for start in starts:
+        is_zeros = type(start) is np.ndarray and start.dtype is FLOAT64 and weights
+        is_zeros = is_zeros and not np.count_nonzero(start)
+        flags.append(type(start) is float or bool(is_zeros))
+    return tuple(flags)
 
 
 def _outer_step(values: Any) -> Stepping | None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lodtensor.compiler.traces import place_of
 from lodtensor.core import tree
 from lodtensor.core.context import isolated
 from lodtensor.core.graph import Recorder, Variable
@@ -49,27 +49,24 @@ def trace_step(
     roles = [[trace.input(batched_spec(spec)) for spec in specs] for specs in signature[:3]]
     shared = [trace.input(spec) for spec in signature.shared]
     state_structure = structure[2][2]
-    token = default_float.set(signature.dtype)
-    try:
-        with Stepping(anchor=roles[0][0]) as step:
-            xs, memories, contexts = (step.wrap(role) for role in roles)
-            own, starts = shared, memories
-            if signature.resets:
-                flags, count = xs.pop(), len(shared) - len(memories)
-                pairs = zip(shared[count:], memories, strict=True)
-                own, starts = shared[:count], [where(flags, init, old) for init, old in pairs]
-            result = function(*tree.unflatten(structure, [*own, *xs, *starts, *contexts]))
-            if not (isinstance(result, tuple | list) and len(result) == 2):
-                raise TypeError(f"{_place(function)}: a step must return a pair: (output, state).")
-            outputs, output_structure = tree.flatten(result[0], numbers=(float,))
-            new = _next_state(function, state_structure, memories, result[1])
-            results = [step.batch(_tensor(each, signature.dtype)) for each in (*outputs, *new)]
-    finally:
-        default_float.reset(token)
+    default_float.set(signature.dtype)
+    with Stepping(anchor=roles[0][0]) as step:
+        xs, memories, contexts = (step.wrap(role) for role in roles)
+        own, starts = shared, memories
+        if signature.resets:
+            flags, count = xs.pop(), len(shared) - len(memories)
+            pairs = zip(shared[count:], memories, strict=True)
+            own, starts = shared[:count], [where(flags, init, old) for init, old in pairs]
+        result = function(*tree.unflatten(structure, [*own, *xs, *starts, *contexts]))
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            raise TypeError(f"{place_of(function)}: a step must return a pair: (output, state).")
+        outputs, output_structure = tree.flatten(result[0], numbers=(float,))
+        new = _next_state(function, state_structure, memories, result[1])
+        results = [step.batch(_tensor(each, signature.dtype)) for each in (*outputs, *new)]
     for value in trace.captured:
         if isinstance(value, PerSequence):
             raise TypeError(
-                f"{_place(function)}: an inner cell cannot capture a value of the outer step. "
+                f"{place_of(function)}: an inner cell cannot capture a value of the outer step. "
                 "Pass it as context=."
             )
     inputs = [variable for role in roles for variable in role]
@@ -83,7 +80,7 @@ def _tensor(value: Any, dtype: Any) -> LoDTensor:
 def _next_state(
     function: Callable[..., Any], structure: tree.Structure, old: list[LoDTensor], state: Any
 ) -> list[LoDTensor]:
-    what = f"{_place(function)}: the state that a step returns"
+    what = f"{place_of(function)}: the state that a step returns"
     leaves = tree.leaves_like(structure, state, what)
     nested = any(isinstance(leaf, tuple | list | dict | type(None)) for leaf in leaves)
     if nested or len(tree.flatten(state, numbers=(int, float))[0]) != len(old):
@@ -94,7 +91,9 @@ def _next_state(
         if after.shape != before.shape:
             batch = getattr(after, "batch", None)
             line = (
-                batch.call.line if isinstance(batch, Variable) and batch.call else _place(function)
+                batch.call.line
+                if isinstance(batch, Variable) and batch.call
+                else place_of(function)
             )
             raise ValueError(
                 f"{line}: {path} has shape {before.shape} before the step and {after.shape} after "
@@ -106,8 +105,3 @@ def _next_state(
             raise NeedsWiderState(len(new), after.dtype)
         new.append(cast(after, before.dtype))
     return new
-
-
-def _place(function: Callable[..., Any]) -> str:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return f"{code.co_filename}, line {code.co_firstlineno}" if code else repr(function)

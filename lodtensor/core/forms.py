@@ -50,7 +50,7 @@ class Form:
         self.is_container = dataclasses.is_dataclass(kind) or issubclass(
             kind, (Node, types.SimpleNamespace, dict, list, tuple)
         )
-        self.native: Any = next(base for base in kind.__mro__ if not _is_written_in_python(base))
+        self.native: Any = next(base for base in kind.__mro__ if not is_written_in_python(base))
         self.has_dict = bool(kind.__dictoffset__)
         members = [
             (base, name, member)
@@ -250,7 +250,7 @@ def is_ours(kind: type) -> bool:
     return str(kind.__module__).partition(".")[0] == "lodtensor"
 
 
-def _is_written_in_python(kind: type) -> bool:
+def is_written_in_python(kind: type) -> bool:
     """A native class is static, or allocates its own instances, or gives them no attributes."""
     allocates = isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
     has_attributes = bool(kind.__dictoffset__) or "__slots__" in vars(kind)
@@ -270,5 +270,5 @@ def form_of(kind: Hashable) -> Form | None:
     # An object that frees something when it goes would free it for its copies too.
     if is_ours(kind) or issubclass(kind, (enum.Enum, logging.Logger)) or hasattr(kind, "__del__"):
         return None
-    is_plain = kind is not object and all(map(_is_written_in_python, kind.__mro__[:-1]))
+    is_plain = kind is not object and all(map(is_written_in_python, kind.__mro__[:-1]))
     return Form(kind) if is_plain else None

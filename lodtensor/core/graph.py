@@ -55,7 +55,6 @@ class Recorder(Trace):
     def __init__(self) -> None:
         super().__init__()
         self.captured: dict[LoDTensor, Variable] = {}  # tensors from outside, and their stand-ins
-        self.starts: set[LoDTensor] = set()  # those that wrap an array given as a cell's start
         self.snapshots = Snapshots()
         self.random_calls: list[Call] = []
         self.saw_values = False  # whether Python read a parameter, so that the graph depends on it

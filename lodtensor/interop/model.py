@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from lodtensor.compiler.compiled import Compiled
-from lodtensor.compiler.guard import Immutable
+from lodtensor.compiler.survey import Immutable
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor
 from lodtensor.nn.module import Module

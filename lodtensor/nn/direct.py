@@ -16,7 +16,7 @@ import numpy as np
 from lodtensor.compiler.cell import Cell
 from lodtensor.compiler.fusion.hoist import hoisted
 from lodtensor.compiler.fusion.loop import Loop, loop_for, run_all
-from lodtensor.compiler.guard import is_library
+from lodtensor.compiler.origins import is_ours
 from lodtensor.core import tree
 from lodtensor.core.lazy import lazy
 from lodtensor.core.parameter import Parameter, latest
@@ -48,12 +48,12 @@ class Direct:
         """None unless all that the layer computes is fixed by its attributes and its parameters."""
         if type(vars(layer)["weight_ih_l0"]) is not Parameter:  # a PyTorch module asks every call
             return None
-        own_classes = [kind for kind in type(layer).__mro__ if not is_library(kind.__module__)]
+        own_classes = [kind for kind in type(layer).__mro__ if not is_ours(kind)]
         if any(vars(kind).keys() & SKIPPED for kind in own_classes):
             return None
         leaves = tree.flatten(layer)[0]
         is_fixed = all(type(leaf) is Parameter and leaf.dtype == layer.dtype for leaf in leaves)
-        if not (is_fixed and is_library(layer.options["cell"].__module__)):
+        if not (is_fixed and is_ours(layer.options["cell"].function)):
             return None
         layers, width = [], layer.input_size
         for suffixes in layer.suffixes():

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lodtensor import nn
-from lodtensor.compiler.guard import Immutable
+from lodtensor.compiler.survey import Immutable
 from lodtensor.core import tree
 from lodtensor.core.tensor import as_tensor
 from lodtensor.interop.files.container import PathLike, Reader, Writer
