@@ -227,9 +227,8 @@ def _adapting(starts: list[Any], weights: Sequence[LoDTensor]) -> tuple[bool, ..
     """Which starts ask for no precision: a Python number, and `np.zeros(size)` beside weights."""
     flags = []
     for start in starts:
-        is_zeros = type(start) is np.ndarray and start.dtype is FLOAT64 and weights
-        is_zeros = is_zeros and not np.count_nonzero(start)
-        flags.append(type(start) is float or bool(is_zeros))
+        is_double = type(start) is np.ndarray and start.dtype is FLOAT64 and bool(weights)
+        flags.append(not np.count_nonzero(start) if is_double else type(start) is float)
     return tuple(flags)
 
 

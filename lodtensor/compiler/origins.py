@@ -46,8 +46,8 @@ def library_of(value: object) -> str | None:
     if not (isinstance(value, type) or (callable(value) and not is_written_in_python(type(value)))):
         return None
     name = str(getattr(value, "__module__", ""))
-    found = module = sys.modules.get(name)
-    if module is None or library_of(module) is None:
+    found: object = sys.modules.get(name)
+    if library_of(found) is None:
         return None
     if isinstance(value, type) and value.__flags__ & _IMMUTABLE_TYPE:
         return name

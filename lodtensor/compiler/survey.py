@@ -211,7 +211,7 @@ class Survey:
         elif isinstance(value, GENERATORS):
             self.generators.add(value)
         elif value is os.environ:
-            checks.require_equal(f"{local}._data", dict(value._data))
+            checks.require_equal(f"{local}._data", dict(vars(value)["_data"]))
         elif isinstance(value, pathlib.PurePath):
             checks.require_equal(local, value)
             self._has_path = True
@@ -279,7 +279,7 @@ class Survey:
                 self._watch(f"{local}.default_factory", factory.__get__(value))
         else:
             base, keys = "list" if isinstance(value, list) else "tuple", []
-            items = list((list if base == "list" else tuple).__iter__(value))  # type: ignore[attr-defined]
+            items = list((list if base == "list" else tuple).__iter__(value))
             if type(value) not in (list, tuple):
                 local = checks.local(f"[*{base}.__iter__({local})]")
             checks.require_equal(f"len({local})", len(items))

@@ -27,6 +27,7 @@ MOST_TRACES = 512  # dense input takes one for each shape
 MOST_MISSES = 8  # calls in a row, on tensors of the same shapes, that may need a trace unremarked
 
 DRAWS = "draws random numbers in Python"
+CAPTURES = "captures a value that is being traced or differentiated"
 CHANGES = "changes something that it also reads"
 
 
@@ -81,6 +82,8 @@ class Traces(Generic[T]):
         self._last_details = details
         run = _Run(self, structure, trace, functools.partial(self.kept.pop, key))
         cause = self._obstacle(run)
+        if cause is CAPTURES and not self.is_step:  # it just becomes part of the outer trace
+            return run.result, run.captured
         if run.guard and not cause:
             if len(self.kept) >= MOST_TRACES:
                 self.kept.clear()
@@ -115,7 +118,7 @@ class Traces(Generic[T]):
         if run.saw_values:
             return "reads a parameter's values in Python"
         if any(isinstance(each, Tracer) for each in run.captured):
-            return "captures a value that is being traced or differentiated"
+            return CAPTURES
         return survey.blind_spot
 
     def _warn(self, cause: str) -> None:
