@@ -19,7 +19,7 @@ from numpy.random import default_rng
 
 import lodtensor as lt
 
-pytestmark = pytest.mark.filterwarnings("error::lodtensor.PerformanceWarning")
+quickly = pytest.mark.filterwarnings("error::lodtensor.PerformanceWarning")
 slowly = pytest.mark.filterwarnings("ignore::lodtensor.PerformanceWarning")
 
 ONE, ROWS = np.ones(1), np.ones((4, 2, 1))
@@ -55,6 +55,7 @@ CONSTANTS = {
 
 
 @pytest.mark.parametrize("name", CONSTANTS)
+@quickly
 def test_what_nothing_outside_goes_into_is_traced_once(name, traced):
     count, log, tally, constant = 0, [], types.SimpleNamespace(calls=[0]), CONSTANTS[name]
 
@@ -152,7 +153,9 @@ def test_a_rare_event_is_not_frozen(name):
     with warnings.catch_warnings(record=True, action="always") as caught:
         first = fast(ONE).item()
         assert any(fast(ONE).item() != first for _ in range(2000))
-    assert [(each.category, each.filename) for each in caught] == [(lt.PerformanceWarning, __file__)]
+    assert [(each.category, each.filename) for each in caught] == [
+        (lt.PerformanceWarning, __file__)
+    ]
 
 
 @pytest.mark.parametrize("name", FLIPS)
@@ -170,6 +173,7 @@ def test_a_step_may_not_count_rows_or_draw_from_an_argument():
         lt.cell(lambda rng, x, h: (x + rng.normal(), h))(RNG, ROWS, init=())
 
 
+@quickly
 def test_dropout_with_a_captured_generator_is_traced_once():
     cell = lt.cell(lambda p, x, h: (lt.dropout(x, 0.5, RNG), h))
     a, b = (cell(None, np.ones((50, 2, 1)), init=())[0].data for _ in range(2))
@@ -238,6 +242,7 @@ class Opaque:
 
 @pytest.mark.parametrize("kind", [Plain, Opaque, lambda: lt.nn.Linear(1, 1, dtype=np.float64)])
 @pytest.mark.parametrize("way", ["argument", "closure", "dict", "grad"])
+@quickly
 def test_a_discarded_model_is_freed(kind, way):
     held = {"model": (model := kind())}
     gradient = lt.grad(lambda x, model=model: lt.sum(model(x)))

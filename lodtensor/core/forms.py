@@ -251,10 +251,11 @@ def is_ours(kind: type) -> bool:
 
 
 def is_written_in_python(kind: type) -> bool:
-    """A native class is static, or allocates its own instances, or gives them no attributes."""
+    """A native class is static, or allocates or calls natively, or gives no attributes."""
     allocates = isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
+    calls = getattr(vars(kind).get("__call__"), "__objclass__", None) is kind  # Cython's functions
     has_attributes = bool(kind.__dictoffset__) or "__slots__" in vars(kind)
-    return bool(kind.__flags__ & _HEAP_TYPE) and has_attributes and not allocates
+    return bool(kind.__flags__ & _HEAP_TYPE) and has_attributes and not (allocates or calls)
 
 
 @functools.lru_cache(maxsize=1024)
