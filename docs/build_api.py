@@ -10,6 +10,8 @@ INTERNAL = {"adopt", "apply", "assign_rows", "cell", "options", "owning", "shape
 
 def signature(function):
     """With no annotations, which are mostly `Any`, and no `self`."""
+    if isinstance(function, type) and issubclass(function, Warning):
+        return ""
     found = inspect.signature(function)
     parameters = [p.replace(annotation=p.empty) for p in found.parameters.values()]
     text = str(inspect.Signature([p for p in parameters if p.name not in ("self", "cls")]))

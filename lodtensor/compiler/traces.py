@@ -153,7 +153,8 @@ class _Run(Generic[T]):
         self.result, recording = survey.generators.listening(self.record)
         self.captured, self.saw_values = list(recording.captured), recording.saw_values
         self.made_parameters = any(
-            (x.version or 0) > version for x in set(self.captured).difference(survey.parameters)
+            x.version is not None and x.version > version
+            for x in set(self.captured).difference(survey.parameters)
         )
         # None if something changed meanwhile, since the trace may have read it before or after.
         guards = (each.checks.guard() for each in surveys)
