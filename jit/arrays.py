@@ -74,6 +74,11 @@ def owned_like(array: Array) -> Array:
     return empty(array, array.shape) if on_gpu(array) else np.empty(array.shape, array.dtype)
 
 
+def set_writable(array: Array, is_writable: bool) -> None:
+    if isinstance(array, np.ndarray):  # arrays on a GPU have no such flag
+        array.setflags(write=is_writable)
+
+
 def zeros(beside: Array, shape: tuple[int, ...], dtype: Any = None) -> Array:
     if type(beside) is np.ndarray or not on_gpu(beside):
         return recycling.zeros(shape, dtype or beside.dtype)

@@ -1,7 +1,8 @@
 """Holding Ctrl-C back from code that cannot survive an exception."""
 
+# `signal` takes microseconds to find that a handler is no enum, which an optimizer's step notices.
+import _signal as signal  # type: ignore[import-not-found]
 import contextlib
-import signal
 import threading
 from collections.abc import Iterator
 from types import FrameType
@@ -18,8 +19,8 @@ def uninterrupted() -> Iterator[None]:
         yield  # no exception can arrive here
         return
     arrivals: list[FrameType | None] = []
-    signal.signal(signal.SIGINT, lambda number, frame: arrivals.append(frame))
     try:
+        signal.signal(signal.SIGINT, lambda number, frame: arrivals.append(frame))
         yield
     finally:
         signal.signal(signal.SIGINT, handler)

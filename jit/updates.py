@@ -4,6 +4,10 @@ from lodtensor.jit import math
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cpu.simd import lanes, load, store
 from lodtensor.jit.kernel import CHUNK, columnwise
+from lodtensor.jit.lanes import formula
+
+# An infinite weight, such as a forbidden transition, stays as it is under any decay.
+decayed = formula(lambda w, rate: (w - w).equals(0).select(w * rate, 0))
 
 
 @columnwise("out")
@@ -22,11 +26,12 @@ def adam(
     for at in range(chunk * CHUNK, stop, lanes(out)):
         count = stop - at
         w, m, v = load(weights, at, count), load(mean, at, count), load(square, at, count)
-        g = load(gradient, at, count) * scale + w * decay
+        g = load(gradient, at, count) * scale + decayed(w, decay)
         m, v = m + (g - m) * new_mean, v + (g * g - v) * new_square
         store(mean, at, count, m)
         store(square, at, count, v)
-        store(out, at, count, w * shrink - m * step / (math.sqrt(v) * correction + eps))
+        w = w - decayed(w, shrink)
+        store(out, at, count, w - m * step / (math.sqrt(v) * correction + eps))
 
 
 @columnwise("out")
@@ -39,7 +44,7 @@ def sgd(
     for at in range(chunk * CHUNK, stop, lanes(out)):
         count = stop - at
         w, g = load(weights, at, count), load(gradient, at, count) * scale
-        g = g + w * decay if decay else g
+        g = g + decayed(w, decay)
         if momentum:
             v = load(velocity, at, count) * momentum + g
             store(velocity, at, count, v)

@@ -5,6 +5,7 @@ from lodtensor.compiler.attention import AttentionLSTMOp
 from lodtensor.compiler.cell import Cell, cell
 from lodtensor.compiler.compiled import compile
 from lodtensor.core.autodiff import grad, value_and_grad, vjp
+from lodtensor.core.gradients import tree_map
 from lodtensor.core.op import Op
 from lodtensor.core.parameter import Parameter, parameter
 from lodtensor.core.program import Program

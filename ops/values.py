@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lodtensor.core.graph import Variable
 from lodtensor.core.op import Op, common, recorder
 from lodtensor.core.sparse import SparseRows
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, operators, wrap
@@ -152,9 +153,30 @@ def promoted(*values: Any) -> list[LoDTensor]:
     ]
 
 
+class AccumulateOp(Op):
+    """The sum of two gradients of one table, which is sparse if both turn out to be."""
+
+    sparse = True
+
+    def infer(self, a: LoDTensor, b: LoDTensor) -> Spec:
+        return a.spec
+
+    def forward(self, a: LoDTensor, b: LoDTensor) -> LoDTensor:
+        return accumulate(a, b)
+
+    def gradient(self, index: int, d_out: LoDTensor, *values: LoDTensor) -> LoDTensor:
+        return d_out
+
+
+def _may_be_sparse(x: LoDTensor) -> bool:
+    return isinstance(x, Variable) and getattr(x.op, "sparse", False)
+
+
 def accumulate(a: LoDTensor, b: LoDTensor) -> LoDTensor:
-    """The sum of two gradients."""
-    return a.joined(b) if isinstance(a, SparseRows) and isinstance(b, SparseRows) else a + b
+    """The sum of two gradients. An op whose result may be sparse has a true `sparse`."""
+    if isinstance(a, SparseRows) and isinstance(b, SparseRows):
+        return a.joined(b)
+    return common(AccumulateOp)(a, b) if _may_be_sparse(a) and _may_be_sparse(b) else a + b
 
 
 operators.update(

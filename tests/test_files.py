@@ -193,8 +193,8 @@ def rewritten(source, target, **changes):
 
 def test_files_that_are_not_ours(path):
     source = VERSION_1 / "tree.safetensors"
-    with pytest.raises(ValueError, match="format version 2.*Upgrade"):
-        lt.load(rewritten(source, path, version="2"))
+    with pytest.raises(ValueError, match="format version 3.*Upgrade"):
+        lt.load(rewritten(source, path, version="3"))
     with pytest.raises(ValueError, match="open it with lt.load\\."):
         lt.load_model(source)
     path.write_bytes(source.read_bytes()[:-10])

@@ -4,8 +4,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from lodtensor.core import hidden, tree
 from lodtensor.core import lod as lods
-from lodtensor.core import tree
+from lodtensor.core.gradients import handed_over
 from lodtensor.core.op import as_operand
 from lodtensor.core.tape import Tape, is_float, snapshot
 from lodtensor.core.tensor import LoDTensor, as_tensor, operators
@@ -22,6 +23,9 @@ class _Differentiation:
             _require_differentiable(primal, own)
         leaves, self.structure = tree.joined(parts)
         self.is_deferred = is_deferred  # whether the caller gets results before the gradient
+        if not any(getattr(leaf, "trace", None) for leaf in leaves):  # or a copy's would seem new
+            for _, structure in parts:
+                hidden.require_none(structure, leaves, "grad")
         with Tape(snapshots=True) as self.tape:
             watched: dict[Any, Any] = {}
             self.inputs = []
@@ -53,20 +57,28 @@ class _Differentiation:
                 f"The result depends on its arguments only through {type(tape.cut_by).__name__}, "
                 "whose whole-number results have no gradient."
             )
-        found = iter(tape.pull_back(outputs, d_outputs, self.inputs))
-        gradients = []
-        for value, gradient in zip(self.inputs, found, strict=True):
-            if gradient is None and tape.key_of(value) is not None:
-                gradient = operators["zeros_like"](tape.unwrap(value))
-            gradients.append(gradient)
-        return tree.unflatten(self.structure, gradients)
+        # A parameter that appears twice is one variable, with one gradient.
+        inputs = {key: x for x in self.inputs if (key := _key_of(tape, x)) is not None}
+        variables = list(map(tape.unwrap, inputs.values()))
+        found = tape.pull_back(outputs, d_outputs, list(inputs.values()))
+        pairs = zip(found, variables, strict=True)
+        whole = [operators["zeros_like"](x) if d_x is None else d_x for d_x, x in pairs]
+        gradients = dict(zip(inputs, handed_over(whole, variables), strict=True))
+        return tree.unflatten(
+            self.structure, [gradients.get(_key_of(tape, x)) for x in self.inputs]
+        )
+
+
+def _key_of(tape: Tape, leaf: object) -> Any:
+    return tape.key_of(leaf) if isinstance(leaf, LoDTensor) else None
 
 
 def _require_differentiable(primal: Any, leaves: list[Any]) -> None:
     dtypes = [as_operand(leaf).dtype for leaf in leaves]
     others = [dtype for dtype in dtypes if dtype.kind != "f"]
     # A module may hold ids or masks beside its weights; their gradient is None.
-    if len(others) == len(dtypes) or (others and not isinstance(primal, tree.Node)):
+    is_model = isinstance(primal, tree.Node) or callable(primal)
+    if len(others) == len(dtypes) or (others and not is_model):
         found = f"holds {others[0]} values" if others else f"is {primal!r}"
         raise TypeError(
             f"Only floating-point tensors have gradients, but an argument {found}. "

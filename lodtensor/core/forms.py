@@ -246,7 +246,7 @@ def blank(function: types.FunctionType) -> types.FunctionType:
     return _blank(function.__code__, _Namespace(function.__globals__))
 
 
-def is_ours(kind: type) -> bool:
+def is_ours(kind: Kind) -> bool:
     return str(kind.__module__).partition(".")[0] == "lodtensor"
 
 

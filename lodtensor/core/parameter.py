@@ -24,8 +24,9 @@ latest = [-1]  # the version that was given out last: while it stays, no paramet
 class Parameter(LoDTensor):
     """A dense tensor with a private, read-only copy of its data. See `parameter`."""
 
-    __slots__ = ("derived", "outline", "version")
+    __slots__ = ("derived", "loaded_at", "outline", "version")
     derived: dict[Hashable, tuple[list[int | None], Any]]
+    loaded_at: int | None  # its version when it came from a file
     outline: Hashable
     is_parameter = True
     levels = 0
@@ -37,7 +38,7 @@ class Parameter(LoDTensor):
     def owning(cls, array: Array) -> Parameter:
         """A parameter over a new C-contiguous array that nothing else refers to."""
         self = object.__new__(cls)
-        self._lod = ()
+        self._lod, self.loaded_at = (), None
         self.adopt(array)
         return self
 
@@ -72,31 +73,47 @@ class Parameter(LoDTensor):
     def adopt(self, array: Array) -> None:
         """Take over a new array with no copy. Earlier results keep the old one."""
         array = array if array.flags.owndata else array.copy()
-        _set_writable(array, False)
-        self._data = array[...]  # unlike its owner, a view cannot be made writable again
+        arrays.set_writable(array, False)
         self.outline = array.shape, array.dtype
+        self._hold(array[...])  # unlike its owner, a view cannot be made writable again
+
+    def _hold(self, view: Array) -> None:
         # No two states of any parameters share a version, so it stands for identity too.
-        self.version, self.derived = next(_versions), {}
-        latest[0] = self.version
+        version = next(_versions)
+        # Ctrl-C cannot land inside one statement that calls nothing.
+        self._data, self.derived, self.version, latest[0] = view, {}, version, version
 
     def assign_rows(self, index: Array, rows: Array) -> None:
         """Replace some rows, at a cost that does not grow with the others."""
         # Two references are ours and the argument's; more are views that somebody still holds.
         in_use = max(sys.getrefcount(self._data), sys.getrefcount(self._data.base)) > 2
-        array = self._data.copy() if in_use else self._data.base
-        _set_writable(array, True)
+        is_piece = getattr(self._data.base, "shape", None) != self._data.shape
+        array = self._data.copy() if in_use or is_piece else self._data.base
+        view, new = array[...], next(_versions)
+        arrays.set_writable(view, False)
         try:
-            array[index] = rows
+            arrays.set_writable(array, True)
+            array[index], self._data, self.derived, self.version, latest[0] = (
+                rows,
+                view,
+                {},
+                new,
+                new,
+            )
         finally:
-            self.adopt(array)
+            arrays.set_writable(array, False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Parameter, (self._data,)
 
 
-def _set_writable(array: Array, is_writable: bool) -> None:
-    if isinstance(array, np.ndarray):  # arrays on a GPU have no such flag
-        array.setflags(write=is_writable)
+def adopt_pieces(
+    parameters: Sequence[Parameter], flat: Array, pieces: Sequence[tuple[slice, tuple[int, ...]]]
+) -> None:
+    """Give each parameter its slice of a new array, in the shape that it has."""
+    arrays.set_writable(flat, False)
+    for each, (piece, shape) in zip(parameters, pieces, strict=True):
+        each._hold(flat[piece].reshape(shape))
 
 
 def parameter(data: Any) -> Parameter:

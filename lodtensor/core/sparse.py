@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+import operator
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Self
 
 import numpy as np
 
-from lodtensor.core.tensor import LoDTensor, Shape, operators
+from lodtensor.core.tensor import LoDTensor, Shape, Spec, operators
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 
@@ -14,24 +18,58 @@ from lodtensor.jit.arrays import Array
 class SparseRows(LoDTensor):
     """A dense tensor that is zero but for `values[k]` added to row `ids[k]`.
 
-    Optimizers read `ids` and `values`. Any other use builds the whole array first.
+    Optimizers read `ids` and `values`. Any other use builds the whole array first. An edit to
+    either form shows in the other; `values` is read-only while somebody holds the whole array.
     """
 
-    __slots__ = ("height", "ids", "values")
+    __slots__ = ("_ids", "_values", "_whole", "height")
     height: int
-    ids: Array
-    values: Array
+    _ids: Array
+    _values: Array
+    _whole: Array | None
 
-    def __new__(cls, ids: Array, values: Array, height: int) -> SparseRows:
+    def __new__(cls, ids: Array, values: Array, height: int) -> Self:
         self = object.__new__(cls)
-        self.ids, self.values, self.height, self._lod = ids, values, height, ()
+        self._ids, self._values, self._whole, self.height, self._lod = ids, values, None, height, ()
         return self
 
-    def __getattr__(self, name: str) -> Any:
-        if name != "_data":
-            raise AttributeError(name)
-        self._data = operators["sum_rows_by_id"](self.ids, self.values, self.height)
-        return self._data
+    @staticmethod
+    def of(whole: Array, ids: Sequence[Array]) -> SparseRows:
+        """The rows of an array that are not zero, and those that `ids` name."""
+        others = np.flatnonzero((whole != 0).any(tuple(range(1, whole.ndim))))
+        rows = np.unique(np.concatenate([*[arrays.beside(whole, each) for each in ids], others]))
+        return SparseRows(rows, whole.take(rows, axis=0), len(whole))
+
+    @property
+    def _data(self) -> Array:
+        if self._whole is None:
+            whole = operators["sum_rows_by_id"](self._ids, self._values, self.height)
+            arrays.set_writable(self._values, False)
+            self._whole = whole if whole.flags.owndata else whole.copy()  # so that views hold it
+        return self._whole
+
+    def parts(self) -> tuple[Array, Array]:
+        """`ids` and `values`, with any edits to the whole array."""
+        if self._whole is not None:
+            fresh = SparseRows.of(self._whole, [self._ids])
+            self._ids, self._values = fresh._ids, fresh._values
+            if sys.getrefcount(self._whole) > 2:  # ours and the argument's
+                arrays.set_writable(self._values, False)
+            else:
+                self._whole = None
+        return self._ids, self._values
+
+    @property
+    def ids(self) -> Array:
+        return self.parts()[0]
+
+    @property
+    def values(self) -> Array:
+        return self.parts()[1]
+
+    @values.setter
+    def values(self, values: Array) -> None:
+        self.values[...] = values
 
     @property
     def shape(self) -> Shape:
@@ -39,25 +77,79 @@ class SparseRows(LoDTensor):
 
     @property
     def row_shape(self) -> Shape:
-        return self.values.shape[1:]
+        return self._values.shape[1:]
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.values.dtype
+        return self._values.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self._values.ndim
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.shape, self.dtype)
+
+    @property
+    def outline(self) -> Hashable:
+        return self.shape, self.dtype
 
     @property
     def device(self) -> str:
-        return arrays.device_of(self.values)
+        return arrays.device_of(self._values)
+
+    def _over(self, data: Array) -> SparseRows:
+        return SparseRows.of(data, [self._ids])
 
     def joined(self, other: SparseRows) -> SparseRows:
-        ids = np.concatenate([self.ids, other.ids])
-        return SparseRows(ids, np.concatenate([self.values, other.values]), self.height)
+        ids, values = map(np.concatenate, zip(self.parts(), other.parts(), strict=True))
+        return SparseRows(ids, values, self.height)
 
     def merged(self) -> SparseRows:
         """The same tensor with each id once."""
-        ids, places = np.unique(self.ids, return_inverse=True)
-        values = operators["sum_rows_by_id"](places, self.values, len(ids))
-        return SparseRows(ids, values, self.height)
+        every_id, values = self.parts()
+        ids, places = np.unique(every_id, return_inverse=True)
+        return SparseRows(ids, operators["sum_rows_by_id"](places, values, len(ids)), self.height)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SparseRows, (self.ids, self.values, self.height)
+        ids, values = self.parts()
+        return SparseRows, (ids, values.copy(), self.height)
+
+
+def _scaling(name: str, is_zero_allowed: bool) -> Callable[..., LoDTensor]:
+    operation = getattr(LoDTensor, name)
+
+    def scaled(self: LinearRows, by: Any) -> LoDTensor:
+        is_number = isinstance(by, int | float | np.number) or (
+            type(by) is LoDTensor and by.shape == ()
+        )
+        if not (is_number and np.isfinite(float(by)) and (is_zero_allowed or float(by))):
+            return operation(self, by)
+        ids, values = self.parts()
+        return LinearRows(ids, operation(LoDTensor(values), by).data, self.height)
+
+    return scaled
+
+
+class LinearRows(SparseRows):
+    """Sparse rows whose sums and multiples never build the whole array."""
+
+    __slots__ = ()
+
+    __mul__ = __rmul__ = _scaling("__mul__", True)
+    __truediv__ = _scaling("__truediv__", False)
+    __neg__ = functools.partialmethod(__mul__, -1)
+
+    def _is_like(self, other: object) -> bool:
+        return isinstance(other, LinearRows) and other.spec == self.spec
+
+    def __add__(self, other: Any) -> LoDTensor:
+        if not self._is_like(other):
+            return LoDTensor.__add__(self, other)
+        return LinearRows(*self.joined(other).merged().parts(), self.height)
+
+    def __sub__(self, other: Any) -> LoDTensor:
+        return (
+            self + operator.neg(other) if self._is_like(other) else LoDTensor.__sub__(self, other)
+        )

@@ -83,9 +83,10 @@ class LoDTensor:
     ((2, None, None), [1, 2, 3], [array([3, 4, 5])])
     """
 
-    __slots__ = ("__weakref__", "_data", "_lod")
+    __slots__ = ("__weakref__", "_data", "_lod", "gradient_of")
     _data: Array
     _lod: LoD
+    gradient_of: LoDTensor  # set only on the gradient of a parameter
 
     trace: Trace | None = None  # what intercepts ops on this value
     version: int | None = None  # set where the data cannot change unseen

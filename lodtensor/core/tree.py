@@ -95,12 +95,12 @@ def branches(tree: object) -> Children | None:
     return children_of(tree) if form and (form.is_container or reaches_tensor(tree)) else None
 
 
-def reaches_tensor(value: object) -> bool:
+def reaches_tensor(value: object, tensors: tuple[type, ...] = (LoDTensor,)) -> bool:
     pending: list[Any] = [value]
     seen = {}
     while pending:
         kind: Any = type(value := pending.pop())
-        if issubclass(kind, LoDTensor):
+        if issubclass(kind, tensors):
             return True
         if id(value) not in seen and (form := form_of(kind)):
             seen[id(value)] = value
@@ -273,7 +273,7 @@ def _children_like(branch: Branch, tree: Any) -> Iterable[Any] | None:
         return tree if isinstance(tree, tuple | list) and len(tree) == len(parts) else None
     held = tree if type(tree) is dict else children_of(tree)
     if held is None or tuple(held) == keys:
-        return held and held.values()
+        return None if held is None else held.values()
     items = [key for key in keys if type(key) is not Attribute]
     if isinstance(tree, dict | tuple | list) and len(tree) != len(items):
         return None
@@ -282,4 +282,6 @@ def _children_like(branch: Branch, tree: Any) -> Iterable[Any] | None:
     for key, part in zip(keys, parts, strict=True):
         if key not in held and (paths(part) or (isinstance(tree, dict) and key in items)):
             return None
+    if any(reaches_tensor(held[key]) for key in held.keys() - keys):
+        return None
     return [held.get(key, _MISSING) for key in keys]

@@ -1,11 +1,13 @@
 """Layers with no recurrence."""
 
+import operator
 from typing import Any
 
 import numpy as np
 
+from lodtensor.core.op import common
 from lodtensor.core.parameter import Parameter
-from lodtensor.core.tensor import LoDTensor
+from lodtensor.core.tensor import LoDTensor, as_tensor
 from lodtensor.nn.functions import layer_norm
 from lodtensor.nn.module import Module, require_dtype, require_size, uniform
 from lodtensor.ops import sequence
@@ -35,7 +37,10 @@ class Linear(Module):
 
 
 class Embedding(Module):
-    """A row of `weight` for each id. With `sparse`, an update costs only the rows it touched."""
+    """A row of `weight` for each id. With `sparse`, an update costs only the rows it touched.
+
+    The row `padding_idx` starts as zeros and gets no gradient.
+    """
 
     def __init__(
         self,
@@ -53,13 +58,14 @@ class Embedding(Module):
         if padding_idx is not None:
             if not -count <= padding_idx < count:
                 raise ValueError(f"padding_idx {padding_idx} is out of range for {count} rows.")
-            padding_idx %= count
+            padding_idx = operator.index(padding_idx) % count
             table[padding_idx] = 0
         self.weight = Parameter.owning(table)
         self.padding_idx, self.sparse = padding_idx, sparse
 
     def __call__(self, ids: Any) -> LoDTensor:
-        return sequence.embedding(ids, self.weight, self.padding_idx, self.sparse)
+        op = common(sequence.EmbeddingOp, self.padding_idx, bool(self.sparse), True)
+        return op(as_tensor(ids), as_tensor(self.weight))
 
 
 class LayerNorm(Module):

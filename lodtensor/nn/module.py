@@ -1,16 +1,19 @@
 """Module: a tree of parameters with a `__call__`."""
 
 import operator
+import reprlib
 from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
 
-from lodtensor.core import tree
+from lodtensor.core import hidden, tree
+from lodtensor.core.forms import form_of
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.tensor import LoDTensor, as_array, as_tensor
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
+from lodtensor.jit.interrupts import uninterrupted
 
 
 class Module(tree.Node):
@@ -20,8 +23,7 @@ class Module(tree.Node):
     """
 
     def _tensors(self) -> dict[str, Any]:
-        leaves, structure = tree.flatten(self)
-        named = zip(tree.paths(structure), leaves, strict=True)
+        named = named_leaves(*tree.flatten(self), type(self).__name__).items()
         return {name: leaf for name, leaf in named if not isinstance(leaf, np.random.Generator)}
 
     def parameters(self) -> dict[str, Parameter]:
@@ -34,11 +36,14 @@ class Module(tree.Node):
 
     def to(self, device: str) -> Self:
         """Move every tensor to "cpu" or "cuda", in place, and return the module."""
-        return _moved(self, device)
+        self._tensors()  # it raises if a parameter would be left behind
+        return _moved(self, device, {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Copy values into every tensor. If anything does not fit, nothing changes."""
         own, who = self._tensors(), type(self).__name__
+        given = {id(own[name]) for name in own.keys() & state.keys()}
+        own = {name: x for name, x in own.items() if name in state or id(x) not in given}
         missing, unknown = own.keys() - state.keys(), state.keys() - own.keys()
         if missing or unknown:
             problems = {"is missing": missing, "has unknown keys": unknown}
@@ -56,16 +61,20 @@ class Module(tree.Node):
                     f"be {target.shape}."
                 )
             values[name] = values[name].astype(target.dtype, casting="same_kind", copy=False)
-        for name, target in own.items():
-            if isinstance(target, Parameter):
-                target.assign(values[name])
-            else:
-                data = as_tensor(target).data
-                data[...] = arrays.beside(data, values[name])
+        with uninterrupted():
+            for name, target in own.items():
+                if isinstance(target, Parameter):
+                    target.assign(values[name])
+                else:
+                    data = as_tensor(target).data
+                    data[...] = arrays.beside(data, values[name])
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self)
+    def __getstate__(self) -> object:
+        form: Any = form_of(type(self))  # type: ignore[arg-type]
+        slots = {name: value for name, value in form.read(self).items() if name in form.slots}
+        return (vars(self), slots) if slots else vars(self)
 
+    @reprlib.recursive_repr()
     def __repr__(self) -> str:
         shown = (
             f"{name}={value!r}"
@@ -75,7 +84,17 @@ class Module(tree.Node):
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
-def _moved(value: Any, device: str) -> Any:
+def named_leaves(leaves: list[Any], structure: tree.Structure, who: str) -> dict[str, Any]:
+    """A model's leaves by dotted name. It raises if that would leave a parameter out."""
+    hidden.require_none(structure, leaves, who)
+    names = tree.paths(structure)
+    if len(set(names)) != len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise ValueError(f"{who}: two tensors have the one dotted name {twice}. Rename a key.")
+    return dict(zip(names, leaves, strict=True))
+
+
+def _moved(value: Any, device: str, seen: dict[int, object]) -> Any:
     """Parameters and modules stay the objects that they are, since others may hold them too."""
     if isinstance(value, Parameter):
         if (moved := value.to(device)) is not value:
@@ -87,21 +106,29 @@ def _moved(value: Any, device: str) -> Any:
         is_counter = not value.ndim and value.dtype.kind != "f"  # which only the host reads
         return value if is_counter else arrays.to_device(value, device)
     children = tree.branches(value)
-    if children is None:
+    if children is None or id(value) in seen:
         return value
-    changed = {key: _moved(child, device) for key, child in children.items()}
+    seen[id(value)] = value
+    changed = {key: _moved(child, device, seen) for key, child in children.items()}
+    del seen[id(value)]
     if all(changed[key] is child for key, child in children.items()):
         return value
-    if isinstance(value, tree.Node):
+    if isinstance(value, tree.Node) and not isinstance(value, dict | list | tuple):
         for name, child in changed.items():
             setattr(value, name, child)
         return value
-    return tree.build(type(value), changed)
+    return tree.build(tree.kind_of(value), changed)
 
 
 def weights_of(value: Any) -> Array:
-    """A NumPy array from any library; PyTorch's parameters must be detached first."""
-    return arrays.to_host(as_array(value.detach().cpu() if hasattr(value, "detach") else value))
+    """A NumPy array from any library. Floats that NumPy lacks, such as bfloat16, become float32."""
+    is_narrow = any(name in str(getattr(value, "dtype", "")) for name in ("bfloat16", "float8"))
+    if hasattr(value, "detach"):  # PyTorch
+        value = value.detach().cpu()
+        value = value.float() if is_narrow else value
+    elif is_narrow:
+        value = np.asarray(value).astype(np.float32)
+    return arrays.to_host(as_array(value))
 
 
 def require_size(name: str, size: Any, least: int = 1) -> int:

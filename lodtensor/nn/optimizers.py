@@ -2,23 +2,26 @@
 
 import functools
 import math
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from lodtensor.core import devices, tree
+from lodtensor.core import devices, hidden, tree
+from lodtensor.core.gradients import source_of
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.sparse import SparseRows
 from lodtensor.core.tensor import LoDTensor, as_tensor
 from lodtensor.jit import arrays, updates
 from lodtensor.jit.arrays import Array
+from lodtensor.jit.interrupts import uninterrupted
 from lodtensor.jit.kernel import CHUNK, Kernel
-from lodtensor.nn.module import Module
+from lodtensor.nn.buckets import Bucket, Trained
+from lodtensor.nn.module import Module, named_leaves
+from lodtensor.nn.roster import Roster
 
 Rate = float | Callable[[int], float]
-
-_paths = functools.lru_cache(maxsize=16)(tree.paths)
 
 
 def _require(name: str, value: float, below: float = math.inf) -> float:
@@ -32,47 +35,45 @@ class Optimizer(Module):
 
     `lr` is a number, or a function of the number of steps taken. `clip_norm` limits the norm of the
     whole gradient. `frozen` is a tree of parameters or modules to leave alone. With a sparse
-    gradient, only its rows and their moments change.
+    gradient, only its rows and their moments change. Layers that join the model are trained too.
     """
+
+    __slots__ = ("_count", "_roster", "_stray")
+    _count: int  # which update of its weights `update` is making, from 1
+    _roster: Roster
+    _stray: dict[str, tuple[int | None, weakref.ref[LoDTensor]]]  # see `_require_progress`
 
     def __init__(
         self, model: Any, lr: Rate, clip_norm: float | None, frozen: Any, moments: int
     ) -> None:
+        spared, outline = tree.flatten(frozen)
+        unseen = list(hidden.parameters(tree.fixed_parts(outline)))
         leaves, structure = tree.flatten(model)
-        named = dict(zip(tree.paths(structure), leaves, strict=True))
-        if len(named) != len(leaves):
-            raise ValueError("Two tensors of the model have one dotted name. Rename a key.")
-        skipped = set(map(id, tree.flatten(frozen)[0]))
-        names = any(isinstance(part, str) for part in tree.fixed_parts(tree.flatten(frozen)[1]))
-        if skipped - set(map(id, leaves)) or (names and not skipped):
+        named = named_leaves(leaves, structure, type(self).__name__)
+        skipped = set(map(id, spared + unseen))
+        strangers = skipped - set(map(id, leaves))
+        names = any(isinstance(part, str) for part in tree.fixed_parts(outline))
+        if strangers or (names and not skipped):
             raise ValueError(
                 f"frozen must hold parameters or modules of the model, not {frozen!r}."
             )
         self.model, self.lr = model, lr if callable(lr) else _require("lr", lr)
         self.clip_norm = None if clip_norm is None else _require("clip_norm", clip_norm)
         self.steps = np.zeros((), np.int64)
-        self.moments: dict[str, list[Array]] = {}  # by the first name of each trained parameter
-        for name, leaf in named.items():
-            if id(leaf) in skipped or getattr(leaf, "dtype", self.steps.dtype).kind != "f":
-                continue
-            if not isinstance(leaf, Parameter):
-                raise TypeError(
-                    f"{name or 'The model'} is a plain array, which an optimizer cannot update. "
-                    "Wrap it in lt.parameter, or list it in frozen=."
-                )
-            if leaf.dtype.char not in "fd":
-                raise TypeError(
-                    f"{name or 'The model'} is {leaf.dtype}, but an optimizer needs float32 or "
-                    "float64. Convert it, or list it in frozen=."
-                )
-            skipped.add(id(leaf))
-            self.moments[name] = [arrays.zeros(leaf.data, leaf.data.shape) for _ in range(moments)]
-        if not self.moments:
-            raise ValueError("The model has no parameters to train.")
+        self.frozen = tuple(name for name, leaf in named.items() if id(leaf) in skipped)
+        # By the first name of each trained parameter: its moments, and how often it was updated.
+        self.moments: dict[str, list[Array]] = {}
+        self.counts: dict[str, Array] = {}
+        self._roster = Roster(self, leaves, structure, None, moments)
 
     def _tensors(self) -> dict[str, Any]:
-        own = super()._tensors().items()
-        return {name: leaf for name, leaf in own if name.partition(".")[0] != "model"}
+        own = {name: value for name, value in vars(self).items() if name not in ("model", "lr")}
+        return named_leaves(*tree.flatten(own), type(self).__name__)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Copy values into the moments and the counts. A missing count is that of the steps."""
+        counts = {f"counts.{name}": state["steps"] for name in self.counts if "steps" in state}
+        super().load_state_dict(counts | dict(state))
 
     def update(
         self, weights: Array, gradient: Array, scale: float, lr: float, *moments: Array
@@ -82,63 +83,83 @@ class Optimizer(Module):
 
     def step(self, gradients: Any) -> None:
         """Update every parameter once. If a gradient does not fit, nothing changes."""
-        pairs = self._paired(gradients)
-        lr = _require("lr", self.lr(int(self.steps))) if callable(self.lr) else self.lr
-        scale = 1.0
-        if self.clip_norm is not None:
-            flat = (_values(gradient).reshape(-1) for _, gradient in pairs.values())
-            norm = math.sqrt(float(sum(np.einsum("i,i", g, g, dtype=np.float64) for g in flat)))
-            scale = min(self.clip_norm / (norm + 1e-6), 1.0)
-        self.steps += 1
-        for name, (parameter, gradient) in pairs.items():
-            moments, values = (
-                self.moments[name],
-                _values(gradient).astype(parameter.dtype, copy=False),
-            )
-            if isinstance(gradient, SparseRows):
-                ids = gradient.ids
-                own = [moment[ids] for moment in moments]
-                parameter.assign_rows(
-                    ids, self.update(parameter.data[ids], values, scale, lr, *own)
-                )
-                for moment, rows in zip(moments, own, strict=True):
-                    moment[ids] = rows
-            else:
-                parameter.adopt(self.update(parameter.data, values, scale, lr, *moments))
-
-    def _paired(self, gradients: Any) -> dict[str, tuple[Parameter, LoDTensor]]:
         leaves, structure = tree.flatten(self.model)
         given = tree.leaves_like(structure, gradients, "The gradient")
-        pairs, seen = {}, set()
-        for name, parameter, gradient in zip(_paths(structure), leaves, given, strict=True):
-            if name not in self.moments or gradient is None or id(parameter) in seen:
-                continue
-            seen.add(id(parameter))
-            gradient = as_tensor(gradient)
-            shapes = {gradient.shape, parameter.shape, *[each.shape for each in self.moments[name]]}
-            if len(shapes) > 1 or gradient is parameter:
-                raise ValueError(
-                    f"The gradient of {name} must be another tensor of shape {parameter.shape}, "
-                    f"but is {'that parameter' if gradient is parameter else gradient.spec}."
-                )
-            if arrays.gpu_in_use:
-                gradient = self._beside(parameter, name, gradient)
-            pairs[name] = (
-                parameter,
-                gradient.merged() if isinstance(gradient, SparseRows) else gradient,
+        roster = getattr(self, "_roster", None)
+        if roster is None or not roster.holds(self, leaves, structure):
+            with uninterrupted():
+                roster = self._roster = Roster(self, leaves, structure, roster)
+        found = [self._checked(each, given) for each in roster.trained]
+        lr = _require("lr", self.lr(int(self.steps))) if callable(self.lr) else self.lr
+        with uninterrupted():
+            # Another `update` may look at the shape or the norm of each parameter.
+            buckets = roster.buckets(self, found, type(self).update.__module__ == __name__)
+            values = [
+                each.joined([_values(found[at]) for at in each.positions]) for each in buckets
+            ]
+            scale = 1.0
+            if self.clip_norm is not None:
+                flat = (each.reshape(-1) for each in values)
+                norm = math.sqrt(float(sum(np.einsum("i,i", g, g, dtype=np.float64) for g in flat)))
+                scale = min(self.clip_norm / (norm + 1e-6), 1.0)
+            self.steps += 1
+            for bucket, own in zip(buckets, values, strict=True):
+                self._update_bucket(bucket, found[bucket.positions[0]], own, scale, lr)
+
+    def _update_bucket(
+        self, bucket: Bucket, first: LoDTensor | None, values: Array, scale: float, lr: float
+    ) -> None:
+        bucket.counts += 1
+        self._count = bucket.counts.item(0)
+        if not isinstance(first, SparseRows):
+            return bucket.adopt(self.update(bucket.weights(), values, scale, lr, *bucket.moments))
+        ids = first.ids
+        own = [moment[ids] for moment in bucket.moments]
+        rows = self.update(bucket.weights()[ids], values, scale, lr, *own)
+        bucket.parameters[0].assign_rows(ids, rows)
+        for moment, rows in zip(bucket.moments, own, strict=True):
+            moment[ids] = rows
+
+    def _checked(self, trained: Trained, given: list[Any]) -> LoDTensor | None:
+        """The gradient of one parameter, with each row once."""
+        parameter, name, places, moments, _ = trained
+        for at in places:
+            if (gradient := given[at]) is not None:
+                break
+        else:
+            return None
+        gradient = as_tensor(gradient)
+        is_misfit = gradient.outline != parameter.outline and gradient.shape != parameter.shape
+        if is_misfit or gradient is parameter:
+            raise ValueError(
+                f"The gradient of {name} must be another tensor of shape {parameter.shape}, "
+                f"but is {'that parameter' if gradient is parameter else gradient.spec}."
             )
-        return pairs
+        if (source := source_of(gradient)) is not parameter and source is not None:
+            self._require_progress(name, gradient, source)
+        if arrays.gpu_in_use:
+            gradient = gradient.to(parameter.device) if devices.is_constant(gradient) else gradient
+            state = [("the optimizer's state", arrays.device_of(each)) for each in moments]
+            for what, device in [("the gradient", gradient.device), *state]:
+                if device != parameter.device:
+                    raise devices.mixed("step", what, device, f"the parameter {name}")
+        return gradient.merged() if isinstance(gradient, SparseRows) else gradient
 
-    def _beside(self, parameter: Parameter, name: str, gradient: LoDTensor) -> LoDTensor:
-        gradient = gradient.to(parameter.device) if devices.is_constant(gradient) else gradient
-        found = [("the optimizer's state", arrays.device_of(each)) for each in self.moments[name]]
-        for what, device in [("the gradient", gradient.device), *found]:
-            if device != parameter.device:
-                raise devices.mixed("step", what, device, f"the parameter {name}")
-        return gradient
+    def _require_progress(self, name: str, gradient: LoDTensor, source: Parameter) -> None:
+        """A replica's gradient will do, but only if somebody keeps that replica up to date."""
+        last = self._stray = getattr(self, "_stray", {})
+        version, earlier = last.get(name, (None, weakref.ref(gradient)))
+        is_stuck = source.version == version and earlier() is not gradient
+        if is_stuck or source.version == source.loaded_at:
+            raise ValueError(
+                f"The gradient of {name} was taken for another model than the one that this "
+                "optimizer trains, so its loss would never change. After loading or copying a "
+                "model, set optimizer.model = model, or make or load the optimizer with that one."
+            )
+        last[name] = source.version, weakref.ref(gradient)
 
 
-def _values(gradient: LoDTensor) -> Array:
+def _values(gradient: Any) -> Array:
     return gradient.values if isinstance(gradient, SparseRows) else gradient.data
 
 
@@ -209,8 +230,8 @@ class Adam(Optimizer):
     def update(
         self, weights: Array, gradient: Array, scale: float, lr: float, *moments: Array
     ) -> Array:
-        (first, second), steps, decay = self.betas, int(self.steps), self.weight_decay
-        decays = (0, 1 - lr * decay) if self.decouples_decay else (decay, 1)
+        (first, second), steps, decay = self.betas, self._count, self.weight_decay
+        decays = (0, lr * decay) if self.decouples_decay else (decay, 0)
         rates = [scale, *decays, lr / (1 - first**steps), 1 - first, 1 - second]
         rates += [(1 - second**steps) ** -0.5, self.eps]
         return _updated(updates.adam, rates, weights, gradient, *moments)

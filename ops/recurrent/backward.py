@@ -57,6 +57,11 @@ class RecurrentGradientOp(Op):
                 raise ValueError(f"Result {at} is {results[at]}, but its gradient is {d_out.spec}.")
         return [inputs[at].spec for at in self.wanted]
 
+    @property
+    def sparse(self) -> bool:
+        """Whether the gradient of a table that the step reads may be."""
+        return any(getattr(op, "sparse", False) for op in self.recurrence.step_net.ops)
+
     def forward(self, scopes: Opaque, *values: LoDTensor) -> list[LoDTensor]:
         op, net = self.recurrence, self.recurrence.step_net
         inputs = values[: len(net.inputs)]

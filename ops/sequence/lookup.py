@@ -34,6 +34,7 @@ def sum_rows_by_id(ids: Array, values: Array, height: int) -> Array:
 class EmbeddingOp(Op):
     padding_idx: int | None = None
     sparse: bool = False
+    reads_padding: bool = False  # whether the padding row is read as it is stored, or as zeros
 
     indices = (0,)
 
@@ -45,7 +46,7 @@ class EmbeddingOp(Op):
         return Spec(ids.shape + shape[1:], table.dtype, ids.levels)
 
     def padding_row(self, height: int) -> int:
-        """The row that reads as zeros, or -1."""
+        """The row that gets no gradient, or -1."""
         if self.padding_idx is None:
             return -1
         if not -height <= self.padding_idx < height:
@@ -59,6 +60,7 @@ class EmbeddingOp(Op):
         data = table.data
         flat = checks.checked_ids(ids, len(data), "embedding", "ids", "those are the table's rows")
         out, padding = arrays.empty(data, (len(flat), *data.shape[1:])), self.padding_row(len(data))
+        padding = -1 if self.reads_padding else padding
         lookup.take_rows(
             -(-len(flat) // lookup.CHUNK), flat, as_words(data), padding, as_words(out)
         )

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import secrets
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,9 @@ import numpy as np
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.tensor import LoDTensor, as_tensor
 from lodtensor.interop.extras import require
+from lodtensor.jit.arrays import Array
 
-VERSION = 1
+VERSION = 2
 READERS = {"tree": "lt.load", "model": "lt.load_model"}
 PathLike = str | os.PathLike[str]
 
@@ -38,9 +40,18 @@ def replacing(path: PathLike) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+def _checksum(metadata: dict[str, str], arrays: dict[str, Array]) -> str:
+    texts = sorted(each for each in metadata.items() if each[0] != "checksum")
+    outlines = [(key, arrays[key].dtype.name, arrays[key].shape) for key in sorted(arrays)]
+    total = zlib.crc32(json.dumps([texts, outlines]).encode())
+    for key in sorted(arrays):
+        total = zlib.crc32(np.ascontiguousarray(arrays[key]).data, total)
+    return f"{total:08x}"
+
+
 class Writer:
     def __init__(self) -> None:
-        self.arrays: dict[str, Any] = {}
+        self.arrays: dict[str, Array] = {}
         self._parameters: dict[LoDTensor, dict[str, Any]] = {}
 
     def add(self, name: str, value: Any) -> dict[str, Any]:
@@ -60,6 +71,7 @@ class Writer:
     def write(self, path: PathLike, kind: str, content: Any) -> None:
         metadata = {"format": "lodtensor", "version": str(VERSION), "kind": kind}
         metadata["content"] = json.dumps(content)
+        metadata["checksum"] = _checksum(metadata, self.arrays)
         with replacing(path) as draft:
             require("safetensors.numpy", "files").save_file(self.arrays, draft, metadata)
 
@@ -75,10 +87,15 @@ class Reader:
                 metadata = file.metadata() or {}
                 self._check(metadata, kind)
                 self.arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-        except safetensors.SafetensorError as error:
+        except (safetensors.SafetensorError, TypeError) as error:
             raise ValueError(
                 f"{path} is truncated, or is not a safetensors file: {error}"
             ) from None
+        self.version = int(metadata["version"])
+        if self.version > 1 and metadata.get("checksum") != _checksum(metadata, self.arrays):
+            raise ValueError(
+                f"{path} is damaged: it does not match its checksum. Restore it from another copy."
+            )
         with self.blaming_the_file():
             self.content = json.loads(metadata["content"])
         self._parameters: dict[str, Parameter] = {}
@@ -89,7 +106,7 @@ class Reader:
                 f"{self.path} was not written by lodtensor. For plain weights, use "
                 "safetensors.numpy.load_file and a layer's from_state_dict."
             )
-        if metadata.get("version") != str(VERSION):
+        if metadata.get("version") not in [str(each + 1) for each in range(VERSION)]:
             raise ValueError(
                 f"{self.path} has format version {metadata.get('version')}, but this lodtensor "
                 f"reads only up to {VERSION}. Upgrade it."
@@ -112,7 +129,8 @@ class Reader:
         data = self.arrays[key]
         if kind == "parameter":
             if key not in self._parameters:
-                self._parameters[key] = Parameter(data)
+                loaded = self._parameters[key] = Parameter(data)
+                loaded.loaded_at = loaded.version
             return self._parameters[key]
         lod = [self.arrays[f"{key}:lod{depth}"] for depth in range(description["levels"])]
         return data if kind == "array" else LoDTensor(data, lod)

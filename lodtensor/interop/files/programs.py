@@ -20,7 +20,7 @@ OPS = frozenset(
     RowConvOp SelectOp SequenceConcatOp SequenceEnumerateOp SequenceEraseOp SequenceExpandAsOp
     SequenceExpandOp SequenceLengthsOp SequenceMaskOp SequencePadOp SequencePoolOp SequenceReshapeOp
     SequenceReverseOp SequenceScatterOp SequenceSliceOp SequenceSoftmaxOp SequenceUnpadOp SplitOp
-    StopGradientOp TakeOp TransposeOp UnmergeAxesOp ZerosLikeOp
+    StopGradientOp HandOverOp MappedOp TakeOp TransposeOp UnmergeAxesOp ZerosLikeOp
     """.split()  # noqa: SIM905
 )
 
