@@ -154,6 +154,22 @@ def test_it_is_in_the_state_dict(hold):
     assert_allclose(model(X), X @ linear(0).weight.data.T)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_cell_over_a_closure_is_traced_once_for_its_gradient():
+    layer = linear(0)
+    cell = lt.cell(lambda p, x, h: (layer(x), h))
+    gradient = lt.grad(lambda cell: lt.sum(cell.step(None, X, init=0.0)[0]))
+    for _ in range(4):
+        assert_array_equal(gradient(cell).function.__closure__[0].cell_contents.weight, [*X, *X])
+
+
+def test_an_object_keeps_its_other_arrays_as_they_are():
+    holder = Plain(linear(0))
+    holder.names, holder.sizes = np.array(["a"]), np.array([1])
+    fast = lt.compile(lambda holder: holder(X)[:, : holder.sizes.item()])
+    assert fast(holder).shape == (1, 1)
+
+
 def test_a_copy_of_a_module_keeps_its_slots():
     assert_array_equal(copy.deepcopy(SlottedModule(linear(0)))(X), linear(0)(X))
 

@@ -37,7 +37,7 @@ class _Differentiation:
                     watched[name] = self.tape.watch(value) if is_real else leaf
                 self.inputs.append(watched[name])
             parameters = {name: own for name, own in watched.items() if type(name) is not int}
-            arguments = tree.unflatten(self.structure, self.inputs)
+            arguments = tree.rebuilt(self.structure, tuple(primals), self.inputs)
             result = self.tape.standing_in(parameters, function, *arguments)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError("With has_aux=True the function must return a pair: (value, aux).")

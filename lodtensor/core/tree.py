@@ -148,14 +148,18 @@ def _flatten(
     if form.is_container:
         numbers = () if isinstance(tree, Node) else numbers
         return kind, tuple(children), _parts(children.values(), leaves, numbers, above)
-    # A copy shares whatever holds no tensor, such as a log or a closure's NumPy constants.
+    # A copy shares whatever holds no tensor, such as a log, NumPy's ids or a closure's constants.
     parts = [
         _flatten(child, leaves, (), above)
-        if (is_leaf(child) and kind is not FunctionType) or reaches_tensor(child)
+        if (kind is not FunctionType and _is_real(child)) or reaches_tensor(child)
         else _fixed(child)
         for child in children.values()
     ]
     return kind_of(tree), tuple(children), tuple(parts)
+
+
+def _is_real(value: object) -> bool:
+    return is_leaf(value) and getattr(getattr(value, "dtype", None), "kind", "f") == "f"
 
 
 def _parts(
@@ -200,6 +204,32 @@ def _unflatten(structure: Any, leaves: Iterator[Any], above: Any) -> Any:
     else:
         return form.fill(tree, dict(zip(keys, children)))  # noqa: B905
     return tree
+
+
+def rebuilt(structure: Structure, tree: object, leaves: Iterable[Any]) -> Any:
+    """`unflatten`, but with the tree's own cells and compiled functions that hold only parameters.
+
+    A copy of one would have to be traced again.
+    """
+    kept: list[Any] = []
+    return unflatten(_keeping_wrappers(structure, tree, iter(leaves), kept), kept)
+
+
+def _keeping_wrappers(
+    structure: Structure, tree: Any, leaves: Iterator[Any], kept: list[Any]
+) -> Structure:
+    if not isinstance(structure, tuple):
+        kept += [next(leaves)] if structure is LEAF else []
+        return structure
+    if isinstance(tree, Wrapper) and all(
+        getattr(leaf, "is_parameter", False) for leaf in flatten(tree)[0]
+    ):
+        for _ in paths(structure):
+            next(leaves)
+        return _fixed(tree)
+    kind, keys, parts = structure
+    pairs = zip(parts, (children_of(tree) or {}).values(), strict=True)
+    return kind, keys, tuple([_keeping_wrappers(*pair, leaves, kept) for pair in pairs])
 
 
 def map_leaves(function: Callable[[Any], Any], tree: object) -> Any:
