@@ -50,6 +50,16 @@ def test_traces(picks, tmp_path):
     assert lt.load_model(tmp_path / "model").run({"w": W})[0].item() == 111
 
 
+def test_an_argument_that_is_changed_through_a_closure():
+    def function(w):
+        first = lt.sum(w * w)
+        buffer[:] = 2
+        return first + lt.sum(w * w)
+
+    value, gradient = lt.value_and_grad(function)(buffer := np.ones(1))
+    assert (value.item(), gradient.item()) == (5, 6)
+
+
 def test_a_large_array_is_copied_only_when_it_has_changed():
     table = np.ones((500, 500))
 

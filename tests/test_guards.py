@@ -165,6 +165,13 @@ def test_a_step_may_not_draw_in_python(name):
         lt.cell(lambda p, x, h: (x + float(flip()), h))(None, ROWS, init=())
 
 
+@pytest.mark.parametrize("name", FLIPS)
+def test_a_draw_is_not_exported(name, tmp_path):
+    flip = FLIPS[name]
+    with pytest.raises(TypeError, match="Pass the draws as an input"):
+        lt.export(tmp_path / "model", lambda x: x * float(flip()), x=ONE)
+
+
 def test_a_step_may_not_count_rows_or_draw_from_an_argument():
     numbers = iter(range(10))
     with pytest.raises(TypeError, match="changes from one run to the next"):

@@ -29,7 +29,7 @@ def _compiled(lines: tuple[str, ...]) -> types.CodeType:
 class Checks:
     """A guard's source, as it is written. Arguments and results are Python expressions."""
 
-    def __init__(self, on_death: OnDeath) -> None:
+    def __init__(self, on_death: OnDeath | None) -> None:
         """`on_death` is called when the guard can never hold again."""
         self.lines: list[str] = []
         self.constants: dict[str, object] = {}

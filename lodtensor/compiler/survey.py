@@ -99,7 +99,7 @@ class Survey:
     """Variables and attributes in `ignored` are left out, unless they hold weights."""
 
     def __init__(
-        self, roots: Iterable[object], on_death: OnDeath, ignored: Container[str] = ()
+        self, roots: Iterable[object], on_death: OnDeath | None = None, ignored: Container[str] = ()
     ) -> None:
         self.checks, self.ignored = Checks(on_death), ignored
         self.names, self.generators = Names(), Generators()

@@ -22,6 +22,12 @@ def is_constant(x: LoDTensor) -> bool:
     return x.device == "cpu" and (x.shape == () or id(x) in _constants)
 
 
+def pass_on(source: LoDTensor, copy: LoDTensor) -> None:
+    """A copy of what belongs to no device belongs to none."""
+    if id(source) in _constants:
+        _constants[id(copy)] = copy
+
+
 def mixed(who: object, name: str, found: str, other: str) -> ValueError:
     expected = "cpu" if found == "cuda" else "cuda"
     return ValueError(

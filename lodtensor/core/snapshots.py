@@ -4,7 +4,9 @@ from collections.abc import Hashable
 
 import numpy as np
 
+from lodtensor.core import devices
 from lodtensor.core.tensor import LoDTensor, wrap
+from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cpu import recycling
 
@@ -58,4 +60,6 @@ class Snapshots:
             copy = recycling.empty(data.shape, data.dtype) if is_large else np.empty_like(data)
             copy[...] = data
             kept = self.latest[key] = wrap(copy, lod)
+        if arrays.gpu_in_use:
+            devices.pass_on(value, kept)
         return kept

@@ -57,6 +57,7 @@ class Watched(Tracer):
 
     value: LoDTensor
     key: int
+    is_given = False  # whether the value came from outside, and not from an op
 
     def __new__(cls, trace: Tape, value: LoDTensor) -> Watched:
         self = object.__new__(cls)
@@ -145,7 +146,9 @@ class Tape(Trace):
         return within(watcher, self.outer, op, *values)
 
     def watch(self, value: LoDTensor) -> Watched:
-        return Watched(self, self.hold(value))
+        watched = Watched(self, value)
+        watched.is_given = True
+        return watched
 
     def hold(self, value: LoDTensor) -> LoDTensor:
         """A value from outside, in a form that is still true when the gradient is taken."""
@@ -170,7 +173,10 @@ class Tape(Trace):
             return self.beneath(op, map(self.unwrap, inputs))
         if (expanded := op.expand(*inputs)) is not NotImplemented:
             return expanded
-        values = [x.value if x.trace is self else self.hold(x) for x in inputs]
+        values = [
+            x.value if x.trace is self and not x.is_given else self.hold(self.unwrap(x))
+            for x in inputs
+        ]
         out = self.beneath(op, values)
         results = [Watched(self, each) if is_float(each) else each for each in listed(out)]
         output_keys = list(map(self.key_of, results))

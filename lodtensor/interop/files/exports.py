@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from lodtensor.compiler.survey import Survey
 from lodtensor.core import tree
 from lodtensor.core.context import isolated
 from lodtensor.core.graph import Recorder, general_spec
@@ -36,10 +37,20 @@ def export(path: PathLike, function: Callable[..., Any], /, **examples: Any) -> 
     that the function returns, in order. Of a dense real input, the last axis keeps its size.
     An example goes to the parameter of its name, or if there is none, to the one at its position.
     """
+    survey = Survey([function])
+    generators = survey.generators
+    generators.may_seed |= survey.is_opaque
     with Recorder() as trace:
         feeds = {name: trace.input(_free_spec(as_tensor(x))) for name, x in examples.items()}
-        outputs, structure = tree.flatten(call_by_names(function, feeds))
+        outputs, structure = tree.flatten(
+            generators.listening(lambda: call_by_names(function, feeds))
+        )
         program = trace.program(list(feeds.values()), list(map(as_tensor, outputs)))
+    if generators.have_moved() or generators.has_seeded:
+        raise TypeError(
+            "export: the function draws random numbers in Python, and the file would repeat this "
+            "one draw. Pass the draws as an input."
+        )
     if not outputs:
         raise ValueError("export: the function returns no tensor.")
     fetches = [name or "output" for name in tree.paths(structure)]
