@@ -26,7 +26,7 @@ def parameters(values: Iterable[object]) -> Iterator[Parameter]:
     home = None  # a library's functions lead to its caches, so only one module's are followed
     while pending:
         value = pending.pop()
-        if isinstance(value, _PASSED_OVER) or id(value) in seen:
+        if isinstance(value, _PASSED_OVER) or id(value) in seen or tree.is_flat(value):
             continue
         seen[id(value)] = value
         if isinstance(value, Parameter):

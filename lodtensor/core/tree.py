@@ -102,13 +102,18 @@ def reaches_tensor(value: object, tensors: tuple[type, ...] = (LoDTensor,)) -> b
         kind: Any = type(value := pending.pop())
         if issubclass(kind, tensors):
             return True
-        if id(value) not in seen and (form := form_of(kind)):
+        if id(value) not in seen and (form := form_of(kind)) and not is_flat(value):
             seen[id(value)] = value
-            is_flat = kind is list or kind is tuple
-            held = value if is_flat else (value if kind is dict else form.read(value)).values()
-            if not _PLAIN.issuperset(map(type, held)):  # a vocabulary is passed over quickly
-                pending += held
+            held = value if kind in (list, tuple, dict) else form.read(value)
+            pending += held.values() if isinstance(held, dict) else held
     return False
+
+
+def is_flat(value: Any) -> bool:
+    """A quick way past a container of plain values, such as a vocabulary."""
+    if type(value) is dict:
+        return _PLAIN.issuperset(map(type, value.values()))
+    return type(value) in (list, tuple, set, frozenset) and _PLAIN.issuperset(map(type, value))
 
 
 def kind_of(tree: object) -> Kind:
