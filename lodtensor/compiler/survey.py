@@ -4,6 +4,7 @@ A survey is made before tracing. It writes the checks of a guard, notes the stat
 generator, and says so if the function reaches something that could change unseen.
 """
 
+import builtins
 import enum
 import functools
 import gc
@@ -325,8 +326,8 @@ class Survey:
         own = checks.local(f"{local}.__globals__") if names.globals else ""
         for name in sorted(names.globals):
             self._watch_key(own, function.__globals__, name)
-            if name not in function.__globals__ and name in function.__builtins__:
-                self._root(function.__builtins__[name])
+            if name not in function.__globals__ and name in vars(builtins):
+                self._root(vars(builtins)[name])
         package = function.__globals__.get("__package__")
         for name in sorted(names.imports):
             relative = [f"{package}.{name}".rstrip(".")] if package else []
