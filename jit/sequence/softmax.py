@@ -1,11 +1,12 @@
 """Softmax and logsumexp down the columns of each sequence. `peaks` and `totals` are scratch."""
 
 from math import inf
+from typing import Any
 
 from lodtensor.jit import math
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
-from lodtensor.jit.cpu.simd import lanes, load, store
+from lodtensor.jit.cpu.simd import fold_add, lanes, load, spread, store
 from lodtensor.jit.kernel import columnwise
 from lodtensor.jit.lanes import formula
 from lodtensor.jit.sequence.columns import map_rows, max_rows, sum_rows
@@ -16,6 +17,9 @@ COST = 4  # of one element, relative to copying it
 # exp(x - peak), but an infinite peak counts as 1, and a column of -inf as zeros.
 weight = formula(lambda x, _, peak: x.equals(peak).select(peak > -inf, math.exp(x - peak)))
 share = formula(lambda weight, _, total: weight / (total < 1).select(1, total))
+# Here the logarithm of a total near 1 would show the rounding of that total.
+is_delicate = formula(lambda peak, total: (abs(peak) < 0.125) * (total < 1.125) * (total > 0))
+unless_peak = formula(lambda weight: (weight < 1).select(weight, 0))
 product = formula(lambda y, d_y, _: y * d_y)
 centred = formula(lambda y, d_y, total: y * (d_y - total))
 
@@ -38,6 +42,14 @@ def softmax(seq: int, offsets: Array, x: Array, totals: Array, out: Array) -> No
     map_rows(share, seq, offsets, out, out, totals, out)
 
 
+@helper
+def sum_beside_peak(weights: Array, start: int, stop: int, col: int) -> Any:
+    width, total = weights.shape[1], spread(weights, 0.0)
+    for row in range(start, stop):
+        total = math.add(total, unless_peak(load(weights, row * width + col, width - col)))
+    return total
+
+
 @columnwise("x")
 def logsumexp(
     seq: int, offsets: Array, x: Array, pad: float, totals: Array, weights: Array, out: Array
@@ -51,7 +63,12 @@ def logsumexp(
         weigh(seq, offsets, x, out, totals, weights)
         for col in range(0, width, lanes(x)):
             at, left = seq * width + col, width - col
-            store(out, at, left, load(out, at, left) + math.log(load(totals, at, left)))
+            peak, total = load(out, at, left), load(totals, at, left)
+            excess, delicate = math.log(total), is_delicate(peak, total)
+            if fold_add(delicate):
+                rest = sum_beside_peak(weights, offsets[seq], offsets[seq + 1], col)
+                excess = math.where(delicate, math.log1p(rest), excess)
+            store(out, at, left, peak + excess)
 
 
 @columnwise("y")
