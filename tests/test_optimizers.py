@@ -124,7 +124,7 @@ def test_a_bad_gradient_changes_nothing():
     [
         (lambda: lt.nn.Adam({"w": np.ones(2)}), "w is a plain array"),
         (lambda: lt.nn.Adam(Model(), frozen=Model().norm), "frozen"),
-        (lambda: lt.nn.Adam(Model(), frozen=["norm.bias"]), "frozen"),
+        (lambda: lt.nn.Adam(Model(), frozen=["norm"]), "frozen"),
         (lambda: lt.nn.SGD(Model(), lr=-1), "lr must be"),
     ],
 )

@@ -86,7 +86,9 @@ class Compiled(tree.Wrapper):
                 own if at is None else inputs[at] for own, at in zip(inputs, sources, strict=True)
             ]
             args, kwargs = tree.unflatten(structure, seen)
+            trace.snapshots.note_arguments(inputs, values)
             outputs, output = tree.flatten(self.function(*args, **kwargs))
+            trace.snapshots.require_unchanged(*inputs)
             return Traced(trace.program(inputs, as_operands(outputs)), output, len(inputs))
 
         # The outline of a dense value is its spec, and quicker to make.

@@ -26,7 +26,7 @@ from lodtensor.compiler.origins import is_ours, is_pure, library_of
 from lodtensor.core import tree
 from lodtensor.core.forms import is_written_in_python
 from lodtensor.core.op import Op, Tracer
-from lodtensor.core.parameter import Parameter
+from lodtensor.core.parameter import Parameter, is_concrete
 from lodtensor.core.snapshots import SMALL, same_bits
 from lodtensor.core.tensor import LoDTensor, Spec
 
@@ -149,7 +149,7 @@ class Survey:
     def _watch(self, expression: str, value: object, name: str | None = None) -> None:
         """Take in a value, and check that an expression still gives it or its like."""
         checks = self.checks
-        if name in self.ignored and not isinstance(value, Parameter | tree.Node):
+        if name in self.ignored and not (is_concrete(value) or isinstance(value, tree.Node)):
             return
         if type(value) in (int, float, str):
             own, differs = checks.constant(value), checks.constant(_differs)
@@ -186,7 +186,7 @@ class Survey:
 
     def _visit(self, local: str, value: Any) -> None:
         kind, checks = type(value), self.checks
-        if isinstance(value, Parameter):
+        if is_concrete(value):
             self.parameters.append(value)
         elif isinstance(value, Tracer | Immutable) or value is sys.stdout or value is sys.stderr:
             pass

@@ -23,9 +23,8 @@ class _Differentiation:
             _require_differentiable(primal, own)
         leaves, self.structure = tree.joined(parts)
         self.is_deferred = is_deferred  # whether the caller gets results before the gradient
-        if not any(getattr(leaf, "trace", None) for leaf in leaves):  # or a copy's would seem new
-            for _, structure in parts:
-                hidden.require_none(structure, leaves, "grad")
+        for _, structure in parts:
+            hidden.require_none(structure, leaves, "grad")
         with Tape(snapshots=True) as self.tape:
             watched: dict[Any, Any] = {}
             self.inputs = []

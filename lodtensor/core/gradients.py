@@ -8,7 +8,7 @@ import numpy as np
 
 from lodtensor.core import tree
 from lodtensor.core.op import Op, as_operand, recorder
-from lodtensor.core.parameter import Parameter
+from lodtensor.core.parameter import Parameter, is_concrete
 from lodtensor.core.sparse import LinearRows, SparseRows
 from lodtensor.core.stepping import Stepping
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
@@ -51,7 +51,7 @@ class HandOverOp(_SameValuesOp):
                 data = data.copy()
             taken.add(_memory(data))
             own = wrap(data, gradient.lod) if ids is None else SparseRows(ids, data, len(gradient))
-            if isinstance(variable, Parameter):
+            if is_concrete(variable):
                 own.gradient_of = variable
             results.append(own)
         return results

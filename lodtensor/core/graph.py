@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from lodtensor.core.context import isolated
 from lodtensor.core.op import UNKNOWN, Op, Trace, Tracer, listed, recorder, user_line
+from lodtensor.core.parameter import latest
 from lodtensor.core.program import Program
 from lodtensor.core.snapshots import Snapshots
 from lodtensor.core.tensor import LoDTensor, Spec, operators
@@ -56,6 +57,7 @@ class Recorder(Trace):
         super().__init__()
         self.captured: dict[LoDTensor, Variable] = {}  # tensors from outside, and their stand-ins
         self.snapshots = Snapshots()
+        self.latest_version = latest[0]  # a parameter with a later one was made in this trace
         self.random_calls: list[Call] = []
         self.saw_values = False  # whether Python read a parameter, so that the graph depends on it
         self._results: dict[Hashable, Any] = {}
@@ -78,6 +80,7 @@ class Recorder(Trace):
     def own(self, value: LoDTensor) -> Variable:
         """The variable for a value, which becomes a captured input if it is from outside."""
         if value.trace is self:
+            self.snapshots.require_unchanged(value)
             return value  # type: ignore[return-value]
         if (value := self.snapshots.of(value)) not in self.captured:
             self.captured.setdefault(value, self.input(general_spec(value), value.is_parameter))

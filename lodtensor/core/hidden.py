@@ -5,13 +5,13 @@ import functools
 import gc
 import logging
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from lodtensor.core import tree
 from lodtensor.core.forms import is_ours
-from lodtensor.core.parameter import Parameter
+from lodtensor.core.parameter import Parameter, is_concrete
 
 _PASSED_OVER = (
     *(*tree.PLAIN, np.generic, np.dtype, np.ufunc, logging.Logger),
@@ -29,7 +29,7 @@ def parameters(values: Iterable[object]) -> Iterator[Parameter]:
         if isinstance(value, _PASSED_OVER) or id(value) in seen or tree.is_flat(value):
             continue
         seen[id(value)] = value
-        if isinstance(value, Parameter):
+        if is_concrete(value):
             yield value
         elif isinstance(value, type):
             own = (vars(base) for base in value.__mro__[:-1] if not is_ours(base))
@@ -64,8 +64,10 @@ def _outside(structure: tree.Structure, known: set[int]) -> bool:
     return any(id(found) not in known for each in suspects for found in parameters([each]))
 
 
-def require_none(structure: tree.Structure, known: Iterable[object], who: str) -> None:
+def require_none(structure: tree.Structure, known: Sequence[object], who: str) -> None:
     """Raise if what is no tensor in a tree leads to a parameter other than the known ones."""
+    if any(getattr(leaf, "trace", None) for leaf in known):
+        return  # beside their stand-ins, a copy's own parameters would seem unknown
     ids = set(map(id, known))
     if not _outside(structure, ids):
         return
@@ -73,7 +75,9 @@ def require_none(structure: tree.Structure, known: Iterable[object], who: str) -
     path, part = [each for each in tree.walk(structure) if _outside(each[1], ids)][-1]
     value = next(tree.fixed_parts(part))
     how = f"is a {type(value).__name__} that holds a parameter"
-    if isinstance(value, type):
+    if isinstance(part, tuple) and list(parameters(part[1] or ())):
+        how = "has a parameter in a key"
+    elif isinstance(value, type):
         how = f"has a parameter in its class {value.__name__}"
     elif callable(value):
         how = "reaches a parameter through a global or a class"

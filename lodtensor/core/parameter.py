@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 
-from lodtensor.core.op import recorder
+from lodtensor.core.op import Tracer, recorder, user_line
 from lodtensor.core.tensor import LoDTensor, as_array
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
@@ -21,13 +21,23 @@ _versions = itertools.count()
 latest = [-1]  # the version that was given out last: while it stays, no parameter has changed
 
 
-class Parameter(LoDTensor):
+class _WithStandIns(type):
+    """Code that picks a model's weights with `isinstance` must find them in a trace too."""
+
+    def __instancecheck__(cls, value: object) -> bool:
+        if cls is Parameter and isinstance(value, Tracer):
+            return value.is_parameter
+        return issubclass(type(value), cls)
+
+
+class Parameter(LoDTensor, metaclass=_WithStandIns):
     """A dense tensor with a private, read-only copy of its data. See `parameter`."""
 
     __slots__ = ("derived", "loaded_at", "outline", "version")
     derived: dict[Hashable, tuple[list[int | None], Any]]
     loaded_at: int | None  # its version when it came from a file
     outline: Hashable
+    version: int
     is_parameter = True
     levels = 0
 
@@ -57,6 +67,12 @@ class Parameter(LoDTensor):
 
     def assign(self, value: Any) -> None:
         """Replace the values with a copy of `value`, from any device, of the same shape."""
+        if (trace := recorder.get()) and self.version <= trace.latest_version:
+            raise RuntimeError(
+                f"{user_line()}: a traced function cannot assign to a parameter, because its "
+                "program runs later and does not repeat that. Return the value, and assign it "
+                "outside."
+            )
         array = as_array(value)
         own = self._data
         if array.shape != own.shape:
@@ -105,6 +121,11 @@ class Parameter(LoDTensor):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Parameter, (self._data,)
+
+
+def is_concrete(value: object) -> TypeGuard[Parameter]:
+    """Whether a value is a parameter itself, and not a tracer that stands for one."""
+    return issubclass(type(value), Parameter)
 
 
 def adopt_pieces(

@@ -1,10 +1,12 @@
 """Keeping what a plain array held when an op read it, since its owner may go on to change it."""
 
-from collections.abc import Hashable
+import zlib
+from collections.abc import Hashable, Iterable
 
 import numpy as np
 
 from lodtensor.core import devices
+from lodtensor.core.op import user_line
 from lodtensor.core.tensor import LoDTensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
@@ -37,11 +39,32 @@ def _is_read_only_buffer(owner: object) -> bool:
         return False
 
 
+def _checksum(value: LoDTensor) -> int:
+    return zlib.crc32(np.ascontiguousarray(value.data).data)
+
+
 class Snapshots:
     """An array is copied at its first use, and again only if it has changed."""
 
     def __init__(self) -> None:
         self.latest: dict[Hashable, LoDTensor] = {}
+        self.arguments: dict[LoDTensor, tuple[LoDTensor, int]] = {}  # checksums, by stand-in
+
+    def note_arguments(self, stand_ins: Iterable[LoDTensor], values: Iterable[LoDTensor]) -> None:
+        """A program gets these as they are when it runs, so they must not change in its trace."""
+        for stand_in, value in zip(stand_ins, values, strict=True):
+            data = value.data if type(value) is LoDTensor else None
+            if type(data) is np.ndarray and not _is_read_only(data):
+                self.arguments[stand_in] = value, _checksum(value)
+
+    def require_unchanged(self, *stand_ins: LoDTensor) -> None:
+        for value, first in filter(None, map(self.arguments.get, stand_ins)):
+            if _checksum(value) != first:
+                raise RuntimeError(
+                    f"{user_line()}: an argument of {value.spec} was overwritten while the "
+                    "compiled function ran, which its program cannot repeat. Pass a copy of the "
+                    "array, or write to another one."
+                )
 
     def of(self, value: LoDTensor) -> LoDTensor:
         if type(value) is not LoDTensor:

@@ -33,6 +33,7 @@ LEAF = None
 LEAVES = (LoDTensor, np.ndarray, np.random.Generator)
 PLAIN = (type(None), bool, int, float, str, bytes)
 _PLAIN = frozenset(PLAIN)
+_NAMES = _PLAIN | {Attribute}
 _MISSING = object()
 
 
@@ -256,11 +257,13 @@ def walk(structure: Structure, path: str = "") -> Iterator[tuple[str, Structure]
 
 
 def fixed_parts(structure: Structure) -> Iterator[Any]:
-    """The values that are no tensors, and the kinds of the branches."""
+    """The values that are no tensors, the kinds of the branches, and keys that are objects."""
     if isinstance(structure, Fixed):
         yield structure.value
     elif isinstance(structure, tuple):
         yield structure[0]
+        if structure[1] and not _NAMES.issuperset(map(type, structure[1])):
+            yield from (key for key in structure[1] if type(key) not in _NAMES)
         for part in structure[2]:
             yield from fixed_parts(part)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from lodtensor.core import hidden, tree
 from lodtensor.core.forms import form_of
-from lodtensor.core.parameter import Parameter
+from lodtensor.core.parameter import Parameter, is_concrete
 from lodtensor.core.tensor import LoDTensor, as_array, as_tensor
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
@@ -63,7 +63,7 @@ class Module(tree.Node):
             values[name] = values[name].astype(target.dtype, casting="same_kind", copy=False)
         with uninterrupted():
             for name, target in own.items():
-                if isinstance(target, Parameter):
+                if is_concrete(target):
                     target.assign(values[name])
                 else:
                     data = as_tensor(target).data
@@ -96,7 +96,7 @@ def named_leaves(leaves: list[Any], structure: tree.Structure, who: str) -> dict
 
 def _moved(value: Any, device: str, seen: dict[int, object]) -> Any:
     """Parameters and modules stay the objects that they are, since others may hold them too."""
-    if isinstance(value, Parameter):
+    if is_concrete(value):
         if (moved := value.to(device)) is not value:
             value.adopt(moved.data.base)
         return value

@@ -46,25 +46,31 @@ class Optimizer(Module):
     def __init__(
         self, model: Any, lr: Rate, clip_norm: float | None, frozen: Any, moments: int
     ) -> None:
-        spared, outline = tree.flatten(frozen)
-        unseen = list(hidden.parameters(tree.fixed_parts(outline)))
-        leaves, structure = tree.flatten(model)
-        named = named_leaves(leaves, structure, type(self).__name__)
-        skipped = set(map(id, spared + unseen))
-        strangers = skipped - set(map(id, leaves))
-        names = any(isinstance(part, str) for part in tree.fixed_parts(outline))
-        if strangers or (names and not skipped):
-            raise ValueError(
-                f"frozen must hold parameters or modules of the model, not {frozen!r}."
-            )
         self.model, self.lr = model, lr if callable(lr) else _require("lr", lr)
         self.clip_norm = None if clip_norm is None else _require("clip_norm", clip_norm)
         self.steps = np.zeros((), np.int64)
-        self.frozen = tuple(name for name, leaf in named.items() if id(leaf) in skipped)
+        self.frozen = frozen
         # By the first name of each trained parameter: its moments, and how often it was updated.
         self.moments: dict[str, list[Array]] = {}
         self.counts: dict[str, Array] = {}
-        self._roster = Roster(self, leaves, structure, None, moments)
+        self._roster = Roster(self, *tree.flatten(model), None, moments)
+
+    @property
+    def frozen(self) -> tuple[str, ...]:
+        """The names of what is left alone. Set it to such names, or to parameters and modules."""
+        return vars(self)["frozen"]
+
+    @frozen.setter
+    def frozen(self, parts: object) -> None:
+        named = named_leaves(*tree.flatten(self.model), type(self).__name__)
+        spared, outline = tree.flatten(parts)
+        others = list(tree.fixed_parts(outline))
+        spared += hidden.parameters(others)
+        names = [] if spared else [each for each in others if isinstance(each, str)]
+        skipped = {id(each) for each in spared + [named.get(name) for name in names]}
+        if skipped - set(map(id, named.values())):
+            raise ValueError(f"frozen must hold parameters or modules of the model, not {parts!r}.")
+        vars(self)["frozen"] = tuple(name for name, leaf in named.items() if id(leaf) in skipped)
 
     def _tensors(self) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if name not in ("model", "lr")}
@@ -90,7 +96,7 @@ class Optimizer(Module):
             with uninterrupted():
                 roster = self._roster = Roster(self, leaves, structure, roster)
         found = [self._checked(each, given) for each in roster.trained]
-        lr = _require("lr", self.lr(int(self.steps))) if callable(self.lr) else self.lr
+        lr = _require("lr", self.lr(int(self.steps)) if callable(self.lr) else self.lr)
         with uninterrupted():
             # Another `update` may look at the shape or the norm of each parameter.
             buckets = roster.buckets(self, found, type(self).update.__module__ == __name__)
@@ -189,6 +195,15 @@ class SGD(Optimizer):
         self.momentum, self.nesterov = _require("momentum", momentum), nesterov
         self.weight_decay = _require("weight_decay", weight_decay)
         super().__init__(model, lr, clip_norm, frozen, moments=1 if momentum else 0)
+
+    def step(self, gradients: Any) -> None:
+        """Update every parameter once. If a gradient does not fit, nothing changes."""
+        if self.momentum and not any(self.moments.values()):
+            raise ValueError(
+                f"SGD: momentum is {self.momentum}, but this optimizer was made with none, so it "
+                "keeps no velocity. Make a new one."
+            )
+        super().step(gradients)
 
     def update(
         self, weights: Array, gradient: Array, scale: float, lr: float, *moments: Array

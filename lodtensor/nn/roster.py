@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lodtensor.core import hidden, tree
-from lodtensor.core.parameter import Parameter
+from lodtensor.core.parameter import Parameter, is_concrete
 from lodtensor.core.sparse import SparseRows
 from lodtensor.core.tensor import LoDTensor
 from lodtensor.jit import arrays
@@ -66,7 +66,8 @@ class Roster:
         if not trained:
             raise ValueError("The model has no parameters to train.")
         self.trained = list(trained.values())
-        optimizer.frozen = tuple(name for name, leaf in named.items() if id(leaf) in frozen)
+        self.frozen = tuple(name for name, leaf in named.items() if id(leaf) in frozen)
+        vars(optimizer)["frozen"] = self.frozen
         self._publish(optimizer)
         self._kinds: list[type] = []
         self._buckets: list[Bucket] = []
@@ -80,6 +81,7 @@ class Roster:
         state = _arrays_of(optimizer)
         return (
             optimizer.model is self.model
+            and optimizer.frozen == self.frozen
             and structure == self.structure
             and len(state) == len(self._state)
             and all(map(operator.is_, leaves + state, self.leaves + self._state))
@@ -111,7 +113,7 @@ def _is_trained(name: str, leaf: object) -> bool:
     kind = getattr(dtype, "kind", "f") if dtype is not None else "i"
     if kind != "f" and not (kind == "O" and list(hidden.parameters([leaf]))):
         return False
-    if not isinstance(leaf, Parameter):
+    if not is_concrete(leaf):
         raise TypeError(
             f"{name or 'The model'} is a plain array, which an optimizer cannot update. "
             "Wrap it in lt.parameter, or list it in frozen=."

@@ -59,18 +59,22 @@ def _stored_children(value: object) -> Children | None:
 class _Describer:
     def __init__(self, writer: Writer, root: object) -> None:
         self.writer, self.parameters = writer, _parameters(root)
-        self.numbered: dict[int, tuple[int, object]] = {}  # the mutable branches so far
+        self.numbered: dict[int, tuple[int, object]] = {}  # generators and mutable branches
+
+    def number(self, value: object) -> int:
+        return self.numbered.setdefault(id(value), (len(self.numbered), value))[0]
 
     def describe(self, value: Any, path: str, is_data: bool) -> Node:
         """Where something need not be data, `like=` supplies what cannot be stored."""
         if type(value) in JSON_VALUES:
             return value
-        if isinstance(value, np.random.Generator) and type(value.bit_generator) is np.random.PCG64:
-            return {"type": "generator", "state": value.bit_generator.state}
-        if tree.is_leaf(value):
-            return self.writer.add(path, value)
         if id(value) in self.numbered:
             return {"type": "again", "number": self.numbered[id(value)][0]}
+        if isinstance(value, np.random.Generator) and type(value.bit_generator) is np.random.PCG64:
+            state = value.bit_generator.state
+            return {"type": "generator", "state": state, "number": self.number(value)}
+        if tree.is_leaf(value):
+            return self.writer.add(path, value)
         if (children := _stored_children(value)) is not None:
             return self.describe_branch(value, children, path, is_data)
         if callable(value) or isinstance(value, Network | np.dtype) or not is_data:
@@ -86,8 +90,7 @@ class _Describer:
         name = kind.__name__ if CLASSES.get(kind.__name__) is kind else f"user:{kind.__name__}"
         node: dict[str, Node] = {"type": "branch", "class": name}
         if form.is_mutable:
-            node["number"] = len(self.numbered)
-            self.numbered[id(value)] = node["number"], value
+            node["number"] = self.number(value)
         node["keys"] = [[key.name] if type(key) is Attribute else key for key in children]
         node["items"] = [
             ABSENT
@@ -158,7 +161,7 @@ class _Builder:
         if kind == "again":
             return self.numbered[node["number"]]
         if kind == "generator":
-            rng = np.random.default_rng()
+            rng = self.numbered[node.get("number")] = np.random.default_rng()
             rng.bit_generator.state = node["state"]
             return rng
         if kind == "absent":
