@@ -6,7 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from lodtensor.jit.cpu import recycling
+from lodtensor.jit import views
+from lodtensor.jit.cpu import recycling, threads
+from lodtensor.jit.planned import Planned
+from lodtensor.jit.planner import THREADS, Planner
+from lodtensor.jit.sizes import Dim
 
 # A NumPy array, or one on a GPU that NumPy's functions dispatch to.
 Array = Any
@@ -38,6 +42,22 @@ def on_gpu(value: Any) -> bool:
     return type(value) is not np.ndarray and hasattr(value, "__cuda_array_interface__")
 
 
+def planner_of(*values: object) -> Planner | None:
+    """What writes the plan that some of these arrays are part of."""
+    for each in values:
+        if type(each) is Planned:
+            return each.planner
+    return None
+
+
+def are_equal(beside: Array, a: Dim, b: Dim) -> bool:
+    """Whether two sizes are equal. A plan goes on as if they were, and checks when it runs."""
+    if type(beside) is not Planned:
+        return a == b
+    beside.planner.check(a - b)
+    return True
+
+
 def device_of(array: Array) -> str:
     return "cuda" if on_gpu(array) else "cpu"
 
@@ -62,11 +82,36 @@ def beside(other: Array, array: Array) -> Array:
     return array if type(array) is type(other) else to_device(array, device_of(other))
 
 
+def _memory(beside: Array) -> Any:
+    if type(beside) is np.ndarray:
+        return recycling
+    return beside.planner if type(beside) is Planned else gpu() if on_gpu(beside) else recycling
+
+
 def empty(beside: Array, shape: tuple[int, ...], dtype: Any = None) -> Array:
     """An uninitialised C-contiguous array, with the dtype of `beside` unless one is given."""
-    if type(beside) is np.ndarray or not on_gpu(beside):
-        return recycling.empty(shape, dtype or beside.dtype)
-    return gpu().empty(shape, dtype or beside.dtype)
+    return _memory(beside).empty(shape, dtype or beside.dtype)
+
+
+def aligned(beside: Array, shape: tuple[int, ...]) -> Array:
+    """Like `empty` on the CPU, starting on a cache line as all of a plan's temporaries do."""
+    return (
+        empty(beside, shape) if type(beside) is Planned else recycling.aligned(shape, beside.dtype)
+    )
+
+
+def filled(x: Array, shape: tuple[int, ...]) -> Array:
+    """x, repeated to a shape."""
+    if type(x) is Planned:
+        return x.broadcast(shape)
+    out = empty(x, shape)
+    out[...] = x
+    return out
+
+
+def count_up(beside: Array, count: int) -> Array:
+    """0, 1, 2... on the host, or in the plan of `beside`."""
+    return beside.planner.arange(count) if type(beside) is Planned else np.arange(count)
 
 
 def owned_like(array: Array) -> Array:
@@ -80,13 +125,22 @@ def set_writable(array: Array, is_writable: bool) -> None:
 
 
 def zeros(beside: Array, shape: tuple[int, ...], dtype: Any = None) -> Array:
-    if type(beside) is np.ndarray or not on_gpu(beside):
-        return recycling.zeros(shape, dtype or beside.dtype)
-    return gpu().zeros(shape, dtype or beside.dtype)
+    return _memory(beside).zeros(shape, dtype or beside.dtype)
+
+
+def is_contiguous(array: Array) -> bool:
+    return views.is_contiguous(array.where) if type(array) is Planned else array.flags.c_contiguous
+
+
+def thread_count(beside: Array) -> int:
+    """How many threads the CPU may use; a plan knows that only when it runs."""
+    return THREADS if type(beside) is Planned else threads.get_num_threads()
 
 
 def contiguous(array: Array, dtype: Any = None) -> Array:
     """`np.ascontiguousarray`, which is one of the few that do not dispatch."""
+    if type(array) is Planned:
+        return array.astype(dtype or array.dtype, copy=False).contiguous()
     if type(array) is np.ndarray or not on_gpu(array):
         return np.ascontiguousarray(array, dtype)
     return gpu().contiguous(array, dtype)

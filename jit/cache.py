@@ -21,6 +21,7 @@ import llvmlite
 import numba
 from numba.core import caching, ccallback, compiler, serialize, sigutils
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 from numba.extending import register_jitable
 
 from lodtensor.jit.fingerprint import digest as digest
@@ -130,10 +131,12 @@ def _named_by_content(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @uninterrupted()
-def compile_entry(function: Callable[..., Any], *argument_types: Any) -> Callable[..., Any]:
-    """Compile a function that Python calls. It releases the GIL and trusts its arguments' types."""
+def compile_entry(
+    function: Callable[..., Any], *argument_types: Any, releases_gil: bool = True
+) -> Callable[..., Any]:
+    """Compile a function that Python calls. It trusts its arguments' types."""
     function = _named_by_content(function)
-    dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **OPTIONS)(function)
+    dispatcher = numba.njit(nogil=releases_gil, no_cfunc_wrapper=True, **OPTIONS)(function)
     dispatcher._cache = DiskCache(function.__qualname__)
     entry: Callable[..., Any] = dispatcher.compile(argument_types)
     return entry
@@ -152,3 +155,28 @@ def compile_address(function: Callable[..., Any], words: int) -> int:
     callback.compile()
     _callbacks.append(callback)
     return int(callback.address)
+
+
+class LibraryCache(DiskCache):
+    def reduce(self, library: Any) -> Any:
+        return library.serialize_using_object_code()
+
+    def rebuild(self, context: Any, state: Any) -> Any:
+        return context.codegen().unserialize_library(state)
+
+
+@uninterrupted()
+def compile_ir(description: str, define: Callable[[Any, str], None]) -> int:
+    """The address of the function that `define(module, name)` writes, as the description says."""
+    name = f"stage_{digest(description)}"
+    with global_compiler_lock:
+        context, disk = cpu_target.target_context, LibraryCache(name)
+        if (library := disk.load_overload("", context)) is None:
+            library = context.codegen().create_library(name)
+            library.enable_object_caching()
+            define(module := library.create_ir_module(name), name)
+            library.add_ir_module(module)
+            library.finalize()
+            disk.save_overload("", library)
+        _callbacks.append(library)
+        return int(library.get_pointer_to_function(name))

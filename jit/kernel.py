@@ -1,6 +1,6 @@
 """Kernels whose body handles one item, such as a sequence, and allocates nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba
@@ -8,11 +8,9 @@ from numpy import ndarray
 
 from lodtensor.jit import arrays, cache
 from lodtensor.jit.cpu import threads
-from lodtensor.jit.cpu.sharing import as_task, run_task
+from lodtensor.jit.cpu.sharing import WORK_PER_THREAD, as_task, run_task
 from lodtensor.jit.interrupts import uninterrupted
 
-# Below this many elements a thread costs more than it saves.
-WORK_PER_THREAD = 24_000
 CHUNK = 4096  # elements in one item of a kernel on flat arrays
 
 
@@ -48,6 +46,8 @@ class Kernel:
                 work = value.size
         entry = self.entries.get(signature := tuple(key))
         if entry is None:
+            if planner := arrays.planner_of(*arguments):
+                return planner.launch(self, count, arguments, work)
             if any(map(arrays.on_gpu, arguments)):
                 from lodtensor.jit.cuda import items
 
@@ -58,6 +58,12 @@ class Kernel:
         else:
             parts = min(threads.get_num_threads(), count, work // WORK_PER_THREAD)
             entry(threads.board_for(parts), parts, count, arguments)
+
+    def task(self, examples: Sequence[object]) -> int:
+        """The address of the task for arguments like these, whose frame is numba's tuple of them."""
+        kinds = ((x.dtype, x.ndim) if type(x) is ndarray else (type(x),) for x in examples)
+        self(0, *examples)
+        return int(self.entries[sum(kinds, ())](0, 1, 0, tuple(examples)))
 
     @uninterrupted()
     def compile(self, values: tuple[Any, ...]) -> Callable[..., Any]:
@@ -71,9 +77,10 @@ class Kernel:
         options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
         body = numba.njit(**options, **cache.OPTIONS)(self.body)
 
-        def entry(board: int, parts: int, count: int, arguments: Any) -> None:
+        def entry(board: int, parts: int, count: int, arguments: Any) -> int:
             task, frame = as_task(body, arguments)
             run_task(board, parts, task, frame, count)
+            return task
 
         threads.prepare()
         return cache.compile_entry(entry, *[numba.int64] * 3, numba.types.Tuple(kinds))

@@ -36,6 +36,8 @@ def splat(builder: Any, scalar: Any, count: int) -> Any:
 def mangled(llvm_type: Any) -> str:
     if isinstance(llvm_type, ir.VectorType):
         return f"v{llvm_type.count}{mangled(llvm_type.element)}"
+    if isinstance(llvm_type, ir.IntType | ir.PointerType):
+        return str(llvm_type) if isinstance(llvm_type, ir.IntType) else "p0"
     return "f32" if isinstance(llvm_type, ir.FloatType) else "f64"
 
 

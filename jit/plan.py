@@ -1,96 +1,99 @@
-"""A fused loop as data: its buffers, products and stages. Each device runs this description.
+"""A program as data: buffers, views of them, and the instructions that fill them.
 
-The loop visits the rows of each sequence in turn. Instructions in `ahead` do not depend on the
-state, so they run for a window of steps at once; those in `step` then run one step at a time.
+A plan has four kinds of work: a `Product` on the tile, a `Stage` of loop nests, the `Launch` of a
+hand-written kernel, and a `Scan`, whose body is products and stages again. Sizes may be symbols.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from lodtensor.jit.arrays import Array
+from lodtensor.jit import sizes
+from lodtensor.jit.sizes import Dim, Size
+
+if TYPE_CHECKING:
+    from lodtensor.jit.arrays import Array
+    from lodtensor.jit.kernel import Kernel
+
+DType: TypeAlias = np.dtype[Any]
+Dims: TypeAlias = tuple[Dim, ...]
+
+# The number of sequences that are running, which is the first axis of a value in a step.
+LIVE = sizes.symbol("B")
 
 
 class Place(IntEnum):
-    """What picks the row of a buffer that belongs to one step of one sequence."""
+    """In a scan, what picks the row of a buffer that belongs to one step of one sequence."""
 
-    SHARED = 0  # nothing: there is one row for all
+    WHOLE = 0  # nothing: the buffer is one array
     SLOT = 1  # the slot that the sequence occupies while it runs
-    PREVIOUS = 2  # the copy of a memory that this step reads
+    PREVIOUS = 2  # the copy of a state that this step reads
     NEXT = 3  # the copy that it writes
     WINDOW = 4  # the position in the window
     ROW = 5  # the row of the LoD
     SEQUENCE = 6  # the number of the sequence
     SOURCE = 7  # the first row of the sequence's own part of a ragged context
+    LOCAL = 8  # outside a scan: the row among the few that a stage works on at a time
 
 
 @dataclass(eq=False)
 class Buffer:
-    """One of the loop's operands, by position, or with no operand a scratch area.
+    """An operand of a plan or a scan, by position, or else a temporary.
 
-    A ragged buffer has `width` values for each position of the sequence's source.
+    `size` counts elements: all of them, or those of one row if it has a place.
     """
 
-    width: int
-    place: Place
+    dtype: DType
+    size: Dim
+    place: Place = Place.WHOLE
     operand: int | None = None
-    ragged: bool = False
+    source: int = 0  # which of a scan's sources cuts a buffer of that place
+    is_rewritten: bool = False  # otherwise each element is written once
+    # These two need no memory: every element is one number, or is its own index.
+    number: float | Size | None = None
+    counts: bool = False
 
     @property
-    def view(self) -> View:
-        return View(self, self.place, 0, self.width)
+    def is_virtual(self) -> bool:
+        return self.counts or self.number is not None
+
+    @property
+    def is_temporary(self) -> bool:
+        is_state = self.place in (Place.PREVIOUS, Place.NEXT)
+        return self.operand is None and not (is_state or self.is_virtual)
 
 
-@dataclass(frozen=True)
-class View:
-    """Some adjacent columns of a buffer."""
+class View(NamedTuple):
+    """An array in a buffer. The offset and the strides count elements."""
 
     buffer: Buffer
-    place: Place
-    offset: int
-    width: int
-
-    def columns(self, offset: int, width: int) -> View:
-        return replace(self, offset=self.offset + offset, width=width)
+    dtype: DType
+    offset: Dim
+    shape: Dims
+    strides: Dims
 
 
-@dataclass
-class Product:
-    """out = start + x @ weights, summed in depth order. The weights are a packed operand."""
-
-    out: View
-    x: View
-    weights: View
-    start: View | None
-
-    @property
-    def views(self) -> list[View]:
-        return [self.out, self.x, self.weights, *([self.start] if self.start else [])]
+Mover: TypeAlias = Callable[[View], View]
 
 
 class Load(NamedTuple):
+    """An element of a view. To gather, `index` is a value that is added to its offset."""
+
     view: View
+    index: int | None = None
 
 
 class Compute(NamedTuple):
-    """A function of `jit.math`, on the values of earlier statements."""
+    """A function of `jit.typed`, on the values of earlier statements."""
 
     function: str
     arguments: tuple[int, ...]
-
-
-class Neutral(NamedTuple):
-    """The value that `combine` ignores: zero for "add"."""
-
-    combine: str
-
-
-class Length(NamedTuple):
-    """The number of positions in the source."""
+    dtype: DType
 
 
 class Store(NamedTuple):
@@ -102,54 +105,154 @@ class Store(NamedTuple):
 
 
 class Fold(NamedTuple):
-    """Combine a value over the innermost extent of the loop, and write the one result."""
+    """Combine a value over the reduced axes, along which the view has stride 0."""
 
     view: View
     value: int
     combine: str
 
 
-Statement = Load | Compute | Neutral | Length | Store | Fold
+class Require(NamedTuple):
+    """Fail the run unless a value is true."""
+
+    value: int
 
 
-@dataclass
-class Loop:
-    """Statements for each column, and if `ragged` for each position of the source.
-
-    A statement's value is named by its index. Views of width 1 are broadcast.
-    """
-
-    width: int
-    ragged: bool
-    statements: list[Statement] = field(default_factory=list)
+Statement: TypeAlias = Load | Compute | Store | Fold | Require
 
 
-@dataclass
-class Stage:
-    """Loops that run one after another on each row."""
+def inputs_of(statement: Statement) -> tuple[int, ...]:
+    if isinstance(statement, Load):
+        return () if statement.index is None else (statement.index,)
+    return statement.arguments if isinstance(statement, Compute) else (statement.value,)
 
-    loops: list[Loop]
+
+@dataclass(eq=False)
+class Nest:
+    """Statements for each index of a shape, which all views have. A value is named by position."""
+
+    shape: Dims
+    statements: list[Statement]
+    reduced: tuple[int, ...] = ()
 
     @property
-    def views(self) -> list[View]:
-        statements = [each for loop in self.loops for each in loop.statements]
-        return list(dict.fromkeys(s.view for s in statements if isinstance(s, Load | Store | Fold)))
+    def reads(self) -> list[View]:
+        return [each.view for each in self.statements if isinstance(each, Load)]
+
+    @property
+    def writes(self) -> list[View]:
+        return [each.view for each in self.statements if isinstance(each, Store | Fold)]
+
+    @property
+    def row_axis(self) -> int:
+        return min(set(range(len(self.shape))) - set(self.reduced))
+
+    def moved(self, move: Mover) -> Nest:
+        statements = [
+            each._replace(view=move(each.view)) if isinstance(each, Load | Store | Fold) else each
+            for each in self.statements
+        ]
+        return replace(self, statements=statements)
 
 
-class Memory(NamedTuple):
-    """A buffer carried from step to step, and the operands that it starts from and ends in."""
+@dataclass(eq=False)
+class Stage:
+    """Nests with the same rows. It runs them all on a few rows, and then goes on to the next."""
 
-    buffer: Buffer
+    nests: list[Nest]
+
+    @property
+    def reads(self) -> list[View]:
+        return [view for nest in self.nests for view in nest.reads]
+
+    @property
+    def writes(self) -> list[View]:
+        return [view for nest in self.nests for view in nest.writes]
+
+    @property
+    def rows(self) -> Dim:
+        return self.nests[0].shape[self.nests[0].row_axis]
+
+    def moved(self, move: Mover) -> Stage:
+        return Stage([nest.moved(move) for nest in self.nests])
+
+
+@dataclass(eq=False)
+class Product:
+    """out = start + x @ weights, summed in depth order.
+
+    The others are (batch, rows, columns), and `weights` has a packed matrix for each of the batch.
+    In a scan, they are (live, columns), with one matrix for all.
+    """
+
+    out: View
+    x: View
+    weights: View
+    start: View | None
+
+    @property
+    def reads(self) -> list[View]:
+        return [self.x, self.weights, *([self.start] if self.start else [])]
+
+    @property
+    def writes(self) -> list[View]:
+        return [self.out]
+
+    def moved(self, move: Mover) -> Product:
+        start = self.start and move(self.start)
+        return Product(move(self.out), move(self.x), move(self.weights), start)
+
+
+@dataclass(eq=False)
+class Launch:
+    """A kernel on `count` items. Its arrays are contiguous, and it writes those in `written`."""
+
+    kernel: Kernel
+    count: Dim
+    arguments: list[View | Dim | float]
+    written: list[int]
+    work: Dim
+
+    @property
+    def reads(self) -> list[View]:
+        return [each for each in self.arguments if isinstance(each, View)]
+
+    @property
+    def writes(self) -> list[View]:
+        return [each for at in self.written if isinstance(each := self.arguments[at], View)]
+
+    def moved(self, move: Mover) -> Launch:
+        arguments = [move(each) if isinstance(each, View) else each for each in self.arguments]
+        return replace(self, arguments=arguments)
+
+
+class Carry(NamedTuple):
+    """A state that goes from step to step, and the operands that it starts from and ends in."""
+
+    previous: Buffer
+    next: Buffer
     boot: int
     final: int
 
 
 @dataclass(eq=False)
-class Plan:
-    dtype: np.dtype[Any]
+class Body:
+    """One step of a scan. Its first operands are its results, of these shapes, dtypes and places.
+
+    `ahead` does not depend on the state, so it runs for a window of steps at once. `lengths` has a
+    symbol for each source, which stands for the length of a sequence's own part of it.
+    """
+
     ahead: list[Product | Stage]
     step: list[Product | Stage]
-    memories: list[Memory]
+    carries: list[Carry]
+    lengths: list[Size]
+    results: list[tuple[tuple[int, ...], Buffer]]
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        used = [view.buffer for each in (*self.ahead, *self.step) for view in views_of(each)]
+        return list(dict.fromkeys([*used, *(b for c in self.carries for b in c[:2])]))
 
 
 class Walk(NamedTuple):
@@ -163,3 +266,81 @@ class Walk(NamedTuple):
     steps: int = 1
     offsets: Array | None = None
     time_major: bool = False
+
+
+@dataclass(eq=False)
+class Scan:
+    """The time loop. Each operand is a matrix with a row for its place, or with one for all."""
+
+    body: Body
+    operands: list[View]
+    batch: Dim
+    steps: Dim  # of each sequence, if there are no offsets
+    rows: Dim
+    offsets: View | None
+    sources: list[tuple[View, Dim]]  # the offsets of each, and its greatest length
+    time_major: bool
+    reverse: bool
+
+    @property
+    def reads(self) -> list[View]:
+        offsets = [self.offsets, *(view for view, _ in self.sources)]
+        return [*self.operands[len(self.body.results) :], *filter(None, offsets)]
+
+    @property
+    def writes(self) -> list[View]:
+        return self.operands[: len(self.body.results)]
+
+    def moved(self, move: Mover) -> Scan:
+        return replace(
+            self,
+            operands=list(map(move, self.operands)),
+            offsets=self.offsets and move(self.offsets),
+            sources=[(move(view), longest) for view, longest in self.sources],
+        )
+
+
+@dataclass(eq=False)
+class Check:
+    """Fail the run unless a size is zero, or with `at_least` is not negative."""
+
+    size: Dim
+    at_least: bool = False
+    reads = writes = ()  # type: Sequence[View]
+
+    def moved(self, move: Mover) -> Check:
+        return self
+
+
+@dataclass(eq=False)
+class Read:
+    """Give a symbol the value of an int64 that earlier instructions computed."""
+
+    symbol: Size
+    view: View
+    writes = ()  # type: Sequence[View]
+
+    @property
+    def reads(self) -> list[View]:
+        return [self.view]
+
+    def moved(self, move: Mover) -> Read:
+        return Read(self.symbol, move(self.view))
+
+
+# Nests stand alone only until `jit.fusion` has gathered them into stages.
+Instruction: TypeAlias = Nest | Stage | Product | Launch | Scan | Check | Read
+
+
+def views_of(instruction: Instruction) -> Iterator[View]:
+    yield from instruction.reads
+    yield from instruction.writes
+
+
+@dataclass(eq=False)
+class Plan:
+    """A run takes C-contiguous arrays of these ranks, and then a value for each symbol."""
+
+    instructions: list[Instruction]
+    ranks: list[int]
+    symbols: list[str]

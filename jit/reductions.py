@@ -4,10 +4,12 @@ import math
 
 import numpy as np
 
+from lodtensor.jit import sizes
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cpu.simd import lanes, load, spread, store
 from lodtensor.jit.kernel import Kernel
 from lodtensor.jit.math import add
+from lodtensor.jit.planned import Planned
 from lodtensor.jit.sequence import pool
 
 CODES = {"sum": pool.SUM, "max": pool.MAX, "min": pool.MIN}
@@ -50,8 +52,25 @@ def _in_chunks(kind: str, x: Array, count: int, terms: int, is_last: bool) -> Ar
     return out if terms <= CHUNK else _in_chunks(kind, out, count, len(out) // count, is_last)
 
 
+def _planned(kind: str, x: Planned, axes: tuple[int, ...]) -> Planned:
+    planner = x.planner
+    if kind == "sum":
+        return planner.reduce("add", x if x.dtype.kind == "f" else x.astype(np.int64), axes)
+    planner.check(sizes.least(*(x.shape[axis] for axis in axes)) - 1, at_least=True)
+    extreme = planner.reduce("maximum" if kind.endswith("max") else "minimum", x, axes)
+    if not kind.startswith("arg"):
+        return extreme
+    count, after = x.shape[axes[0]], x.ndim - 1 - axes[0] % x.ndim
+    places = planner.arange(count).reshape(count, *[1] * after)
+    return planner.reduce("minimum", np.where((x == extreme) | (x != x), places, 2**62), axes)
+
+
 def reduce(kind: str, x: Array, axes: tuple[int, ...]) -> Array:
     """Reduce over some axes, given in order, which stay with size 1."""
+    if type(x) is Planned:
+        return _planned(kind, x, axes)
+    if kind.startswith("arg"):
+        return getattr(x, kind)(axes[0], keepdims=True)
     if type(x) is np.ndarray and x.dtype.char in "efd" and x.size:
         if x.dtype.char == "e":
             return reduce(kind, x.astype(np.float32), axes).astype(x.dtype)

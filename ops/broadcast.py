@@ -4,15 +4,9 @@ from typing import Any
 
 from lodtensor.core.op import Op, common
 from lodtensor.core.tensor import LoDTensor, Shape, Spec, operators, wrap
-from lodtensor.jit import arrays, reductions
-from lodtensor.jit.arrays import Array
+from lodtensor.jit import reductions
+from lodtensor.jit.arrays import Array, filled
 from lodtensor.ops.rowwise import RowWiseOp
-
-
-def filled(x: Array, shape: tuple[int, ...]) -> Array:
-    out = arrays.empty(x, shape)
-    out[...] = x
-    return out
 
 
 class BroadcastOp(RowWiseOp):
@@ -36,13 +30,15 @@ class BroadcastOp(RowWiseOp):
 class SumToOp(Op):
     """The sum of x over all the axes along which `like` would be repeated to match it."""
 
+    is_native, lower_positions = True, Op.lower
+
     def infer(self, x: LoDTensor, like: LoDTensor) -> Spec:
         return Spec(like.shape, x.dtype, like.levels)
 
     def forward(self, x: LoDTensor, like: LoDTensor) -> LoDTensor:
         data, shape = x.data, like.data.shape
         aligned = (1,) * (data.ndim - len(shape)) + shape
-        axes = tuple(axis for axis, size in enumerate(aligned) if size != data.shape[axis])
+        axes = tuple(axis for axis, size in enumerate(aligned) if size == 1 != data.shape[axis])
         if axes or not shape:  # a total is a value of its own, even of one element
             data = reductions.reduce("sum", data, axes) if axes else data.copy()
         return wrap(data.reshape(shape), like.lod)
@@ -59,6 +55,8 @@ class SumToOp(Op):
 class RepeatOp(Op):
     """A copy of the dense x for each entry of `like`: (len(like), *x.shape)."""
 
+    is_native, is_cheap, lower_positions = True, True, Op.lower
+
     def infer(self, x: LoDTensor, like: LoDTensor) -> Spec:
         if x.levels:
             raise ValueError(
@@ -67,7 +65,7 @@ class RepeatOp(Op):
         return Spec((like.shape[0], *x.shape), x.dtype)
 
     def forward(self, x: LoDTensor, like: LoDTensor) -> LoDTensor:
-        return wrap(filled(x.data, (len(like), *x.data.shape)))
+        return wrap(filled(x.data, (like.shape[0], *x.data.shape)))
 
     def reads(self, index: int) -> bool:
         return index == 0
@@ -84,7 +82,7 @@ def broadcast(x: LoDTensor, like: LoDTensor) -> LoDTensor:
 
 def unbroadcast(d_out: LoDTensor, x: LoDTensor) -> LoDTensor:
     """The gradient of x, given that of a result in which it was repeated."""
-    if x.shape == d_out.shape and x.levels == d_out.levels and (x.levels or None not in x.shape):
+    if x.shape == d_out.shape and x.levels == d_out.levels:
         return d_out
     return common(SumToOp)(d_out, x)
 

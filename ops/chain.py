@@ -1,56 +1,53 @@
 """Running a function made of element-wise ops as one pass over memory."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from lodtensor.core.graph import record
-from lodtensor.core.op import open_tapes, recorder, watcher
+from lodtensor.core.op import open_tapes, recorder
+from lodtensor.core.program import Program
 from lodtensor.core.tensor import LoDTensor, Spec, wrap
-from lodtensor.jit import math
-from lodtensor.jit.cpu import chains
-from lodtensor.ops.values import FLOAT64, ConstantOp
+from lodtensor.jit import native, typed
+from lodtensor.jit.planned import Planned
+from lodtensor.ops.values import ConstantOp
 
 Function = Callable[..., LoDTensor]
 
 
 @functools.cache
-def _traced(function: Function, count: int) -> tuple[list[int], tuple[chains.Step, ...]] | None:
-    """The arguments that a function reads and its steps, or None if there is nothing to gain."""
-    program = record(lambda *inputs: [function(*inputs)], [Spec((), FLOAT64)] * count)
+def _traced(function: Function, dtype: np.dtype, count: int) -> tuple[list[int], Program] | None:
+    """The arguments that a function reads and its program, or None if there is nothing to gain."""
+    program = record(lambda *inputs: [function(*inputs)], [Spec((), dtype)] * count)
+    names = [getattr(op, "function", "") for op in program.ops if type(op) is not ConstantOp]
+    if len(names) < 2 or not all(typed.is_supported(name, dtype) for name in names):
+        return None
     read = {name for op in program.ops for name in op.inputs}
     used = [at for at, name in enumerate(program.inputs) if name in read]
-    places = {program.inputs[at]: place for place, at in enumerate(used)}
-    steps: list[chains.Step] = []
-    for op in program.ops:
-        if isinstance(op, ConstantOp):
-            steps.append(chains.Step(float(op.value)))
-        elif hasattr(math, name := getattr(op, "function", "")):
-            steps.append(chains.Step(name, tuple(places[each] for each in op.inputs)))
-        else:
-            return None
-        places[op.outputs[0]] = chains.MOST_OPERANDS + len(steps) - 1
-    is_chain = sum(bool(step.arguments) for step in steps) > 1
-    return (used, tuple(steps)) if is_chain and len(used) <= chains.MOST_OPERANDS else None
+    return used, Program(program.ops, [program.inputs[at] for at in used], program.outputs)
 
 
-def _are_alike(inputs: list[Any]) -> bool:
-    """Whether all are floats on the CPU that are cut like the first, or single numbers."""
-    first = inputs[0]
+def _lowered(program: Program, *arrays: Planned) -> list[Planned]:
+    return [program(*map(wrap, arrays))[0].data]
+
+
+def _are_alike(inputs: Sequence[LoDTensor], first: LoDTensor) -> bool:
+    """Whether all are on the CPU, and are cut like the first or are single numbers."""
     for each in inputs:
         if each.trace or type(each.data) is not np.ndarray or each.dtype != first.dtype:
             return False
         if each.data.ndim and (each.lod is not first.lod or each.data.shape != first.data.shape):
             return False
-    return first.dtype.char in "fd"
+    return True
 
 
 def in_one_pass(function: Function, *inputs: LoDTensor) -> LoDTensor:
     """`function(*inputs)`. Traces, and inputs of any unusual kind, still see each of its ops."""
-    if recorder.get() is None and watcher.get() is None and not open_tapes:
-        used, steps = _traced(function, len(inputs)) or ((), ())
-        if steps and _are_alike(operands := [inputs[at] for at in used]):
-            return wrap(chains.run(steps, *[each.data for each in operands]), operands[0].lod)
+    is_free = recorder.get() is None and not open_tapes and inputs[0].dtype.char in "fd"
+    if is_free and (traced := _traced(function, inputs[0].dtype, len(inputs))):
+        operands = [inputs[at] for at in traced[0]]
+        if _are_alike(operands, first := operands[0]):
+            (y,) = native.run(_lowered, traced[1], *[each.data for each in operands])
+            return wrap(y, first.lod)
     return function(*inputs)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from lodtensor.core.op import common, user_line
+from lodtensor.core.shapes import broadcast_size
 from lodtensor.core.stepping import Stepping
 from lodtensor.core.tensor import LoDTensor, Shape, as_tensor, operators
 from lodtensor.jit import elementwise
@@ -17,7 +18,6 @@ from lodtensor.ops.rowwise import RowWiseOp, own_axes
 from lodtensor.ops.shape import with_axes
 from lodtensor.ops.values import as_floats, cast, promoted, require_floats
 
-KERNELS = {"erf", "exp", "expm1", "log", "log1p", "relu", "sigmoid", "softplus", "tanh"}
 # Functions with boolean results, and how many arguments they take.
 LOGIC = {"logical_and": 2, "logical_or": 2, "logical_not": 1}
 PREDICATES = {"less": 2, "less_equal": 2, "equal": 2, "not_equal": 2, **LOGIC}
@@ -50,13 +50,13 @@ class ElementwiseOp(RowWiseOp):
     def broadcast_shapes(self, a: Shape, b: Shape) -> Shape:
         rank, shape = max(len(a), len(b)), []
         for m, n in zip((1,) * (rank - len(a)) + a, (1,) * (rank - len(b)) + b, strict=True):
-            if m != n and m not in (1, None) and n not in (1, None):
+            if (size := broadcast_size(m, n)) == -1:
                 raise ValueError(
                     f"{user_line()}: {self}: shapes {a} and {b} do not broadcast. Ragged operands "
                     "must have the same LoD; to repeat a value per sequence, use "
                     "sequence_expand_as."
                 )
-            shape.append(n if m == 1 or (m is None and n != 1) else m)
+            shape.append(size)
         return tuple(shape)
 
     def dtype(self, *inputs: LoDTensor) -> np.dtype[Any]:
@@ -64,7 +64,7 @@ class ElementwiseOp(RowWiseOp):
             raise ValueError(f"There is no function {self.function!r} of {len(inputs)} arguments.")
         if self.function in PREDICATES:
             return BOOL
-        if self.function in KERNELS or self.function in ("divide", "sqrt", "gap"):
+        if self.function in elementwise.ACTIVATIONS or self.function in ("divide", "sqrt", "gap"):
             return require_floats(self, *inputs)
         dtype = np.result_type(*[each.dtype for each in inputs[-2:]])
         if dtype == BOOL and self.function in (*DIVISIONS, "power"):
@@ -72,8 +72,6 @@ class ElementwiseOp(RowWiseOp):
         return dtype
 
     def compute(self, *arrays: Array) -> Array:
-        if self.function in KERNELS:
-            return elementwise.evaluate(self.function, *arrays)
         if self.function in DIVISIONS and arrays[1].dtype.kind != "f" and not arrays[1].all():
             raise ZeroDivisionError(f"{user_line()}: {self}: an integer divisor is 0.")
         return elementwise.apply(self.function, *arrays)

@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 
 from lodtensor.core.op import user_line
+from lodtensor.core.shapes import as_size
 from lodtensor.core.stepping import PerSequence
 from lodtensor.core.tensor import LoDTensor, Shape, as_tensor, operators
-from lodtensor.jit import arrays
+from lodtensor.jit import arrays, sizes
 from lodtensor.jit.arrays import Array
-from lodtensor.ops.rowwise import RowWiseOp, own_axes
+from lodtensor.jit.sizes import Dim, Size
+from lodtensor.ops.rowwise import RowWiseOp, own_axes, shapes_agree
 from lodtensor.ops.select import select
 
 # A key as attributes hold it: an integer, None for a new axis, or (start, stop, step).
-Key = tuple[int | tuple[int | None, ...] | None, ...]
+Key = tuple[Dim | tuple[Dim | None, ...] | None, ...]
 EVERYTHING = (None, None, None)
 
 
@@ -30,12 +32,16 @@ class IndexOp(RowWiseOp):
     def shape(self, x: LoDTensor) -> Shape:
         count = len(self.index) - self.index.count(None)
         self.require_axes(x, count)
-        shape, sizes = list(x.shape[: x.ndim - count]), iter(x.shape[x.ndim - count :])
+        shape, given = list(x.shape[: x.ndim - count]), iter(x.shape[x.ndim - count :])
         for each in self.index:
-            size = 1 if each is None else next(sizes)
-            if not isinstance(each, int):
-                shape.append(size and len(range(size)[slice(*each or EVERYTHING)]))
-            elif size is not None and not -size <= each < size:
+            size = 1 if each is None else next(given)
+            if each is None or isinstance(each, tuple):
+                is_free = size is None or sizes.is_unknown(size)
+                length = None if is_free else sizes.slice_of(size, *each or EVERYTHING)[1]
+                shape.append(size if each == EVERYTHING else length)
+            elif size is not None and not sizes.may_hold(
+                sizes.least(size + each, size - 1 - each), ">="
+            ):
                 raise IndexError(f"Index {each} is out of range for an axis of size {size}.")
         return tuple(shape)
 
@@ -99,7 +105,7 @@ class UntakeOp(RowWiseOp):
 
     axis: int
 
-    indices = (2,)
+    indices, is_native, is_cheap = (2,), False, False
 
     def shape(self, x: LoDTensor, like: LoDTensor, indices: LoDTensor) -> Shape:
         return like.shape
@@ -119,10 +125,10 @@ def _entry(each: Any) -> Any:
     if each is None:
         return None
     if isinstance(each, slice):
-        bounds = each.start, each.stop, each.step
-        return tuple(None if bound is None else operator.index(bound) for bound in bounds)
-    if isinstance(each, int | np.integer):
-        return int(each)
+        bounds = (None if bound is None else as_size(bound) for bound in (each.start, each.stop))
+        return *bounds, None if each.step is None else operator.index(each.step)
+    if isinstance(each, int | np.integer | Size):
+        return as_size(each)
     indices = as_tensor(np.zeros(0, np.int64) if isinstance(each, list) and not each else each)
     if indices.dtype.kind == "f":
         raise IndexError(f"Indices must be integers or booleans, not {indices.dtype}.")
@@ -132,7 +138,7 @@ def _entry(each: Any) -> Any:
 def _as_positions(indices: LoDTensor, size: int | None) -> LoDTensor:
     if indices.dtype != bool:
         return indices
-    if indices.shape != (size,):
+    if not shapes_agree(indices.shape, (size,)):
         raise IndexError(f"A mask of shape {indices.shape} does not fit an axis of size {size}.")
     return as_tensor(np.flatnonzero(indices.data))
 
@@ -161,7 +167,7 @@ def index(x: LoDTensor, key: Any) -> LoDTensor:
             return operators["embedding"](ids, table)
     if x.levels and not isinstance(x, PerSequence) and entries[0] is not None:
         first, entries[0] = entries[0], EVERYTHING
-        if isinstance(first, int):
+        if isinstance(first, int | Size):
             return index(select(x, first), numpy_key(tuple(entries[1:]))[1:])
         if not _is_everything(first):
             x = select(x, first if isinstance(first, tuple) else _as_positions(first, x.shape[0]))
@@ -179,7 +185,7 @@ def _index_rows(x: LoDTensor, entries: list[Any]) -> LoDTensor:
     if lists:
         at = lists[0]
         # NumPy would pair several lists up, and move their axis first if they are not adjacent.
-        apart = any(isinstance(e, int) and abs(k - at) > 1 for k, e in enumerate(entries))
+        apart = any(isinstance(e, int | Size) and abs(k - at) > 1 for k, e in enumerate(entries))
         if len(lists) > 1 or entries[at].ndim != 1 or apart:
             raise IndexError("Index with one flat list at a time, as in x[rows][:, columns].")
         axis = -sum(each is not None for each in entries[at:])

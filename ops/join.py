@@ -1,15 +1,18 @@
 """Joining and splitting along an axis of the rows."""
 
 import itertools
-import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from lodtensor.core.op import Op, common, user_line
+from lodtensor.core.shapes import agree, as_size
 from lodtensor.core.tensor import LoDTensor, Shape, Spec, as_tensor, wrap
+from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
+from lodtensor.jit.plan import Dims
+from lodtensor.jit.sizes import is_static, is_unknown, least, may_hold
 from lodtensor.ops.rowwise import RowWiseOp, own_axes, row_axis, shapes_agree
 from lodtensor.ops.shape import insert_axis
 from lodtensor.ops.values import promoted, zeros_like
@@ -32,8 +35,8 @@ class ConcatOp(RowWiseOp):
                     f"{user_line()}: concat: shapes {first.shape} and {each.shape} must agree "
                     f"except on axis {self.axis}, and ragged operands must have the same LoD."
                 )
-        sizes: list[Any] = [each.shape[self.axis] for each in inputs]
-        return resized(first.shape, self.axis, None if None in sizes else sum(sizes))
+        pieces = [each.shape[self.axis] for each in inputs]
+        return resized(first.shape, self.axis, None if None in pieces else sum(pieces))
 
     def dtype(self, *inputs: LoDTensor) -> np.dtype[Any]:
         return np.result_type(*[each.dtype for each in inputs])
@@ -42,22 +45,24 @@ class ConcatOp(RowWiseOp):
         return np.concatenate(arrays, self.axis)
 
     def gradients(self, wanted: Any, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> Any:
-        sizes: Any = tuple(each.shape[self.axis] for each in inputs)
-        if None in sizes:
+        pieces = tuple(each.shape[self.axis] for each in inputs)
+        if not is_static(pieces):
             return SplitOp((), self.axis)(d_out, *inputs)
-        return SplitOp(sizes, self.axis)(d_out)
+        return SplitOp(pieces, self.axis)(d_out)
 
 
 class SplitOp(Op):
     """Pieces of the given sizes along an axis, or else of the sizes of the other inputs."""
 
-    sizes: tuple[int, ...]
+    sizes: Dims
     axis: int = -1
+
+    is_native, is_cheap, lower_positions = True, True, Op.lower
 
     def infer(self, x: LoDTensor, *likes: LoDTensor) -> list[Spec]:
         sizes: Any = self.sizes or [like.shape[self.axis] for like in likes]
         total = x.shape[self.axis] if 0 < -self.axis <= own_axes(x) else -1
-        if total is not None and None not in sizes and (sum(sizes) != total or min(sizes) < 0):
+        if None not in sizes and not (agree(sum(sizes), total) and may_hold(least(*sizes), ">=")):
             raise ValueError(
                 f"{user_line()}: split: axis {self.axis} of shape {x.shape} cannot be cut into "
                 f"pieces of sizes {list(sizes)}."
@@ -66,6 +71,8 @@ class SplitOp(Op):
 
     def forward(self, x: LoDTensor, *likes: LoDTensor) -> list[LoDTensor]:
         sizes = self.sizes or [like.data.shape[self.axis] for like in likes]
+        if not arrays.are_equal(x.data, sum(sizes), x.data.shape[self.axis]):
+            raise ValueError(f"split: shape {x.shape} cannot be cut into sizes {list(sizes)}.")
         bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
         after = (slice(None),) * (-self.axis - 1)
         return [wrap(x.data[..., start:stop, *after], x.lod) for start, stop in bounds]
@@ -115,9 +122,9 @@ def split(x: Any, pieces: int | Sequence[int], axis: int = -1) -> list[LoDTensor
     x = as_tensor(x)
     axis = row_axis(x, axis, "split", "sequence_slice, or index the batch")
     if isinstance(pieces, Sequence):
-        return SplitOp(tuple(map(operator.index, pieces)), axis)(x)
+        return SplitOp(tuple(map(as_size, pieces)), axis)(x)
     size = x.shape[axis]
-    if size is None or pieces < 1 or size % pieces:
+    if size is None or is_unknown(size) or pieces < 1 or not agree(size % pieces, 0):
         raise ValueError(
             f"{user_line()}: split: axis {axis} of shape {x.shape} does not divide into {pieces} "
             "equal pieces. Pass a list of sizes."

@@ -6,12 +6,15 @@ from typing import Any
 from lodtensor.core import lod as lods
 from lodtensor.core.op import Op, common
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, operators, wrap
+from lodtensor.jit import arrays
 
 
 class DropLevelsOp(Op):
     """x without its `count` outermost levels."""
 
     count: int
+
+    is_native = is_cheap = True
 
     def infer(self, x: LoDTensor) -> Spec:
         if not 0 < self.count <= x.levels:
@@ -33,6 +36,8 @@ class AddLevelsOp(Op):
 
     count: int
 
+    is_native = is_cheap = True
+
     def infer(self, x: LoDTensor, like: LoDTensor) -> Spec:
         if not (0 < self.count <= like.levels and x.ndim):
             raise ValueError(f"Cannot put {self.count} levels of {like.shape} over {x.shape}.")
@@ -40,7 +45,7 @@ class AddLevelsOp(Op):
 
     def forward(self, x: LoDTensor, like: LoDTensor) -> LoDTensor:
         outer = like.lod[: self.count]
-        if outer[-1][-1] != len(x):
+        if not arrays.are_equal(x.data, outer[-1].item(-1), x.shape[0]):
             raise ValueError(f"The LoD ends at {outer[-1][-1]}, but there are {len(x)} rows.")
         return wrap(x.data, outer + x.lod)
 

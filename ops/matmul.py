@@ -1,20 +1,29 @@
 """Matrix products. Forward ones use our own tile, so a row's result is the same in any batch."""
 
+import itertools
 from typing import Any
 
 import numpy as np
 
 from lodtensor.core.op import Op, common, user_line
 from lodtensor.core.parameter import derived
+from lodtensor.core.shapes import broadcast_size
 from lodtensor.core.stepping import PerSequence
 from lodtensor.core.tensor import LoDTensor, Shape, Spec, operators, wrap
-from lodtensor.jit import products
-from lodtensor.jit.arrays import Array
+from lodtensor.jit import arrays, products
+from lodtensor.jit.arrays import Array, filled
+from lodtensor.jit.cpu.packing import padded_width
+from lodtensor.jit.planner import broadcast_shape
 from lodtensor.ops import reduce
 from lodtensor.ops.broadcast import unbroadcast
+from lodtensor.ops.levels import rows
 from lodtensor.ops.rowwise import RowWiseOp, agree, common_lod, own_axes, shapes_agree
-from lodtensor.ops.shape import Transposed, drop_axis, insert_axis, transpose
+from lodtensor.ops.shape import Transposed, TransposeOp, drop_axis, insert_axis, transpose
 from lodtensor.ops.values import as_floats, require_floats
+
+
+def _pack(weights: Array, transposed: bool) -> Array:
+    return products.pack(products.swapped(weights) if transposed else weights)
 
 
 def packed(weights: LoDTensor, transposed: bool) -> Array:
@@ -25,16 +34,44 @@ def packed(weights: LoDTensor, transposed: bool) -> Array:
 
     def pack(weights: LoDTensor) -> Array:
         data = weights.data
-        matrix = data if data.ndim == 2 else products.as_rows(data)
-        return products.pack(matrix.T if transposed else matrix)
+        return _pack(data if data.ndim == 2 else products.as_rows(data), transposed)
 
     return derived(("packed", transposed), [weights], pack)
+
+
+class PackOp(Op):
+    """A matrix in the layout that products read. As an op of its own, it can be folded."""
+
+    transposed: bool = False
+
+    is_native = True
+
+    def infer(self, w: LoDTensor) -> Spec:
+        depth, width = w.shape[::-1] if self.transposed else w.shape
+        return Spec((depth, padded_width(width, w.dtype)), w.dtype)
+
+    def forward(self, w: LoDTensor) -> LoDTensor:
+        return wrap(_pack(w.data, self.transposed))
+
+
+class ProductOp(RowWiseOp):
+    """`MatMulOp` with weights that are packed already."""
+
+    width: int
+
+    def shape(self, x: LoDTensor, *others: LoDTensor) -> Shape:
+        return *x.shape[:-1], self.width
+
+    def compute(self, x: Array, weights: Array, *start: Array) -> Array:
+        return products.multiply(x, weights, self.width, *start)
 
 
 class MatMulOp(RowWiseOp):
     """x @ w, or x @ w.T, added to an optional third input: a bias, or a tensor like the result."""
 
     transposed: bool = False
+
+    is_cheap = False
 
     def shape(self, x: LoDTensor, w: LoDTensor, *start: LoDTensor) -> Shape:
         matrix = w.shape[::-1] if self.transposed else w.shape
@@ -60,6 +97,11 @@ class MatMulOp(RowWiseOp):
         starts = [each.data for each in start]
         return wrap(products.multiply(x.data, packed(w, self.transposed), width, *starts), lod)
 
+    def with_packing(self, x: LoDTensor, w: LoDTensor, *start: LoDTensor) -> LoDTensor:
+        """The same result in two ops, of which the first needs only the weights."""
+        width = w.shape[0 if self.transposed else 1]
+        return ProductOp(width)(x, PackOp(self.transposed)(w), *start)
+
     def is_weight(self, index: int) -> bool:
         return index == 1
 
@@ -79,8 +121,42 @@ class MatMulOp(RowWiseOp):
         return unbroadcast(d_out, inputs[2])
 
 
+class BatchedMatMulOp(RowWiseOp):
+    """a @ b for matrices in the last two axes. The axes before them broadcast."""
+
+    is_cheap = False
+
+    def shape(self, a: LoDTensor, b: LoDTensor) -> Shape:
+        pairs = itertools.zip_longest(a.shape[-3::-1], b.shape[-3::-1], fillvalue=1)
+        batch = [broadcast_size(*pair) for pair in pairs][::-1]
+        are_matrices = min(map(own_axes, (a, b))) >= 2 and (not a.levels or b.ndim <= own_axes(a))
+        if -1 in batch or b.levels or not (are_matrices and agree(a.shape[-1], b.shape[-2])):
+            raise ValueError(f"{user_line()}: cannot multiply shape {a.shape} by {b.shape}.")
+        return *batch, a.shape[-2], b.shape[-1]
+
+    def dtype(self, *inputs: LoDTensor) -> np.dtype[Any]:
+        return require_floats("matmul", *inputs)
+
+    def compute(self, a: Array, b: Array) -> Array:
+        batch = broadcast_shape([a.shape[:-2], b.shape[:-2]])
+        a, b = (x if x.shape[:-2] == batch else filled(x, batch + x.shape[-2:]) for x in (a, b))
+        return products.multiply(a, products.pack(b), b.shape[-1])
+
+    def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
+        a, b = inputs
+        if index == 0:
+            return unbroadcast(self(d_out, _swapped(b)), a)
+        return unbroadcast(self(_swapped(rows(a)), rows(d_out)), b)
+
+
+def _swapped(x: LoDTensor) -> LoDTensor:
+    return common(TransposeOp, (-1, -2))(x)
+
+
 class OuterOp(Op):
     """a.T @ b over all rows."""
+
+    is_native = True
 
     def infer(self, a: LoDTensor, b: LoDTensor) -> Spec:
         if not shapes_agree(a.shape[:-1], b.shape[:-1]):
@@ -89,7 +165,10 @@ class OuterOp(Op):
 
     def forward(self, a: LoDTensor, b: LoDTensor) -> LoDTensor:
         common_lod((a, b), self)
-        return wrap(products.outer(products.as_rows(a.data), products.as_rows(b.data)))
+        x, d = products.as_rows(a.data), products.as_rows(b.data)
+        if not arrays.are_equal(x, x.shape[0], d.shape[0]):
+            raise ValueError(f"OuterOp: shapes {a.shape} and {b.shape} have different rows.")
+        return wrap(products.outer(x, d))
 
     def gradient(self, index: int, d_out: LoDTensor, out: Any, a: LoDTensor, b: LoDTensor) -> Any:
         return MatMulOp(True)(b, d_out) if index == 0 else MatMulOp()(a, d_out)
@@ -123,7 +202,11 @@ def matmul(a: Any, b: Any) -> LoDTensor:
         return _multiply_and_sum(a, b)
     if b.ndim == 1:
         return drop_axis(MatMulOp()(a, insert_axis(b, -1)), -1)
-    return _multiply_and_sum(a, b) if b.ndim > 2 and not b.levels else common(MatMulOp)(a, b)
+    if b.ndim == 2 or b.levels:
+        return common(MatMulOp)(a, b)
+    if isinstance(a, PerSequence) or own_axes(a) < 2:
+        return _multiply_and_sum(a, b)
+    return common(BatchedMatMulOp)(a, b)
 
 
 def linear(x: Any, weight: Any, bias: Any = None) -> LoDTensor:

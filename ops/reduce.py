@@ -1,16 +1,18 @@
 """Reductions over axes that are not ragged, or over everything."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from lodtensor.core.op import Op, common, recorder
+from lodtensor.core.op import Op, common
 from lodtensor.core.stepping import PerSequence
 from lodtensor.core.tensor import LoDTensor, Shape, Spec, as_tensor, operators, wrap
-from lodtensor.jit import reductions
+from lodtensor.jit import reductions, sizes
 from lodtensor.jit.arrays import Array
+from lodtensor.jit.planner import Planner
+from lodtensor.jit.sizes import Dim
 from lodtensor.ops.broadcast import SumToOp, broadcast
 from lodtensor.ops.elementwise import exp, gap, log1p, where
 from lodtensor.ops.rowwise import RowWiseOp, from_end, is_position_axis, own_axes, row_axis
@@ -27,6 +29,8 @@ class ReduceOp(RowWiseOp):
     kind: str
     axes: tuple[int, ...]
 
+    is_cheap = False
+
     def shape(self, x: LoDTensor) -> Shape:
         self.require_axes(x, -min(self.axes))
         if self.kind not in KINDS:
@@ -40,8 +44,6 @@ class ReduceOp(RowWiseOp):
         return np.dtype(np.int64) if counts else x.dtype
 
     def compute(self, x: Array) -> Array:
-        if self.kind.startswith("arg"):
-            return getattr(x, self.kind)(self.axes[0], keepdims=True)
         return reductions.reduce(self.kind, x, tuple(sorted(self.axes)))
 
     def gradient(self, index: int, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> LoDTensor:
@@ -56,11 +58,19 @@ class CountOp(Op):
 
     axes: tuple[int, ...]
 
+    is_cheap = True
+
     def infer(self, x: LoDTensor) -> Spec:
         return Spec((), x.dtype)
 
     def forward(self, x: LoDTensor) -> LoDTensor:
-        return wrap(np.array(math.prod(x.data.shape[axis] for axis in self.axes), x.dtype))
+        return wrap(np.array(self.count(x), x.dtype))
+
+    def lower(self, planner: Planner, *inputs: LoDTensor) -> LoDTensor:
+        return wrap(planner.full((), self.count(*inputs), inputs[0].dtype))
+
+    def count(self, x: LoDTensor) -> Dim:
+        return sizes.product(x.data.shape[axis] for axis in self.axes)
 
     def reads(self, index: int) -> bool:
         return False
@@ -84,7 +94,7 @@ def _axes(x: LoDTensor, axis: Axes, who: str) -> list[int]:
 def _reduce(kind: str, x: Any, axis: Axes, keepdims: bool) -> LoDTensor:
     x = as_tensor(x)
     is_total = axis is None and not keepdims and kind in ("sum", "mean")
-    if is_total and x.dtype.kind == "f" and recorder.get() is None:
+    if is_total and x.dtype.kind == "f" and not isinstance(x, PerSequence):
         return _total(kind, x)
     if axis is None and x.levels and not isinstance(x, PerSequence):
         x = x.rows()
@@ -97,8 +107,8 @@ def _reduce(kind: str, x: Any, axis: Axes, keepdims: bool) -> LoDTensor:
     if own:
         result = common(ReduceOp, "sum" if kind == "mean" else kind, own)(x)
     if own and kind == "mean":
-        sizes: list[Any] = [x.shape[each] for each in own]
-        result = result / (common(CountOp, own)(x) if None in sizes else math.prod(sizes))
+        spanned = [x.shape[each] for each in own]
+        result /= sizes.product(spanned) if sizes.is_static(spanned) else common(CountOp, own)(x)
     if pools:
         result = operators["sequence_pool"](result, kind)
     if own and not keepdims:
@@ -146,7 +156,17 @@ def below_peak(x: LoDTensor, axis: Axes) -> tuple[LoDTensor, LoDTensor]:
     Scores of +inf become 0, so that they share a softmax's weight, and -inf always stays -inf.
     """
     peak = amax(stop_gradient(x), axis, keepdims=True)
-    return gap(x, where(peak == -math.inf, 0.0, peak)), peak
+    return _shifted(x, peak), peak
+
+
+def _shifted(x: LoDTensor, peak: LoDTensor) -> LoDTensor:
+    return gap(x, where(peak == -math.inf, 0.0, peak))
+
+
+def shares(x: LoDTensor, peak: LoDTensor, add_up: Callable[[LoDTensor], LoDTensor]) -> LoDTensor:
+    """The softmax, given the largest of x and the sum along the same axis."""
+    weights = exp(_shifted(x, peak))
+    return weights * (1 / (add_up(weights) + (peak == -math.inf)))
 
 
 def log_total(shifted: LoDTensor, peak: LoDTensor, axis: Axes) -> LoDTensor:

@@ -9,13 +9,18 @@ import numpy as np
 from lodtensor.core import lod as lods
 from lodtensor.core.lod import LoD
 from lodtensor.core.op import Op, user_line
+from lodtensor.core.shapes import agree as agree
+from lodtensor.core.shapes import shapes_agree as shapes_agree
 from lodtensor.core.stepping import PerSequence
 from lodtensor.core.tensor import LoDTensor, Shape, Spec, wrap
 from lodtensor.jit.arrays import Array
+from lodtensor.jit.planner import Planner
 
 
 class RowWiseOp(Op):
     """Subclasses see only shapes and arrays. Their attributes count axes from the end."""
+
+    is_native = is_cheap = True
 
     def shape(self, *inputs: Any) -> Shape:
         return inputs[0].shape
@@ -36,6 +41,9 @@ class RowWiseOp(Op):
         else:
             lod, result = common_lod(inputs, self), self.compute(*[each.data for each in inputs])
         return wrap(np.asarray(result) if isinstance(result, np.generic) else result, lod)
+
+    def lower_positions(self, planner: Planner, *inputs: LoDTensor) -> LoDTensor:
+        return self.lower(planner, *inputs)
 
     def require_axes(self, x: LoDTensor, count: int) -> None:
         if count > own_axes(x):
@@ -90,11 +98,3 @@ def row_axis(x: LoDTensor, axis: int, who: str, instead: str) -> int:
 def is_position_axis(x: LoDTensor, axis: int) -> bool:
     """Whether a negative axis runs over the rows of a step's sub-sequence."""
     return isinstance(x, PerSequence) and x.levels > 0 and -axis == own_axes(x) + 1
-
-
-def agree(a: int | None, b: int | None) -> bool:
-    return a == b or a is None or b is None
-
-
-def shapes_agree(a: Shape, b: Shape) -> bool:
-    return a == b or (len(a) == len(b) and all(map(agree, a, b)))

@@ -9,6 +9,7 @@ from lodtensor.core.lod import LoD, Offsets
 from lodtensor.core.op import Op
 from lodtensor.core.tensor import LoDTensor, Spec, operators, wrap
 from lodtensor.jit import arrays, ranges
+from lodtensor.jit.sizes import Size
 
 # One sequence, a slice as (start, stop, step), or None when the indices are an input.
 Choice = int | tuple[int | None, ...] | None
@@ -56,7 +57,7 @@ class SelectOp(Op):
     def infer(self, x: LoDTensor, indices: LoDTensor | None = None) -> Spec:
         if not x.levels or (indices is not None and (indices.ndim != 1 or indices.levels)):
             raise IndexError("Sequences are picked from a ragged tensor by a flat list of indices.")
-        if isinstance(self.choice, int):
+        if isinstance(self.choice, int | Size):
             return Spec(x.shape[1:], x.dtype, x.levels - 1)
         return x.spec._replace(shape=(None if indices is None else indices.shape[0], *x.shape[1:]))
 

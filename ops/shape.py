@@ -1,16 +1,17 @@
 """Reshaping and transposing."""
 
-import math
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lodtensor.core.op import UNKNOWN, common, user_line
+from lodtensor.core.op import common, user_line
+from lodtensor.core.shapes import agree, as_size
 from lodtensor.core.stepping import PerSequence
 from lodtensor.core.tensor import LoDTensor, Shape, as_tensor, operators
 from lodtensor.jit.arrays import Array
+from lodtensor.jit.plan import Dims
+from lodtensor.jit.sizes import is_unknown, least, may_hold, product, settled
 from lodtensor.ops.rowwise import RowWiseOp, own_axes, row_axis
 
 
@@ -18,7 +19,7 @@ class ReshapeOp(RowWiseOp):
     """Replace the last `axes` axes by `sizes`, of which one may be -1."""
 
     axes: int
-    sizes: tuple[int, ...]
+    sizes: Dims
 
     def shape(self, x: LoDTensor) -> Shape:
         self.require_axes(x, self.axes)
@@ -26,17 +27,25 @@ class ReshapeOp(RowWiseOp):
 
     def reshaped(self, shape: Shape) -> Shape:
         kept, old = shape[: len(shape) - self.axes], shape[len(shape) - self.axes :]
-        if None in old:
+        if None in old or any(map(is_unknown, old)):
             return *kept, *(None if size == -1 else size for size in self.sizes)
-        total, known = math.prod(old), math.prod(size for size in self.sizes if size != -1)  # type: ignore[arg-type]
-        new = tuple(total // max(known, 1) if size == -1 else size for size in self.sizes)
-        if math.prod(new) != total or self.sizes.count(-1) > 1 or min(new, default=0) < 0:
+        total, known = product(old), product(size for size in self.sizes if size != -1)
+        new = tuple(
+            settled(total) // (1 if known == 0 else settled(known)) if size == -1 else size
+            for size in self.sizes
+        )
+        is_sound = self.sizes.count(-1) < 2 and may_hold(least(0, *new), ">=")
+        if not (is_sound and agree(product(new), total)):
             raise ValueError(f"reshape: {old} of shape {shape} cannot become {self.sizes}.")
         return *kept, *new
 
     def compute(self, x: Array) -> Array:
         kept = x.shape[: x.ndim - self.axes]
-        return x.reshape(kept + self.sizes if x.size else self.reshaped(x.shape))
+        if -1 not in self.sizes:
+            return x.reshape(kept + self.sizes)
+        known = product(size for size in self.sizes if size != -1)
+        rest = product(x.shape[len(kept) :]) // (1 if known == 0 else known)
+        return x.reshape(kept + tuple([rest if size == -1 else size for size in self.sizes]))
 
     def gradient(self, index: int, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> LoDTensor:
         if (sizes := last_sizes(x, self.axes)).count(-1) > 1:
@@ -82,11 +91,10 @@ class TransposeOp(RowWiseOp):
         return TransposeOp(inverse)(d_out)
 
 
-def last_sizes(x: LoDTensor, axes: int) -> tuple[int, ...]:
+def last_sizes(x: LoDTensor, axes: int) -> Dims:
     """The sizes of the last axes, with -1 for an unknown one."""
     shape = x.shape
-    sizes: Any = shape[len(shape) - axes :]
-    return tuple([-1 if size is None else size for size in sizes]) if None in sizes else sizes
+    return tuple([-1 if n is None or is_unknown(n) else n for n in shape[len(shape) - axes :]])
 
 
 def insert_axis(x: LoDTensor, axis: int) -> LoDTensor:
@@ -117,7 +125,7 @@ def reshape(x: Any, *shape: int | Sequence[int]) -> LoDTensor:
     sizes: Any = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
     if x.levels and None in sizes:  # the whole shape, as x.shape writes it
         sizes = sizes[x.ndim - own_axes(x) :]
-    sizes = tuple(-1 if size is None or size is UNKNOWN else operator.index(size) for size in sizes)
+    sizes = tuple(-1 if size is None or is_unknown(size) else as_size(size) for size in sizes)
     if sizes.count(-1) > 1:
         raise ValueError(f"{user_line()}: reshape: only one of the sizes {shape} may be unknown.")
     return ReshapeOp(own_axes(x), sizes)(x)

@@ -12,6 +12,9 @@ from lodtensor.core.sparse import SparseRows
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, operators, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
+from lodtensor.jit.plan import Dims
+from lodtensor.jit.planner import Planner
+from lodtensor.jit.sizes import Size
 from lodtensor.ops.rowwise import RowWiseOp
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -29,9 +32,11 @@ def _filled(value: float, dtype: Any, shape: tuple[int, ...]) -> LoDTensor:
 class ConstantOp(Op):
     """One number, in an array of a fixed shape."""
 
-    value: float
+    value: float | Size
     dtype: str
-    shape: tuple[int, ...] = ()
+    shape: Dims = ()
+
+    is_cheap = True
 
     def infer(self) -> Spec:
         return Spec(self.shape, np.dtype(self.dtype))
@@ -39,10 +44,14 @@ class ConstantOp(Op):
     def forward(self) -> LoDTensor:
         return _filled(self.value, self.dtype, self.shape)
 
+    def lower(self, planner: Planner, *inputs: LoDTensor) -> LoDTensor:
+        return wrap(planner.full(self.shape, self.value, self.dtype))
+
 
 class ZerosLikeOp(RowWiseOp):
     def compute(self, x: Array) -> Array:
-        return arrays.zeros(x, x.shape)
+        planner = arrays.planner_of(x)
+        return planner.full(x.shape, 0, x.dtype) if planner else arrays.zeros(x, x.shape)
 
     def reads(self, index: int) -> bool:
         return False
@@ -135,14 +144,18 @@ def promoted(*values: Any) -> list[LoDTensor]:
     if own and own[0].kind == "f" and alike + [*map(type, values)].count(float) == len(values):
         return [constant(value, own[0]) if type(value) is float else value for value in values]
     values = tuple(v.item() if isinstance(v, np.generic) else v for v in values)
-    tensors = [None if type(v) in (bool, int, float) else as_tensor(v) for v in values]
+    tensors = [None if type(v) in (bool, int, float, Size) else as_tensor(v) for v in values]
     dtypes = [tensor.dtype for tensor in tensors if tensor is not None]
     if floats := [dtype for dtype in dtypes if dtype.kind == "f"]:
         dtype = functools.reduce(np.promote_types, floats)
     elif any(type(value) is float for value in values):
         dtype = default_float.get()
     else:
-        numbers = [v for v, tensor in zip(values, tensors, strict=True) if tensor is None]
+        numbers = [
+            2**62 if type(v) is Size else v
+            for v, x in zip(values, tensors, strict=True)
+            if x is None
+        ]
         dtype = np.result_type(*dtypes, *numbers)
         limits = np.iinfo(np.int64 if dtype.kind == "b" else dtype)
         if not all(limits.min <= number <= limits.max for number in numbers):

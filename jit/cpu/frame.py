@@ -1,8 +1,9 @@
-"""The records through which the time loop hands rows to a product or a stage.
+"""The records through which rows reach a product or a stage.
 
 Both are tasks (see `sharing`) whose items are equal shares of the work. Their frame points to
-their views and to a table with an entry for each row. An entry holds an index for every `Place`,
-so that a view's row is at `address + stride * entry[place]`.
+their views. In a scan it also points to a table with an entry for each row, which holds a word for
+every `Place`: a view's row is at `address + stride * entry[place]`. For the time loop's own
+scratch that word is an address, and the stride is 1.
 """
 
 from lodtensor.jit.cpu.machine import WORD
@@ -10,11 +11,12 @@ from lodtensor.jit.plan import Place
 
 # The words of a frame. X_STEP is the distance in bytes between the terms of a product's sum.
 VIEWS, TABLE, COUNT, SHARES, BACKWARDS, X_STEP = range(6)
+FRAME_WORDS = 6
 
-# The words of a view.
+# The words of a product's view.
 ADDRESS, STRIDE, PLACE, WIDTH = range(4)
 VIEW_WORDS = 4
 
 # The words of an entry, after those for the places.
-LENGTH, IS_FIRST, IS_LAST = range(len(Place), len(Place) + 3)
-ENTRY_BYTES = (len(Place) + 3) * WORD
+IS_FIRST, IS_LAST = Place.SEQUENCE + 1, Place.SEQUENCE + 2
+ENTRY_BYTES = (IS_LAST + 1) * WORD

@@ -1,7 +1,7 @@
 """What kernels need from the machine and numba does not offer: addresses, atomics, modes."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, MutableSequence
 from typing import Any
 
 from llvmlite import ir
@@ -12,6 +12,7 @@ from lodtensor.jit.lanes import call_llvm
 
 I8, I32, I64, VOID = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.VoidType()
 WORD = 8
+Words = MutableSequence[int]  # what `words` gives
 
 # Takes a typing function that returns a signature and its lowering.
 intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = extending.intrinsic

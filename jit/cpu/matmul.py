@@ -1,42 +1,42 @@
-"""x @ weights on whole matrices, in blocks of rows and shares of the columns."""
+"""A product outside a scan, as a task whose items are blocks of rows and shares of the columns."""
 
-from lodtensor.jit.arrays import Array
-from lodtensor.jit.cpu import product, threads
-from lodtensor.jit.cpu.machine import address_of, call, reserve
-from lodtensor.jit.cpu.product import describe, fill_frame
-from lodtensor.jit.kernel import Kernel
+import functools
+
+from lodtensor.jit import cache
+from lodtensor.jit.cpu import frame
+from lodtensor.jit.cpu.machine import WORD, call, observe, reserve, words
+from lodtensor.jit.cpu.product import WEIGHTS, fill_frame
 
 BLOCK = 96  # rows that pass over the weights together
-WORK_PER_ELEMENT = 32  # multiply-adds that take as long as copying one element
+
+# The words of its frame. Four views follow, and then the bytes from each one's matrix to its next.
+TASK, ROWS, SHARES, X_STEP, CANCELLED, VIEWS = range(6)
+VIEW_COUNT = 4
+ALL_VIEW_WORDS = VIEW_COUNT * frame.VIEW_WORDS
 
 
-@Kernel
-def multiply_block(
-    item: int, task: int, shares: int, x: Array, packed: Array, start: Array, out: Array
-) -> None:
-    """`start` has a row for each of x, one for all, or none."""
-    first, share, size = item // shares * BLOCK, item % shares, x.itemsize
-    job, views, depth, width = reserve(8), reserve(16), x.shape[1], out.shape[1]
-    fill_frame(job, views, min(BLOCK, len(x) - first), shares, size)
-    describe(views, product.X, address_of(x) + first * depth * size, depth * size, depth)
-    describe(views, product.WEIGHTS, address_of(packed), 0, 0)
-    describe(views, product.OUT, address_of(out) + first * width * size, width * size, width)
-    stride = width * size if len(start) > 1 else 0
-    address = address_of(start) + first * stride if len(start) else 0
-    describe(views, product.START, address, stride, width)
-    call(task, (job, share, share + 1))
+def multiply_blocks(given_at: int, start: int, stop: int) -> None:
+    given, job, views_at = words(given_at), reserve(8), reserve(ALL_VIEW_WORDS)
+    views, whole, shares = words(views_at), words(given_at + VIEWS * WORD), given[SHARES]
+    blocks = (given[ROWS] + BLOCK - 1) // BLOCK
+    for item in range(start, stop):
+        if observe(given[CANCELLED]):
+            return
+        share, matrix, first = (
+            item % shares,
+            item // shares // blocks,
+            item // shares % blocks * BLOCK,
+        )
+        for word in range(ALL_VIEW_WORDS):
+            views[word] = whole[word]
+        for view in range(VIEW_COUNT):
+            at = view * frame.VIEW_WORDS
+            rows = 0 if at == WEIGHTS else first * views[at + frame.STRIDE]
+            views[at + frame.ADDRESS] += matrix * whole[ALL_VIEW_WORDS + view] + rows
+        fill_frame(job, views_at, min(BLOCK, given[ROWS] - first), shares, given[X_STEP])
+        call(given[TASK], (job, share, share + 1))
 
 
-def multiply(x: Array, packed: Array, start: Array | None, out: Array) -> None:
-    """out = start + x @ weights, where start is one row or has a row for each of x."""
-    start, work = out[:0] if start is None else start, len(x) * packed.size
-    if work > threads.INTERRUPTIBLE_WORK and len(x) > 2 * BLOCK:
-        half = -(-len(x) // (2 * BLOCK)) * BLOCK
-        for rows in (slice(half), slice(half, None)):
-            multiply(x[rows], packed, start[rows] if len(start) > 1 else start, out[rows])
-        return
-    blocks, count = -(-len(x) // BLOCK), threads.get_num_threads()
-    # Too few blocks would not divide evenly, so then each thread takes some columns of each.
-    shares = 1 if blocks >= 4 * count else max(1, min(count, len(packed) // 2))
-    operands = product.product_address(x.dtype), shares, x, packed, start, out
-    multiply_block(blocks * shares, *operands, work=work // WORK_PER_ELEMENT)
+@functools.cache
+def address() -> int:
+    return cache.compile_address(multiply_blocks, 3)

@@ -1,15 +1,14 @@
 """x.T @ d, summed over all rows: the gradient of a weight matrix."""
 
-import numpy as np
-
+from lodtensor.jit import arrays, reductions
 from lodtensor.jit.arrays import Array
-from lodtensor.jit.cpu import product, target, threads
+from lodtensor.jit.cpu import product, target
 from lodtensor.jit.cpu.machine import address_of, call, copy_bytes, reserve
 from lodtensor.jit.cpu.packing import copy_panel
 from lodtensor.jit.cpu.product import describe, fill_frame
-from lodtensor.jit.cpu.recycling import aligned
 from lodtensor.jit.cpu.tile import PANEL_BYTES
 from lodtensor.jit.kernel import Kernel
+from lodtensor.jit.sizes import least, most
 
 CHUNK = 192  # rows summed in one pass over the result
 BLOCK_PANELS = product.BLOCK_BYTES // (CHUNK * PANEL_BYTES) // 2 * 2
@@ -32,7 +31,7 @@ def sum_part(
     job_at, views = reserve(8), reserve(16)
     fill_frame(job_at, views, x.shape[1], 1, rows.strides[1])
     start, stop = len(x) * band // bands, len(x) * (band + 1) // bands
-    for first in range(start, stop, CHUNK):
+    for first in range(start, max(stop, start + 1), CHUNK):  # no rows add up to zeros
         depth = min(CHUNK, stop - first)
         for row in range(depth):
             copy_bytes(address_of(rows[part, row]), address_of(x[first + row]), x.shape[1] * size)
@@ -53,22 +52,21 @@ def sum_part(
 
 def outer(x: Array, d: Array) -> Array:
     """(N, K) and (N, M) -> (K, M)."""
-    shape, dtype = (x.shape[1], d.shape[1]), x.dtype
-    if not len(x):
-        return np.zeros(shape, dtype)
-    work = x.size * d.shape[1]
-    parts = max(1, min(threads.get_num_threads(), work // WORK_PER_THREAD))
-    # Each band costs a result of its own, and each strip a copy of x.
-    blocks = d.shape[1] * dtype.itemsize // (BLOCK_PANELS * PANEL_BYTES)
-    strips = parts if blocks >= parts and 2 * d.shape[1] > len(x) else 1
-    bands = max(1, min(parts // strips, len(x) // 64))
+    (count, depth), width, size = x.shape, d.shape[1], x.itemsize
+    work = count * depth * width
+    parts = most(1, least(arrays.thread_count(x), work // WORK_PER_THREAD))
+    # Each band costs a result of its own, and each strip a copy of x. These flags are 1 or 0.
+    has_blocks = least(width * size // (BLOCK_PANELS * PANEL_BYTES) // parts, 1)
+    is_wide = least(most(2 * width - count, 0), 1)
+    strips = most(1, parts * has_blocks * is_wide)
+    bands = most(1, least(parts // strips, count // 64))
     parts = bands * strips
     # An odd number of lines per row spreads a column of x over all sets of the cache.
-    line = target.CACHE_LINE // dtype.itemsize
-    rows = aligned((parts, min(CHUNK, len(x)), (-(-shape[0] // line) | 1) * line), dtype)
-    panels = aligned((parts, BLOCK_PANELS * CHUNK * PANEL_BYTES // dtype.itemsize), dtype)
-    out = aligned((bands, *shape), dtype)
-    sum_part(parts, product.product_address(dtype), x, d, rows, panels, out, work=work)
-    for part in out[1:]:
-        out[0] += part
-    return out[0]
+    line = target.CACHE_LINE // size
+    rows = arrays.aligned(
+        x, (parts, least(CHUNK, count), ((depth + line - 1) // line // 2 * 2 + 1) * line)
+    )
+    panels = arrays.aligned(x, (parts, BLOCK_PANELS * CHUNK * PANEL_BYTES // size))
+    out = arrays.aligned(x, (bands, depth, width))
+    sum_part(parts, product.product_address(x.dtype), x, d, rows, panels, out, work=work // 32)
+    return (out if bands == 1 else reductions.reduce("sum", out, (0,)))[0]

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+from lodtensor.jit import arrays, sizes
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
-from lodtensor.jit.cpu.recycling import aligned
 from lodtensor.jit.cpu.simd import lanes, load, spread, store, transpose_square
 from lodtensor.jit.cpu.tile import PANEL_BYTES, PANEL_VECTORS
 from lodtensor.jit.kernel import Kernel
+from lodtensor.jit.plan import DType
+from lodtensor.jit.sizes import Dim
 
 
 @helper
@@ -21,34 +23,45 @@ def copy_panel(matrix: Array, first_row: int, depth: int, column: int, out: Any,
 
 
 @Kernel
-def pack_columns(panel: int, weights: Array, out: Array) -> None:
-    _, depth, width = out.shape
-    copy_panel(weights, 0, depth, panel * width, out, panel * depth * width)
+def pack_columns(item: int, weights: Array, out: Array) -> None:
+    _, panels, depth, width = out.shape
+    copy_panel(weights[item // panels], 0, depth, item % panels * width, out, item * depth * width)
 
 
 @Kernel
-def pack_rows(panel: int, transposed: Array, out: Array) -> None:
-    (_, depth, width), size = out.shape, lanes(out)
+def pack_rows(item: int, transposed: Array, out: Array) -> None:
+    (_, panels, depth, width), size = out.shape, lanes(out)
+    (matrix, panel), height = divmod(item, panels), transposed.shape[1]
     for col in range(0, width, size):
         row = panel * width + col
-        real = min(size, len(transposed) - row)
+        real = min(size, height - row)
         whole = depth - depth % size if real == size else 0
         for k in range(0, whole, size):
-            places = row * depth + k, depth, (panel * depth + k) * width + col, width
-            transpose_square(transposed, out, places)
+            first = (matrix * height + row) * depth + k
+            transpose_square(
+                transposed, out, (first, depth, (item * depth + k) * width + col, width)
+            )
         for k in range(whole, depth):
-            store(out, (panel * depth + k) * width + col, size, spread(out, 0.0))
+            store(out, (item * depth + k) * width + col, size, spread(out, 0.0))
             for lane in range(real):
-                out[panel, k, col + lane] = transposed[row + lane, k]
+                out[matrix, panel, k, col + lane] = transposed[matrix, row + lane, k]
 
 
-def pack(weights: Array) -> Array:
-    """(depth, width) -> (panels, depth, panel width), filled up with zeros."""
-    depth, width = weights.shape
-    panel_width = PANEL_BYTES // weights.itemsize
-    out = aligned((-(-width // panel_width), depth, panel_width), weights.dtype)
-    if weights.flags.f_contiguous and not weights.flags.c_contiguous:
-        pack_rows(len(out), weights.T, out)
-    else:
-        pack_columns(len(out), weights, out)
-    return out
+def padded_width(width: Dim, dtype: DType) -> Dim:
+    panel_width = PANEL_BYTES // dtype.itemsize
+    return (width + panel_width - 1) // panel_width * panel_width
+
+
+def pack(weights: Array, is_transposed: bool) -> Array:
+    """(..., depth, width), or its transpose, as panels that are filled up with zeros.
+
+    The result has the shape (..., depth, padded width), though not that order.
+    """
+    *batch, rows, columns = weights.shape
+    depth, width = (columns, rows) if is_transposed else (rows, columns)
+    panel_width, count = PANEL_BYTES // weights.itemsize, sizes.product(batch)
+    panels = padded_width(width, weights.dtype) // panel_width
+    out = arrays.aligned(weights, (count, panels, depth, panel_width))
+    kernel = pack_rows if is_transposed else pack_columns
+    kernel(count * panels, weights.reshape(count, rows, columns), out)
+    return out.reshape(*batch, depth, panels * panel_width)

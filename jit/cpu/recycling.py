@@ -48,6 +48,12 @@ def _block_of(size: int) -> tuple[Any, int]:
     return block, start
 
 
+def fresh(size: int) -> Any:
+    """Bytes that start on a cache line, and are never recycled."""
+    block, start = _new_block(size)
+    return block[start : start + size]
+
+
 def aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
     """An uninitialised array that starts on a cache line."""
     size = int(math.prod(shape)) * dtype.itemsize

@@ -39,6 +39,8 @@ STATE, TASK, FRAME, FLOAT_MODE, START, CHUNK, RANGES, UNCLAIMED, STOP = range(9)
 IDLE, POSTED, TAKEN = range(3)
 
 CHUNKS_PER_PART = 8
+# Below this many elements a thread costs more than it saves.
+WORK_PER_THREAD = 24_000
 # Waking a thread costs about 100 microseconds, so one stays alert for a few times that.
 IDLE_TURNS = 16_000
 

@@ -14,10 +14,11 @@ from numba.core import cgutils
 from numba.extending import lower_builtin, type_callable
 
 from lodtensor.jit import lanes as ir_lanes
-from lodtensor.jit import math
+from lodtensor.jit import math, typed
 from lodtensor.jit.cpu import target
-from lodtensor.jit.cpu.machine import I32, I64, VOID, intrinsic
+from lodtensor.jit.cpu.machine import I8, I32, I64, VOID, intrinsic
 from lodtensor.jit.lanes import Lanes, Vector, call_llvm, mangled
+from lodtensor.jit.plan import DType
 
 
 def vector_of(memory: Any) -> Vector:
@@ -37,30 +38,65 @@ def first_lanes(builder: Any, count: Any, size: int) -> Any:
     return builder.icmp_signed("<", ir.VectorType(I32, size)(list(range(size))), limit)
 
 
+def stored_type(dtype: DType) -> Any:
+    return I8 if dtype.kind == "b" else typed.element_type(dtype)
+
+
+def read(builder: Any, at: Any, vector: Any, mask: Any = None) -> Any:
+    """An LLVM vector from a pointer, or from one for each lane. Lanes outside a mask are zero."""
+    if isinstance(at.type, ir.VectorType):
+        name = f"llvm.masked.gather.{mangled(vector)}.{mangled(at.type)}"
+    elif mask is None:
+        return builder.load(builder.bitcast(at, vector.as_pointer()), align=1)
+    else:
+        name = f"llvm.masked.load.{mangled(vector)}.p0"
+        at = builder.bitcast(at, vector.as_pointer())
+    mask = ir.VectorType(ir.IntType(1), vector.count)(1) if mask is None else mask
+    return call_llvm(builder, name, vector, at, I32(1), mask, vector(None))
+
+
+def write(builder: Any, at: Any, value: Any, mask: Any = None) -> None:
+    if isinstance(at.type, ir.VectorType):
+        name = f"llvm.masked.scatter.{mangled(value.type)}.{mangled(at.type)}"
+    elif mask is None:
+        builder.store(value, builder.bitcast(at, value.type.as_pointer()), align=1)
+        return
+    else:
+        name = f"llvm.masked.store.{mangled(value.type)}.p0"
+        at = builder.bitcast(at, value.type.as_pointer())
+    mask = ir.VectorType(ir.IntType(1), value.type.count)(1) if mask is None else mask
+    call_llvm(builder, name, VOID, value, at, I32(1), mask)
+
+
 def emit_load(builder: Any, at: Any, vector: Any, count: Any) -> Any:
     """The first `count` lanes of the LLVM vector at a pointer, then zeros."""
-    at, result = builder.bitcast(at, vector.as_pointer()), cgutils.alloca_once(builder, vector)
+    result = cgutils.alloca_once(builder, vector)
     is_full = builder.icmp_signed(">=", count, I64(vector.count))
     with builder.if_else(is_full, likely=True) as (full, partial):
         with full:
-            builder.store(builder.load(at, align=1), result)
+            builder.store(read(builder, at, vector), result)
         with partial:
             mask = first_lanes(builder, count, vector.count)
-            name = f"llvm.masked.load.{mangled(vector)}.p0"
-            builder.store(call_llvm(builder, name, vector, at, I32(1), mask, vector(None)), result)
+            builder.store(read(builder, at, vector, mask), result)
     return builder.load(result)
 
 
 def emit_store(builder: Any, at: Any, value: Any, count: Any) -> None:
-    at = builder.bitcast(at, value.type.as_pointer())
     is_full = builder.icmp_signed(">=", count, I64(value.type.count))
     with builder.if_else(is_full, likely=True) as (full, partial):
         with full:
-            builder.store(value, at, align=1)
+            write(builder, at, value)
         with partial:
-            mask = first_lanes(builder, count, value.type.count)
-            name = f"llvm.masked.store.{mangled(value.type)}.p0"
-            call_llvm(builder, name, VOID, value, at, I32(1), mask)
+            write(builder, at, value, first_lanes(builder, count, value.type.count))
+
+
+def folded(builder: Any, total: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    """The lanes of an LLVM vector, combined into one number."""
+    size = total.type.count
+    for distance in (size >> level for level in range(1, size.bit_length())):
+        order = ir.VectorType(I32, size)([lane ^ distance for lane in range(size)])
+        total = combine(total, builder.shuffle_vector(total, total, order))
+    return builder.extract_element(total, I32(0))
 
 
 @intrinsic
@@ -164,12 +200,9 @@ def folding(combine: Callable[[Lanes, Lanes], Lanes]) -> Callable[..., Any]:
     """An intrinsic that combines the lanes of a vector into one number."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        total, size = values[0], signature.args[0].count
-        for distance in (size >> level for level in range(1, size.bit_length())):
-            order = ir.VectorType(I32, size)([lane ^ distance for lane in range(size)])
-            partner = builder.shuffle_vector(total, total, order)
-            total = combine(Lanes(builder, total), Lanes(builder, partner)).value
-        return builder.extract_element(total, I32(0))
+        return folded(
+            builder, values[0], lambda a, b: combine(Lanes(builder, a), Lanes(builder, b)).value
+        )
 
     return intrinsic(lambda typing, value: (value.dtype(value), lower))
 

@@ -52,20 +52,20 @@ def container_limit(
     return min(map(_quota, groups))
 
 
-_count: int = min(numba.config.NUMBA_NUM_THREADS, container_limit(), MAX_THREADS)
+# An array, since plans read it too.
+COUNT = np.array([min(numba.config.NUMBA_NUM_THREADS, container_limit(), MAX_THREADS)], np.int64)
 
 
 def get_num_threads() -> int:
     """How many threads kernels use; at first, the cores that this process may use."""
-    return _count
+    return COUNT.item(0)
 
 
 def set_num_threads(count: int) -> None:
     """Use up to `count` threads, the caller's included. Other libraries are not affected."""
-    global _count
     if not 1 <= operator.index(count) <= MAX_THREADS:
         raise ValueError(f"set_num_threads: count must be from 1 to {MAX_THREADS}, not {count}.")
-    _count = int(count)
+    COUNT[0] = count
 
 
 @functools.cache
@@ -76,7 +76,7 @@ def _native() -> tuple[int, Callable[..., Any]]:
 
 def prepare() -> None:
     """Compile what threads need along with the first kernel, and not for the first large batch."""
-    if _count > 1:
+    if COUNT[0] > 1:
         _native()
 
 

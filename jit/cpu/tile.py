@@ -135,7 +135,7 @@ class _Tile:
             if col not in weights:
                 index = builder.add(builder.mul(term, I64(PANEL_VECTORS)), I64(col % PANEL_VECTORS))
                 weight = builder.gep(panels[col // PANEL_VECTORS], [index])
-                weights[col] = Lanes(builder, builder.load(weight, align=target.VECTOR_BYTES))
+                weights[col] = Lanes(builder, builder.load(weight, align=1))
             total = self.sums[row, col]
             new = values[row].fma(weights[col], Lanes(builder, builder.load(total)))
             builder.store(new.value, total)

@@ -6,17 +6,16 @@ table, and then the others step by step. Rows are read and written where they li
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import numba
 
 from lodtensor.jit import cache
 from lodtensor.jit.cache import helper
-from lodtensor.jit.cpu import frame, sharing
-from lodtensor.jit.cpu.frame import ENTRY_BYTES, IS_FIRST, IS_LAST, LENGTH, VIEW_WORDS
+from lodtensor.jit.cpu import frame
+from lodtensor.jit.cpu.frame import ENTRY_BYTES, IS_FIRST, IS_LAST
 from lodtensor.jit.cpu.machine import (
     WORD,
+    Words,
     copy_bytes,
     fetch_add,
     float_mode,
@@ -27,93 +26,105 @@ from lodtensor.jit.cpu.machine import (
     words,
 )
 from lodtensor.jit.cpu.sharing import as_task, run_task
+from lodtensor.jit.cpu.tile import MOST_ROWS
 from lodtensor.jit.plan import Place
 
-# The code of a plan: these words, then records of RECORD words. The first six bound the records
-# of buffers, views, instructions ahead, instructions of the step, and memories.
-BUFFERS, VIEWS, AHEAD, STEP, MEMORIES, END, ITEM_BYTES = range(7)
-RECORD = 4
+# The words of a job. The sequences; the addresses that bound its records of instructions ahead,
+# of the step's, and of the carries; its memory; and the threads that it may use.
+BATCH, STEPS, ROWS, OFFSETS, TIME_MAJOR, REVERSE = range(6)
+AHEAD, STEP, CARRIES, END = range(6, 10)
+SCRATCH, PART_BYTES, SLOT_BYTES, STATE_BYTES, WINDOW_BYTES, MOST_SLOTS, MOST_WINDOW = range(10, 17)
+WORK, IS_HEAVY, THREADS, BOARD, CANCELLED = range(17, 22)
+# These it works out for itself.
+PARTS, HELPERS, SLOTS, WINDOW, LONGEST = range(22, 27)
+JOB_WORDS = 27
 
-# The words of a job. OPERANDS is a Python tuple of arrays, and those up to CODE are arrays or zero.
-# TWIN holds the words of another job. It runs as the second of two parts, and this as the first.
-OPERANDS, TWIN, OFFSETS, ORDER, SOURCE, SCRATCH, CODE, BOARD = range(8)
-BATCH, STEPS, TIME_MAJOR, REVERSE = range(8, 12)
-PARTS, HELPERS, SLOTS, WINDOW, PART_BYTES, SOURCE_BYTES = range(12, 18)
-JOB_WORDS = 18
+# The record of an instruction. SHARES is the most that it can be cut into, or 0 for one a row.
+TASK, VIEWS, COST, SHARES, X_STEP = range(5)
+# That of a carry: its place in a slot's state, and the rows that it starts from and ends in.
+OFFSET, BYTES, BOOT, BOOT_STRIDE, FINAL, FINAL_STRIDE = range(6)
+RECORD_BYTES = 6 * WORD
 
-# The scratch area starts with the count of claimed sequences and a request to stop.
-CLAIMED, CANCELLED = 0, 128
-HEADER_BYTES = 256
+# The scratch area starts with the count of claimed sequences. Their order and the parts follow.
+HEADER_BYTES = 128
+BUCKETS = 256
 
-# A running sequence: its slot, number, next row, steps left, whether it is new, and its source.
-RUN_WORDS = 7
-SLOT, SEQ, ROW, LEFT, IS_NEW, SOURCE_START, SOURCE_LENGTH = range(RUN_WORDS)
+# A running sequence: its slot, number, next row, steps left, and whether it is new.
+RUN_WORDS = 5
+SLOT, SEQ, ROW, LEFT, IS_NEW = range(RUN_WORDS)
 
-SHARED_WORK = 60_000  # multiply-adds from which one instruction is worth sharing
+# In multiply-adds: what a thread of its own takes, and from when one instruction is worth sharing.
+WORK_PER_THREAD, SHARED_WORK = 600_000, 60_000
 
-# CPython's and NumPy's stable layouts: a tuple's items; an array's data, shape and strides.
-TUPLE_ITEMS = tuple.__basicsize__ // WORD
-ARRAY_DATA, _, ARRAY_SHAPE, ARRAY_STRIDES = (object.__basicsize__ // WORD + at for at in range(4))
-
-AT_SLOT, AT_PREVIOUS, AT_NEXT, AT_WINDOW, AT_ROW, AT_SEQUENCE, AT_SOURCE = map(int, list(Place)[1:])
-
-
-@helper
-def operand(job: Any, index: int) -> tuple[int, int]:
-    """An operand's address and stride. One with a single row serves all indices."""
-    array = words(words(job[OPERANDS])[TUPLE_ITEMS + index])
-    is_single = words(array[ARRAY_SHAPE])[0] == 1
-    return array[ARRAY_DATA], 0 if is_single else words(array[ARRAY_STRIDES])[0]
+AT_SLOT, AT_PREVIOUS, AT_NEXT, AT_WINDOW, AT_ROW, AT_SEQUENCE = map(int, list(Place)[1:7])
 
 
 @helper
-def lay_out(job: Any, room: int, buffers: Any, views: Any) -> None:
-    """Give each scratch buffer its part of `room`, and work out where every view is."""
-    code = words(job[CODE])
-    for at in range(code[BUFFERS], code[VIEWS], RECORD):
-        index, place, stride = code[at], code[at + 1], code[at + 2]
-        if index >= 0:
-            buffers[at], buffers[at + 1] = operand(job, index)
-            continue
-        stride = stride or job[SOURCE_BYTES]
-        rows = (
-            job[WINDOW] if place == AT_WINDOW else job[SLOTS] * (2 if place == AT_PREVIOUS else 1)
-        )
-        buffers[at], buffers[at + 1] = room, stride
-        room += rows * stride
-    for at in range(code[VIEWS], code[AHEAD], RECORD):
-        buffer = code[at]
-        views[at + frame.ADDRESS] = buffers[buffer] + code[at + 1] if buffer else 0
-        views[at + frame.STRIDE] = buffers[buffer + 1] if buffer else 0
-        views[at + frame.PLACE], views[at + frame.WIDTH] = code[at + 2], code[at + 3]
+def sort_longest_first(job: Words) -> None:
+    """By counting, which is exact up to `BUCKETS` steps and close enough beyond."""
+    offsets, order, batch = words(job[OFFSETS]), words(job[SCRATCH] + HEADER_BYTES), job[BATCH]
+    longest = shift = 0
+    for seq in range(batch):
+        longest = max(longest, offsets[seq + 1] - offsets[seq])
+    while longest >> shift >= BUCKETS:
+        shift += 1
+    starts, top, total = words(reserve(BUCKETS)), longest >> shift, 0
+    for bucket in range(top + 1):
+        starts[bucket] = 0
+    for seq in range(batch):
+        starts[top - (offsets[seq + 1] - offsets[seq] >> shift)] += 1
+    for bucket in range(top + 1):
+        starts[bucket], total = total, total + starts[bucket]
+    for seq in range(batch):
+        bucket = top - (offsets[seq + 1] - offsets[seq] >> shift)
+        order[starts[bucket]] = seq
+        starts[bucket] += 1
+    job[LONGEST] = longest
 
 
 @helper
-def admit(job: Any, runs: int, live: int) -> tuple[int, bool]:
+def divide(job: Words, threads: int) -> None:
+    """Choose how many threads take sequences, how many share one's instructions, and the slots.
+
+    There are just enough slots for the others to finish while the longest sequence runs, so that
+    every step has about as many rows to spread the cost of reading the weights over.
+    """
+    batch, work, rows, longest = job[BATCH], job[WORK], max(job[ROWS], 1), max(job[LONGEST], 1)
+    parts, helpers = min(threads, max(1, work // WORK_PER_THREAD)), 1
+    # With few rows each, threads would do better to keep a share of the weights in cache.
+    if 10 * rows < longest * parts * (80 if job[IS_HEAVY] else 8) or batch < threads:
+        parts, helpers = 1, threads if work > SHARED_WORK * max(longest, 4) else 1
+    needed = -(-rows // (longest * parts))
+    slots = -(-needed // -(-needed // job[MOST_SLOTS]))
+    if batch >= 2 * parts * slots or parts == 1:
+        slots = -(-slots // MOST_ROWS) * MOST_ROWS
+    job[PARTS], job[HELPERS], job[SLOTS] = parts, helpers, min(slots, job[MOST_SLOTS])
+    job[WINDOW] = job[SLOTS] if rows <= job[SLOTS] else job[MOST_WINDOW]
+
+
+@helper
+def admit(job: Words, runs: int, live: int) -> tuple[int, bool]:
     """Fill free slots. Returns how many are now live, and whether sequences remain."""
-    code, batch = words(job[CODE]), job[BATCH]
+    batch = job[BATCH]
     while live < job[SLOTS]:
-        first = fetch_add(job[SCRATCH] + CLAIMED, job[SLOTS] - live)
+        first = fetch_add(job[SCRATCH], job[SLOTS] - live)
         last = min(first + job[SLOTS] - live, batch)
-        for claim in range(first, last):
-            seq = words(job[ORDER])[claim] if job[ORDER] else claim
+        for seq in range(first, last):
             steps, stride = job[STEPS], batch if job[TIME_MAJOR] else 1
             start = seq if job[TIME_MAJOR] else seq * steps
             if job[OFFSETS]:
+                seq = words(job[SCRATCH] + HEADER_BYTES)[seq]
                 start = words(job[OFFSETS])[seq]
                 steps = words(job[OFFSETS])[seq + 1] - start
             if steps == 0:
-                for at in range(code[MEMORIES], code[END], RECORD):
-                    boot, final = operand(job, code[at + 1]), operand(job, code[at + 2])
-                    copy_bytes(final[0] + final[1] * seq, boot[0] + boot[1] * seq, code[at + 3])
+                for at in range(job[CARRIES], job[END], RECORD_BYTES):
+                    carry = words(at)
+                    boot = carry[BOOT] + carry[BOOT_STRIDE] * seq
+                    copy_bytes(carry[FINAL] + carry[FINAL_STRIDE] * seq, boot, carry[BYTES])
                 continue
             run = words(runs + live * RUN_WORDS * WORD)
             run[SEQ], run[LEFT], run[IS_NEW] = seq, steps, 1
             run[ROW] = start + (steps - 1) * stride if job[REVERSE] else start
-            run[SOURCE_START] = words(job[SOURCE])[seq] if job[SOURCE] else 0
-            run[SOURCE_LENGTH] = (
-                words(job[SOURCE])[seq + 1] - run[SOURCE_START] if job[SOURCE] else 0
-            )
             live += 1
         if last == batch:
             return live, False
@@ -121,17 +132,18 @@ def admit(job: Any, runs: int, live: int) -> tuple[int, bool]:
 
 
 @helper
-def plan_step(job: Any, runs: int, live: int, table: int, rows: int, parity: int) -> int:
+def plan_step(job: Words, runs: int, live: int, entries: int, window: int, parity: int) -> int:
     """Add an entry for each running sequence, and return how many go on afterwards."""
     stride = (job[BATCH] if job[TIME_MAJOR] else 1) * (-1 if job[REVERSE] else 1)
     going_on = 0
     for at in range(live):
-        run, entry = words(runs + at * RUN_WORDS * WORD), words(table + (rows + at) * ENTRY_BYTES)
-        slot = run[SLOT]
-        entry[0], entry[AT_SLOT], entry[AT_WINDOW] = 0, slot, rows + at
-        entry[AT_PREVIOUS], entry[AT_NEXT] = 2 * slot + parity, 2 * slot + 1 - parity
+        run, entry = words(runs + at * RUN_WORDS * WORD), words(entries + at * ENTRY_BYTES)
+        slot = run[SLOT]  # two copies of the state, and then the other values
+        entry[0], entry[AT_SLOT] = 0, slot + 2 * job[STATE_BYTES]
+        entry[AT_PREVIOUS] = slot + parity * job[STATE_BYTES]
+        entry[AT_NEXT] = slot + (1 - parity) * job[STATE_BYTES]
+        entry[AT_WINDOW] = window + at * job[WINDOW_BYTES]
         entry[AT_ROW], entry[AT_SEQUENCE] = run[ROW], run[SEQ]
-        entry[AT_SOURCE], entry[LENGTH] = run[SOURCE_START], run[SOURCE_LENGTH]
         entry[IS_FIRST], entry[IS_LAST] = run[IS_NEW], run[LEFT] == 1
         run[ROW], run[LEFT], run[IS_NEW] = run[ROW] + stride, run[LEFT] - 1, 0
         if run[LEFT]:
@@ -144,48 +156,48 @@ def plan_step(job: Any, runs: int, live: int, table: int, rows: int, parity: int
 
 
 @helper
-def link_memories(job: Any, buffers: Any, table: int, count: int, flag: int) -> None:
-    """Boot the memories of sequences that start, or save those of sequences that end."""
-    code = words(job[CODE])
+def link_carries(job: Words, table: int, count: int, flag: int) -> None:
+    """Boot the states of sequences that start, or save those of sequences that end."""
     for row in range(count):
         entry = words(table + row * ENTRY_BYTES)
-        for at in range(code[MEMORIES], code[END] if entry[flag] else 0, RECORD):
-            is_boot, buffer = flag == IS_FIRST, code[at]
-            address, stride = operand(job, code[at + (1 if is_boot else 2)])
-            outer = address + stride * entry[AT_SEQUENCE]
-            own = buffers[buffer] + buffers[buffer + 1] * entry[AT_PREVIOUS if is_boot else AT_NEXT]
-            copy_bytes(own if is_boot else outer, outer if is_boot else own, code[at + 3])
+        for at in range(job[CARRIES], job[END] if entry[flag] else 0, RECORD_BYTES):
+            carry, seq = words(at), entry[AT_SEQUENCE]
+            if flag == IS_FIRST:
+                boot = carry[BOOT] + carry[BOOT_STRIDE] * seq
+                copy_bytes(entry[AT_PREVIOUS] + carry[OFFSET], boot, carry[BYTES])
+            else:
+                final = carry[FINAL] + carry[FINAL_STRIDE] * seq
+                copy_bytes(final, entry[AT_NEXT] + carry[OFFSET], carry[BYTES])
 
 
 @helper
-def execute(job: Any, views: int, section: int, table: int, count: int, parity: int) -> None:
+def execute(job: Words, section: int, table: int, count: int, parity: int) -> None:
     """Run the instructions of one section on `count` rows."""
-    code, task_frame = words(job[CODE]), reserve(8)
+    task_frame = reserve(8)
     task = words(task_frame)
-    task[frame.TABLE], task[frame.COUNT] = table, count
-    task[frame.BACKWARDS], task[frame.X_STEP] = parity, code[ITEM_BYTES]
-    for at in range(code[section], code[section + 1], RECORD):
-        function, first_view, work, most_shares = code[at], code[at + 1], code[at + 2], code[at + 3]
-        shares = min(job[HELPERS], most_shares or count, 1 + work * count // SHARED_WORK)
-        task[frame.VIEWS], task[frame.SHARES] = views + first_view * WORD, shares
-        run_task(job[BOARD], shares, function, task_frame, shares)
+    task[frame.TABLE], task[frame.COUNT], task[frame.BACKWARDS] = table, count, parity
+    for at in range(job[section], job[section + 1], RECORD_BYTES):
+        record, shares = words(at), job[HELPERS]
+        if shares > 1:
+            shares = min(shares, record[SHARES] or count, 1 + record[COST] * count // SHARED_WORK)
+        task[frame.VIEWS], task[frame.X_STEP] = record[VIEWS], record[X_STEP]
+        task[frame.SHARES] = shares
+        run_task(job[BOARD], shares, record[TASK], task_frame, shares)
 
 
-def run_part(part: int, job_at: int) -> None:
-    if part and words(job_at)[TWIN]:
-        part, job_at = 0, words(job_at)[TWIN]
-    job = words(job_at)
-    code, window = words(job[CODE]), job[WINDOW]
-    # Buffers and views are kept at the same positions as their records in the code.
-    places = job[SCRATCH] + HEADER_BYTES + part * job[PART_BYTES]
-    runs = places + code[AHEAD] * WORD
-    table = runs + job[SLOTS] * RUN_WORDS * WORD
+def run_part(item: int, job_at: int, is_abreast: int) -> None:
+    """One thread's part of a job, or if several run abreast, the whole of one of them."""
+    job = words(job_at + is_abreast * item * JOB_WORDS * WORD)
+    part, window, slots = 0 if is_abreast else item, job[WINDOW], job[SLOTS]
+    runs = job[SCRATCH] + HEADER_BYTES + (job[BATCH] * WORD + 63 & -64) + part * job[PART_BYTES]
+    table = runs + slots * RUN_WORDS * WORD
     counts = words(table + window * ENTRY_BYTES)
-    lay_out(job, (table + window * (ENTRY_BYTES + WORD) + 63) & -64, words(places), words(places))
-    for slot in range(job[SLOTS]):
-        words(runs)[slot * RUN_WORDS + SLOT] = slot
+    values = table + window * (ENTRY_BYTES + WORD) + 63 & -64
+    for slot in range(slots):
+        own = values + window * job[WINDOW_BYTES] + slot * job[SLOT_BYTES]
+        words(runs)[slot * RUN_WORDS + SLOT] = own
     live, remain, turn = 0, True, 0
-    while (live or remain) and not observe(job[SCRATCH] + CANCELLED):
+    while (live or remain) and not observe(job[CANCELLED]):
         rows = steps = 0
         while True:
             if remain:
@@ -193,50 +205,47 @@ def run_part(part: int, job_at: int) -> None:
             if live == 0 or rows + live > window:
                 break
             counts[steps] = live
-            live = plan_step(job, runs, live, table, rows, (turn + steps) & 1)
+            entries, own = table + rows * ENTRY_BYTES, values + rows * job[WINDOW_BYTES]
+            live = plan_step(job, runs, live, entries, own, (turn + steps) & 1)
             rows, steps = rows + counts[steps], steps + 1
         if rows:
-            execute(job, places, AHEAD, table, rows, 0)
+            execute(job, AHEAD, table, rows, 0)
         entries = table
         for step in range(steps):
-            link_memories(job, words(places), entries, counts[step], IS_FIRST)
-            execute(job, places, STEP, entries, counts[step], turn & 1)
-            link_memories(job, words(places), entries, counts[step], IS_LAST)
+            link_carries(job, entries, counts[step], IS_FIRST)
+            execute(job, STEP, entries, counts[step], turn & 1)
+            link_carries(job, entries, counts[step], IS_LAST)
             entries, turn = entries + counts[step] * ENTRY_BYTES, turn + 1
 
 
 _run_part = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **cache.OPTIONS)(run_part)
 
 
-@helper
-def begin(job: Any) -> None:
-    for word in range(TWIN, CODE + 1):
-        job[word] = words(job[word])[ARRAY_DATA] if job[word] else 0
-    words(job[SCRATCH] + CLAIMED)[0] = words(job[SCRATCH] + CANCELLED)[0] = 0
-
-
-def run(settings: Any) -> None:
-    """Run a job, given as a tuple in which Python objects appear as their `id`."""
-    job_at = reserve(JOB_WORDS)
-    job = words(job_at)
-    for word in range(JOB_WORDS):
-        job[word] = settings[word]
-    begin(job)
-    if job[TWIN]:
-        begin(words(job[TWIN]))
-    demand = job[BOARD] + sharing.DEMAND * WORD
-    if job[HELPERS] > 1:
-        fetch_add(demand, 1)
+def run(jobs: int, start: int, stop: int) -> None:
+    """A task whose items are jobs, of which none reads another's results."""
+    end = jobs + stop * JOB_WORDS * WORD
+    # Loops over a few sequences, which could hardly use more threads, get one each.
+    is_abreast = stop > 1 and words(jobs)[THREADS] > 1
+    for at in range(jobs, end, JOB_WORDS * WORD):
+        job = words(at)
+        words(job[SCRATCH])[0], job[LONGEST] = 0, job[STEPS]
+        if job[OFFSETS]:
+            sort_longest_first(job)
+        is_abreast &= 0 < job[BATCH] <= MOST_ROWS and not job[IS_HEAVY]
+        is_abreast &= job[WORK] >= WORK_PER_THREAD
+    for at in range(jobs, end, JOB_WORDS * WORD):
+        if words(at)[BATCH]:
+            divide(words(at), 1 if is_abreast else words(at)[THREADS])
     mode = float_mode()
     set_float_mode(mode | flush_to_zero())  # subnormal numbers slow a fading state twentyfold
-    task, task_frame = as_task(_run_part, (job_at,))
-    run_task(job[BOARD], job[PARTS], task, task_frame, job[PARTS])
+    for at in range(jobs, jobs + 1 if is_abreast else end, JOB_WORDS * WORD):
+        job = words(at)
+        items = stop if is_abreast else job[PARTS] if job[BATCH] else 0
+        task, task_frame = as_task(_run_part, (at, 1 if is_abreast else 0))
+        run_task(job[BOARD], min(items, job[THREADS]), task, task_frame, items)
     set_float_mode(mode)
-    if job[HELPERS] > 1:
-        fetch_add(demand, -1)
 
 
 @functools.cache
-def entry() -> Callable[[tuple[int, ...]], None]:
-    assert VIEW_WORDS == RECORD
-    return cache.compile_entry(run, numba.types.UniTuple(numba.int64, JOB_WORDS))
+def address() -> int:
+    return cache.compile_address(run, 3)

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from lodtensor.jit.arrays import Array, on_gpu
-from lodtensor.jit.cpu import target, threads
+from lodtensor.jit.arrays import Array, on_gpu, thread_count
+from lodtensor.jit.cpu import target
+from lodtensor.jit.sizes import least, most
 
 # Floats stand for the wide words because they are the common case, and then need no view.
 WORDS = {np.dtype(word).itemsize: np.dtype(word) for word in ("u1", "u2", "f4", "f8")}
@@ -15,7 +16,7 @@ GPU_PARTS = 1024
 
 def as_matrix(array: Array) -> Array:
     """(N, ...) -> (N, D)."""
-    return array if array.ndim == 2 else array.reshape(len(array), math.prod(array.shape[1:]))
+    return array if array.ndim == 2 else array.reshape(array.shape[0], math.prod(array.shape[1:]))
 
 
 def as_words(array: Array) -> Array:
@@ -26,9 +27,9 @@ def as_words(array: Array) -> Array:
 
 def whole_vectors(count: int, dtype: np.dtype[Any]) -> int:
     """A count of elements, rounded up to fill vectors."""
-    return count + -count % target.lanes(dtype)
+    return (count + target.lanes(dtype) - 1) // target.lanes(dtype) * target.lanes(dtype)
 
 
 def part_count(items: int, beside: Array) -> int:
     """Into how many parts to split items, where each part needs scratch memory of its own."""
-    return max(1, min(items, GPU_PARTS if on_gpu(beside) else threads.get_num_threads()))
+    return most(1, least(items, GPU_PARTS if on_gpu(beside) else thread_count(beside)))

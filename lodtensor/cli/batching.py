@@ -4,6 +4,7 @@ from lodtensor.core.graph import general_spec, record
 from lodtensor.core.op import Op
 from lodtensor.core.tensor import LoDTensor, Spec
 from lodtensor.interop.model import Model
+from lodtensor.jit.sizes import is_static
 from lodtensor.ops.broadcast import RepeatOp
 from lodtensor.ops.elementwise import ElementwiseOp
 from lodtensor.ops.join import ConcatOp, SplitOp
@@ -21,7 +22,7 @@ ENTRYWISE = AddLevelsOp, CastOp, MatMulOp, ReduceOp, RepeatOp, SequenceExpandAsO
 
 
 def _has_only_the_batch_free(spec: Spec) -> bool:
-    return spec.shape[:1] == (None,) and None not in spec.shape[spec.levels + 1 :]
+    return not is_static(spec.shape[:1]) and is_static(spec.shape[spec.levels + 1 :])
 
 
 def _keeps_entries_apart(op: Op, inputs: dict[int, Spec]) -> bool:

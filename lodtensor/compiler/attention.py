@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lodtensor.compiler.cell import Cell
+from lodtensor.compiler.recurrence import Recurrence
 from lodtensor.core.op import Op
 from lodtensor.core.tensor import LoDTensor, Spec
 from lodtensor.ops.elementwise import activation, relu
@@ -14,7 +14,7 @@ from lodtensor.ops.values import require_floats
 OPTIONAL = ("attention_bias", "attention_scalar", "attention_scalar_bias")
 
 
-@Cell
+@Recurrence
 def attention_lstm(p: Any, _: Any, state: Any, source: Any) -> Any:
     """Every step attends over the whole sequence, guided by the cell state."""
     h, c = state
@@ -84,7 +84,7 @@ class AttentionLSTMOp(Op):
         p: dict[str, Any] = dict(zip(self.weight_names, weights, strict=True))
         p["activations"] = self.gate_activation, self.cell_activation, self.candidate_activation
         start = {"init" if self.shared_boot else "state": (h0, c0)}
-        steps, last = attention_lstm(p, x, context=x, **start)  # type: ignore[arg-type]
+        steps, last = attention_lstm.apply(p, x, context=x, **start).run()
         return [*steps, *last]
 
     def forward(self, *inputs: LoDTensor) -> Any:

@@ -8,7 +8,7 @@ import types
 import numpy as np
 
 from lodtensor.core.forms import is_written_in_python
-from lodtensor.core.op import PACKAGE
+from lodtensor.jit.sizes import PACKAGE
 
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _NUMPY = os.path.dirname(np.__file__) + os.sep

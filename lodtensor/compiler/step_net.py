@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from lodtensor.core import tree
 from lodtensor.core.context import isolated
 from lodtensor.core.graph import Recorder, Variable
 from lodtensor.core.program import Program
+from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.stepping import PerSequence, Stepping, batched_spec
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor
 from lodtensor.ops.elementwise import where
@@ -28,6 +29,7 @@ class Signature(NamedTuple):
     memories: tuple[Spec, ...]
     contexts: tuple[Spec, ...]
     shared: tuple[Spec, ...]
+    is_parameter: tuple[bool, ...]  # of the shared values
     resets: bool
     dtype: Any
 
@@ -35,6 +37,9 @@ class Signature(NamedTuple):
 class StepNet(NamedTuple):
     program: Program
     output: tree.Structure
+
+    def serves(self, values: Sequence[LoDTensor]) -> bool:
+        return True  # its widths are all in its signature
 
 
 class NeedsWiderState(Exception):
@@ -47,7 +52,7 @@ def trace_step(
 ) -> StepNet:
     """`structure` is that of (p, x, state), and of context if there is one."""
     roles = [[trace.input(batched_spec(spec)) for spec in specs] for specs in signature[:3]]
-    shared = [trace.input(spec) for spec in signature.shared]
+    shared = list(map(trace.input, signature.shared, signature.is_parameter))
     state_structure = structure[2][2]
     default_float.set(signature.dtype)
     with Stepping(anchor=roles[0][0]) as step:
@@ -88,7 +93,7 @@ def _next_state(
     new: list[LoDTensor] = []
     for path, before, leaf in zip(tree.paths(structure, "state"), old, leaves, strict=True):
         after = _tensor(leaf, before.dtype)
-        if after.shape != before.shape:
+        if not shapes_agree(after.shape, before.shape):
             batch = getattr(after, "batch", None)
             line = (
                 batch.call.line

@@ -6,7 +6,7 @@ import inspect
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from lodtensor.compiler.guard import Guard
@@ -23,20 +23,25 @@ from lodtensor.core.snapshots import same_bits
 from lodtensor.core.tensor import LoDTensor, Opaque
 from lodtensor.jit import arrays
 
-MOST_TRACES = 512  # dense input takes one for each shape
+MOST_TRACES = 512
 MOST_MISSES = 8  # calls in a row, on tensors of the same shapes, that may need a trace unremarked
 
 DRAWS = "draws random numbers in Python"
 CAPTURES = "captures a value that is being traced or differentiated"
+MEETS_OTHERS = "meets another Python value in an argument or a captured variable each time"
+FIXES_A_SIZE = "needs a size that keeps changing as a Python number"
 CHANGES = "changes something that it also reads"
 
 
-class HasProgram(Protocol):
+class Trace(Protocol):
     @property
     def program(self) -> Program: ...
 
+    def serves(self, values: Sequence[LoDTensor]) -> bool:
+        """Whether the sizes of some arguments meet its conditions."""
 
-T = TypeVar("T", bound=HasProgram)
+
+T = TypeVar("T", bound=Trace)
 
 
 class Kept(NamedTuple, Generic[T]):
@@ -60,9 +65,11 @@ def weakened(key: Any) -> Any:
 class Traces(Generic[T]):
     """With `is_step`, one run of the function stands for many, so they must all be alike."""
 
-    def __init__(self, function: Callable[..., Any], is_step: bool = False) -> None:
-        self.function, self.is_step = function, is_step
-        self.kept: dict[Hashable, Kept[T]] = {}
+    def __init__(
+        self, function: Callable[..., Any], is_step: bool = False, warns: bool = True
+    ) -> None:
+        self.function, self.is_step, self.warns = function, is_step, warns
+        self.kept: dict[Hashable, list[Kept[T]]] = {}  # which differ in their conditions
         self.warnings: list[str] = []  # for `explain`, which clears them first
         self.misses = 0  # whoever uses a kept trace sets this to 0
         self._last_details: Hashable = None
@@ -70,28 +77,39 @@ class Traces(Generic[T]):
         self._repeats = False  # whether two traces of the step were seen to agree
 
     def get(
-        self, structure: tree.Structure, details: Hashable, trace: Callable[[Recorder], T]
-    ) -> tuple[T, list[LoDTensor]]:
-        """What `trace` makes for such arguments, and the tensors that the function captured."""
-        kept = self.kept.get((structure, details))
-        if kept is not None and (captured := kept.captured()) is not None:
-            self.misses = 0
-            return kept.result, captured
+        self,
+        structure: tree.Structure,
+        details: Hashable,
+        trace: Callable[[Recorder], T],
+        values: Sequence[LoDTensor] = (),
+    ) -> tuple[T, list[LoDTensor], Kept[T] | None]:
+        """What `trace` makes for such arguments, the tensors that it captured, and how it is kept."""
+        others = self.kept.get((structure, details), [])
+        for kept in others:
+            if kept.result.serves(values):
+                if (captured := kept.captured()) is not None:
+                    self.misses = 0
+                    return kept.result, captured, kept
+                others = []
+                break
         self.kept.pop(key := (weakened(structure), details), None)
         self.misses = self.misses + 1 if details == self._last_details else 1
         self._last_details = details
         run = _Run(self, structure, trace, functools.partial(self.kept.pop, key))
         cause = self._obstacle(run)
         if cause is CAPTURES and not self.is_step:  # it just becomes part of the outer trace
-            return run.result, run.captured
+            return run.result, run.captured, None
+        new = None
         if run.guard and not cause:
             if len(self.kept) >= MOST_TRACES:
                 self.kept.clear()
-            self.kept[key] = Kept(run.guard, run.result, run.references())
+            new = Kept(run.guard, run.result, run.references())
+            self.kept[key] = [new, *others[: MOST_TRACES - 1]]
         if cause or (self.misses >= MOST_MISSES and not is_ours(self.function)):
-            changed = "meets another Python value in an argument or a captured variable each time"
-            self._warn(cause or (changed if run.guard else CHANGES))
-        return run.result, run.captured
+            self._warn(
+                cause or (FIXES_A_SIZE if others else MEETS_OTHERS if run.guard else CHANGES)
+            )
+        return run.result, run.captured, new
 
     def _obstacle(self, run: "_Run[T]") -> str:
         """Why no trace of the function can be kept, if there is such a reason."""
@@ -124,7 +142,7 @@ class Traces(Generic[T]):
     def _warn(self, cause: str) -> None:
         self.warnings = [f"traced on every call, as it {cause}"]
         # One function of ours serves many users' steps.
-        if (key := cause if is_ours(self.function) else "") not in self._warned:
+        if self.warns and (key := cause if is_ours(self.function) else "") not in self._warned:
             self._warned.add(key)
             warn_slow(
                 f"{place_of(self.function)}: this function is {self.warnings[0]}. Do that outside "

@@ -8,6 +8,7 @@ from lodtensor.core import hidden, tree
 from lodtensor.core import lod as lods
 from lodtensor.core.gradients import handed_over
 from lodtensor.core.op import as_operand
+from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.tape import Tape, is_float, snapshot
 from lodtensor.core.tensor import LoDTensor, as_tensor, operators
 
@@ -114,8 +115,7 @@ def _fitted(given: Any, output: LoDTensor) -> LoDTensor:
     d_output = as_tensor(given)
     if output.levels and not d_output.levels:
         d_output = operators["with_lod"](d_output, output)
-    sizes = zip(d_output.shape, output.shape, strict=False)
-    if d_output.ndim != output.ndim or any(a != b and None not in (a, b) for a, b in sizes):
+    if not shapes_agree(d_output.shape, output.shape):
         raise ValueError(
             f"The pullback got shape {d_output.shape} for a result of shape {output.shape}."
         )

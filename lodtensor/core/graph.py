@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from lodtensor.core.context import isolated
-from lodtensor.core.op import UNKNOWN, Op, Trace, Tracer, listed, recorder, user_line
+from lodtensor.core.op import Op, Trace, Tracer, listed, recorder, user_line
 from lodtensor.core.parameter import latest
 from lodtensor.core.program import Program
 from lodtensor.core.snapshots import Snapshots
 from lodtensor.core.tensor import LoDTensor, Spec, operators
+from lodtensor.jit import sizes
+from lodtensor.jit.plan import LIVE
 
 
 @dataclass(eq=False)
@@ -32,8 +34,12 @@ class Variable(Tracer):
     call: Call | None
 
     def __new__(cls, trace: Recorder, spec: Spec, call: Call | None = None) -> Variable:
-        if None in spec.shape:  # a user's own op may have passed an UNKNOWN on
-            spec = spec._replace(shape=tuple(None if n is UNKNOWN else n for n in spec.shape))
+        if spec.shape.count(None) > spec.levels:
+            axes = enumerate(spec.shape)
+            shape = (
+                sizes.unknown() if n is None and not 0 < at <= spec.levels else n for at, n in axes
+            )
+            spec = spec._replace(shape=tuple(shape))
         self = super().__new__(cls, trace, spec)
         self.call = call
         return self
@@ -56,7 +62,7 @@ class Recorder(Trace):
     def __init__(self) -> None:
         super().__init__()
         self.captured: dict[LoDTensor, Variable] = {}  # tensors from outside, and their stand-ins
-        self.snapshots = Snapshots()
+        self.snapshots, self.conditions = Snapshots(), sizes.Conditions()
         self.latest_version = latest[0]  # a parameter with a later one was made in this trace
         self.random_calls: list[Call] = []
         self.saw_values = False  # whether Python read a parameter, so that the graph depends on it
@@ -68,6 +74,7 @@ class Recorder(Trace):
 
     def __exit__(self, *exception: object) -> None:
         recorder.reset(self._token)
+        self.conditions.is_open = False
         super().__exit__()
         if self.saw_values and (outer := recorder.get()):
             outer.saw_values = True
@@ -88,9 +95,11 @@ class Recorder(Trace):
 
     def process(self, op: Op, inputs: Sequence[LoDTensor]) -> Any:
         operands = [self.own(value) for value in inputs]
+        op = op.resized(self.conditions.adopted) if op.symbolic else op
         key = op.key, *map(id, operands)
         if op.is_random or key not in self._results:
-            specs = op.infer(*operands)
+            is_ours = Op.classes.get(type(op).__name__) is type(op)
+            specs = op.infer(*operands if is_ours else map(self.in_numbers, operands))
             call = Call(op, operands, user_line())
             call.results = [Variable(self, spec, call) for spec in listed(specs)]
             self._results[key] = call.results if type(specs) is list else call.results[0]
@@ -98,6 +107,10 @@ class Recorder(Trace):
                 self.random_calls.append(call)
         result = self._results[key]
         return list(result) if type(result) is list else result
+
+    def in_numbers(self, variable: Variable) -> Tracer:
+        """For a user's own shape rule, which knows integers and None but no symbols."""
+        return Tracer(self, without_symbols(variable.spec))
 
     def program(self, inputs: Sequence[Variable], outputs: Sequence[LoDTensor]) -> Program:
         """What was recorded. Captured tensors follow the inputs; random draws keep their order."""
@@ -109,6 +122,11 @@ class Recorder(Trace):
             results = [operators["copy"](y) if y in fixed else y for y in results]
         draws = [call.results[0] for call in self.random_calls]
         return between([*inputs, *self.captured.values()], results, first=draws)
+
+
+def without_symbols(spec: Spec) -> Spec:
+    """The spec with each symbol fixed to its example, or else None."""
+    return spec.resized(sizes.fixed).resized(lambda size: size if size == LIVE else None)
 
 
 def general_spec(value: LoDTensor) -> Spec:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lodtensor.jit import arrays
+from lodtensor.jit import arrays, ranges
 
 Offsets = NDArray[np.int64]
 LoD = tuple[Offsets, ...]
@@ -38,6 +38,11 @@ def integers(values: Any, what: str) -> Offsets:
 
 def from_counts(counts: NDArray[np.integer]) -> Offsets:
     """The offsets of sequences whose lengths are known to be valid."""
+    if planner := arrays.planner_of(counts):
+        planned = planner.empty((counts.size + 1,), INT64)
+        ranges.add_up(1, counts, planned)
+        planned.total = planner.read(planned[-1])
+        return planned
     offsets = np.zeros(len(counts) + 1, INT64)
     _running_sum(counts, 0, INT64, offsets[1:])
     return frozen(offsets)
@@ -120,9 +125,17 @@ def relative(levels: Iterable[Any]) -> list[Offsets]:
 
 
 def same(a: LoD, b: LoD) -> bool:
-    return a is b or (
-        len(a) == len(b) and all(x is y or np.array_equal(x, y) for x, y in zip(a, b, strict=True))
-    )
+    return a is b or (len(a) == len(b) and all(map(_are_equal, a, b)))
+
+
+def _are_equal(x: Offsets, y: Offsets) -> bool:
+    """A plan goes on as if they were, and checks when it runs."""
+    if x is y or not (planner := arrays.planner_of(x)):
+        return x is y or np.array_equal(x, y)
+    planner.check(x.size - y.size)
+    planner.check(x.item(-1) - y.item(-1))
+    planner.require(x == y)
+    return True
 
 
 def require_same(a: LoD, b: LoD, who: str) -> None:

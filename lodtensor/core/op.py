@@ -7,10 +7,8 @@ import dataclasses
 import functools
 import itertools
 import operator
-import os
-import sys
 import weakref
-from collections.abc import Container, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
@@ -20,8 +18,12 @@ from lodtensor.core import devices
 from lodtensor.core.lazy import lazy
 from lodtensor.core.scope import Scope, StepScopes
 from lodtensor.core.tensor import LoDTensor, Opaque, Shape, Spec, as_array, wrap
-from lodtensor.jit import arrays
+from lodtensor.jit import arrays, sizes
 from lodtensor.jit.arrays import Array
+from lodtensor.jit.planned import CannotLower
+from lodtensor.jit.planner import Planner
+from lodtensor.jit.sizes import Dim, Size, Values
+from lodtensor.jit.sizes import user_line as user_line
 
 if TYPE_CHECKING:
     from lodtensor.core.graph import Recorder
@@ -42,15 +44,6 @@ MOST_OUTLINES = 256
 outline_of = operator.attrgetter("outline")
 _OPAQUE = np.random.Generator, StepScopes
 _depths = itertools.count()
-PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-
-
-def user_line() -> str:
-    """File and line of the innermost caller outside this library."""
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}, line {frame.f_lineno}"
 
 
 class Trace:
@@ -68,31 +61,6 @@ class Trace:
 
     def __exit__(self, *exception: object) -> None:
         self.is_open = False
-
-
-class _Unknown:
-    """What users see of a size that a trace leaves free. As None, it would pass for "no limit"."""
-
-    def refuse(self, *_: object) -> Any:
-        raise TypeError(
-            f"{user_line()}: a trace serves all batches and lengths, so this size is not known. "
-            "Use -1 in reshape, lt.mean, lt.zeros_like or lt.sequence_lengths."
-        )
-
-    __index__ = __int__ = __float__ = __bool__ = __array__ = __lt__ = __gt__ = __le__ = refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __ge__ = refuse
-    __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __neg__ = refuse
-
-    def __eq__(self, other: object) -> bool:
-        return other is None or other is self or self.refuse()
-
-    __hash__ = refuse
-
-    def __repr__(self) -> str:
-        return "None"
-
-
-UNKNOWN: Any = _Unknown()
 
 
 class Tracer(LoDTensor):
@@ -125,11 +93,7 @@ class Tracer(LoDTensor):
 
     @property
     def shape(self) -> Shape:
-        shape, _, levels = self.spec
-        if None not in shape or sys._getframe(1).f_code.co_filename.startswith(PACKAGE):
-            return shape
-        sizes = enumerate(shape)
-        return tuple(UNKNOWN if n is None and not 0 < at <= levels else n for at, n in sizes)
+        return self.spec.shape
 
     @property
     def row_shape(self) -> Shape:
@@ -152,7 +116,7 @@ class Tracer(LoDTensor):
         return None, self.spec
 
     def __len__(self) -> int:
-        if self.shape[:1] == (None,):
+        if self.ndim and not sizes.is_static([sizes.fixed(self.shape[0])]):
             raise TypeError(
                 f"{user_line()}: a trace serves all batches, so this value has no len(). "
                 "To average, use lt.mean or lt.sequence_pool."
@@ -199,6 +163,8 @@ class Op:
     classes: ClassVar[dict[str, type[Op]]] = {}  # lodtensor's own, by the name that files use
     attribute_names: ClassVar[tuple[str, ...]] = ()
     is_random: ClassVar[bool] = False
+    is_native: ClassVar[bool] = False  # whether `forward` also works on planned arrays
+    is_cheap: ClassVar[bool] = False  # whether a gradient computes it again rather than save it
     indices: ClassVar[Container[int]] = ()  # inputs that may be on the host when the data is not
     passed: ClassVar[set[Hashable] | None] = None  # see `frozen`
     _worked_out: ClassVar[Container[str]] = ()
@@ -209,14 +175,26 @@ class Op:
         cls._worked_out = {"passed", *(n for n in dir(cls) if type(getattr(cls, n)) is lazy)}
         if cls.__module__.startswith("lodtensor."):
             Op.classes[cls.__name__] = cls
+        else:
+            cls.is_native = False
 
     def infer(self, *inputs: Any) -> Spec | list[Spec]:
-        """Check shapes and dtypes, and describe the results. Sizes may be None in a trace."""
+        """Check shapes and dtypes, and describe the results. Sizes may be symbols in a trace."""
         raise NotImplementedError
 
     def forward(self, *inputs: Any) -> Any:
         """Check what depends on offsets and values, then compute. `infer` has passed."""
         raise NotImplementedError
+
+    def lower(self, planner: Planner, *inputs: LoDTensor) -> Any:
+        """The results for tensors of planned arrays, or `CannotLower` to run in Python."""
+        if not self.is_native:
+            raise CannotLower("it has no native form")
+        return self.forward(*inputs)
+
+    def lower_positions(self, planner: Planner, *inputs: LoDTensor) -> Any:
+        """Likewise in a step, where a ragged value is dense: (live, positions, ...)."""
+        raise CannotLower("it has no fused form on a sub-sequence")
 
     def gradient(self, index: int, d_out: Any, out: Any, *inputs: Any) -> LoDTensor:
         """The gradient of one input, made of ops. For an unused result `d_out` holds None."""
@@ -311,6 +289,23 @@ class Op:
         op.inputs, op.outputs = tuple(inputs), tuple(outputs)
         return op
 
+    @lazy
+    def symbolic(self) -> list[Size]:
+        """The symbolic sizes among the attributes."""
+        found: list[Size] = []
+        for each in self.attributes.values():
+            _resized(each, lambda size: found.append(size) or size)
+        return found
+
+    def resized(self, resize: Callable[[Size], Dim]) -> Self:
+        op = copy.copy(self)
+        vars(op).update({name: _resized(each, resize) for name, each in self.attributes.items()})
+        return op
+
+    def bound(self, values: Values) -> Self:
+        """The op with values for the symbols in its attributes."""
+        return self.resized(lambda size: sizes.substitute(size, values)) if self.symbolic else self
+
     def frozen(self) -> Self:
         """Promise that no attribute will change, so that each outline is checked only once."""
         vars(self)["passed"] = set()
@@ -338,6 +333,12 @@ class Op:
     def __repr__(self) -> str:
         attributes = ", ".join(f"{name}={value!r}" for name, value in self.attributes.items())
         return f"{type(self).__name__}({attributes})"
+
+
+def _resized(value: object, resize: Callable[[Size], Dim]) -> object:
+    if type(value) is tuple:
+        return tuple([_resized(each, resize) for each in value])
+    return resize(value) if type(value) is Size else value
 
 
 def _key_of(value: Any) -> Any:

@@ -16,9 +16,9 @@ from lodtensor.jit.arrays import Array
 
 T = TypeVar("T")
 
-MOST_DERIVED = 32  # forms kept for one parameter
+MOST_DERIVED = 4  # forms kept for one parameter
 _versions = itertools.count()
-latest = [-1]  # the version that was given out last: while it stays, no parameter has changed
+latest = [-1]  # the version that was given out last
 
 
 class _WithStandIns(type):
@@ -159,7 +159,7 @@ def derived(key: Hashable, sources: Sequence[LoDTensor], compute: Callable[..., 
     kept = sources[0].derived  # type: ignore[attr-defined]
     entry = kept.get(key)
     if entry is None or entry[0] != versions:
-        if len(kept) >= MOST_DERIVED:
-            kept.clear()
+        for oldest in list(kept)[: 1 - MOST_DERIVED]:
+            kept.pop(oldest, None)
         entry = kept[key] = versions, compute(*sources)
     return entry[1]

@@ -11,6 +11,7 @@ from lodtensor.core.lazy import lazy
 from lodtensor.core.op import Op, as_operands, listed
 from lodtensor.core.scope import Scope
 from lodtensor.core.tensor import LoDTensor, Spec
+from lodtensor.jit.sizes import Dim, Size, is_unknown
 
 
 class Program:
@@ -65,9 +66,9 @@ class Program:
         if len(inputs) != len(self.inputs):
             raise TypeError(f"The program reads {list(self.inputs)}, but got {len(inputs)} values.")
         values = dict(zip(self.inputs, as_operands(inputs)))  # noqa: B905
-        read = values.__getitem__
+        read, known = values.__getitem__, self.sizes_for(values) if self._is_sized else None
         for op, reads, writes, spent in self._steps:
-            results = op(*map(read, reads))
+            results = (op.bound(known) if known else op)(*map(read, reads))
             if type(results) is list or len(writes) != 1:
                 values.update(zip(writes, listed(results), strict=True))
             else:
@@ -77,14 +78,38 @@ class Program:
                 del values[name]
         return list(map(read, self.outputs))
 
+    @lazy
+    def _is_sized(self) -> bool:
+        return any(op.symbolic for op in self.ops)
+
+    @lazy
+    def sizes(self) -> list[Size]:
+        """The symbols that are sizes of the inputs, from which all others follow that are known."""
+        found = (n for spec in self.input_specs for n in spec.shape if type(n) is Size)
+        return [n for n in dict.fromkeys(found) if n.text.isidentifier() and not is_unknown(n)]
+
+    def sizes_for(self, inputs: Mapping[str, LoDTensor]) -> dict[str, Dim]:
+        """The value of each symbol that is the size of an input."""
+        shapes = ((self.specs[name].shape, x.shape) for name, x in inputs.items())
+        pairs = (pair for own, given in shapes for pair in zip(own, given, strict=True))
+        return {
+            own.text: given for own, given in pairs if type(own) is Size and own.text.isidentifier()
+        }
+
     @property
     def input_specs(self) -> list[Spec]:
         return [self.specs[name] for name in self.inputs]
 
     @lazy
+    def input_outlines(self) -> tuple[Spec | None, ...]:
+        """The specs of the inputs, with None for an unknown size, whose symbol is its own."""
+        specs = map(self.specs.get, self.inputs)
+        return tuple(x and x.resized(lambda n: None if is_unknown(n) else n) for x in specs)
+
+    @lazy
     def _key(self) -> tuple[int, Hashable]:
         ops = tuple((op.key, tuple(op.inputs), tuple(op.outputs)) for op in self.ops)
-        key = ops, self.inputs, self.outputs, tuple(map(self.specs.get, self.inputs))
+        key = ops, self.inputs, self.outputs, self.input_outlines
         return hash(key), key
 
     def __hash__(self) -> int:

@@ -3,7 +3,7 @@
 import sys
 import warnings
 
-from lodtensor.core.op import PACKAGE
+from lodtensor.jit.sizes import PACKAGE
 
 
 class PerformanceWarning(UserWarning):

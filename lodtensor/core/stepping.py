@@ -11,16 +11,7 @@ from typing import Any
 
 from lodtensor.core.op import Op, Trace, Tracer, listed, user_line
 from lodtensor.core.tensor import LoDTensor, Shape, Spec, operators
-
-
-class _Live(int):
-    def __repr__(self) -> str:
-        return "B"
-
-
-# The size of the batch axis in a step net. It is an integer, so that shape rules need no special
-# case and know that all such axes are equal, but one that no real axis has.
-LIVE = _Live(2**41 - 1)
+from lodtensor.jit.plan import LIVE as LIVE
 
 
 def batched_spec(spec: Spec) -> Spec:

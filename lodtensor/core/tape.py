@@ -168,11 +168,15 @@ class Tape(Trace):
             inputs = tuple(map(self.aliases.get, inputs, inputs))
         if self.strays:
             self.refuse_strays(x for at, x in enumerate(inputs) if passes(at))
-        keys = [x.key if x.trace is self and passes(at) else None for at, x in enumerate(inputs)]
-        if keys.count(None) == len(keys):
+        if not [x for at, x in enumerate(inputs) if x.trace is self and passes(at)]:
             return self.beneath(op, map(self.unwrap, inputs))
-        if (expanded := op.expand(*inputs)) is not NotImplemented:
-            return expanded
+        expanded = op.expand(*inputs)
+        return self.note(op, inputs) if expanded is NotImplemented else expanded
+
+    def note(self, op: Op, inputs: Sequence[Any]) -> Any:
+        """Run an op as one record."""
+        passes = op.passes_gradient
+        keys = [x.key if x.trace is self and passes(at) else None for at, x in enumerate(inputs)]
         values = [
             x.value if x.trace is self and not x.is_given else self.hold(self.unwrap(x))
             for x in inputs

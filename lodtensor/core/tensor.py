@@ -11,14 +11,15 @@ import numpy as np
 from lodtensor.core import lod as lods
 from lodtensor.core import nested
 from lodtensor.core.lod import LoD, Offsets
-from lodtensor.jit import arrays
+from lodtensor.jit import arrays, sizes
 from lodtensor.jit.arrays import Array
+from lodtensor.jit.sizes import Dim, Size
 
 if TYPE_CHECKING:
     from lodtensor.core.op import Trace
 
-# None stands for a ragged axis, or in a trace for a size that is not known yet.
-Shape = tuple[int | None, ...]
+# None stands for a ragged axis. A shape rule may also give it for a size that only data can tell.
+Shape = tuple[Dim | None, ...]
 
 # The functions behind LoDTensor's operators. `lodtensor.ops` fills this in.
 operators: dict[str, Callable[..., Any]] = {}
@@ -32,7 +33,12 @@ class Spec(NamedTuple):
     levels: int = 0
 
     def __str__(self) -> str:
-        return f"{self.dtype}[{', '.join('?' if n is None else repr(n) for n in self.shape)}]"
+        shown = ("?" if n is None or sizes.is_unknown(n) else repr(n) for n in self.shape)
+        return f"{self.dtype}[{', '.join(shown)}]"
+
+    def resized(self, resize: Callable[[Size], Dim | None]) -> Spec:
+        """With each size that is a symbol replaced."""
+        return self._replace(shape=tuple(resize(n) if type(n) is Size else n for n in self.shape))
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., LoDTensor]:
@@ -182,7 +188,7 @@ class LoDTensor:
     def shape(self) -> Shape:
         """(B, None, D), with one None for each level."""
         lod, shape = self._lod, self._data.shape
-        return (len(lod[0]) - 1,) + (None,) * len(lod) + shape[1:] if lod else shape
+        return (lod[0].size - 1,) + (None,) * len(lod) + shape[1:] if lod else shape
 
     @property
     def row_shape(self) -> Shape:

@@ -1,45 +1,59 @@
 """Normalisations and losses. Each is a few equations on one row, fused forward and backward."""
 
-import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from lodtensor.compiler.rows import RowFunction
+from lodtensor.compiler.compiled import Compiled
 from lodtensor.core.op import Op
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
+from lodtensor.jit import arrays
+from lodtensor.jit.planner import Planner
+from lodtensor.jit.sizes import Dim, may_hold
 from lodtensor.ops import reduce
-from lodtensor.ops.elementwise import exp, sqrt, where
+from lodtensor.ops.elementwise import sqrt, where
 from lodtensor.ops.levels import lod_reset
-from lodtensor.ops.rowwise import RowWiseOp, from_end, is_position_axis, row_axis, shapes_agree
+from lodtensor.ops.rowwise import (
+    RowWiseOp,
+    from_end,
+    is_position_axis,
+    own_axes,
+    row_axis,
+    shapes_agree,
+)
 from lodtensor.ops.sequence import sequence_softmax
-from lodtensor.ops.shape import insert_axis, transpose
-from lodtensor.ops.values import as_floats
+from lodtensor.ops.shape import insert_axis
+from lodtensor.ops.values import as_floats, stop_gradient
 
 
-@RowFunction
-def _softmax(p: None, x: LoDTensor) -> LoDTensor:
-    shifted, peak = reduce.below_peak(x, -1)
-    weights = exp(shifted)
-    return weights * (1 / (reduce.sum(weights, -1, keepdims=True) + (peak == -math.inf)))
+def _feature_axis(x: LoDTensor, axis: int, who: str) -> int:
+    if not own_axes(x):
+        raise ValueError(
+            f"{who}: shape {x.shape} has no axis of features. To work along sequences, see "
+            "sequence_softmax and sequence_pool."
+        )
+    return row_axis(x, axis, who, "sequence_softmax")
 
 
-def _log_shares(x: LoDTensor, axis: int) -> LoDTensor:
+@Compiled
+def _softmax(x: LoDTensor, axis: int) -> LoDTensor:
+    (x,) = as_floats(x)
+    if is_position_axis(x, from_end(x, axis, "softmax")):
+        return sequence_softmax(x)
+    axis = _feature_axis(x, axis, "softmax")
+    peak = reduce.amax(stop_gradient(x), axis, keepdims=True)
+    return reduce.shares(x, peak, lambda weights: reduce.sum(weights, axis, keepdims=True))
+
+
+@Compiled
+def _log_softmax(x: LoDTensor, axis: int) -> LoDTensor:
+    (x,) = as_floats(x)
+    if not is_position_axis(x, from_end(x, axis, "log_softmax")):
+        axis = _feature_axis(x, axis, "log_softmax")
     shifted, peak = reduce.below_peak(x, axis)
     return shifted - reduce.log_total(shifted, peak, axis)
-
-
-@RowFunction
-def _log_softmax(p: None, x: LoDTensor) -> LoDTensor:
-    return _log_shares(x, -1)
-
-
-def _along(function: RowFunction, x: LoDTensor, axis: int) -> LoDTensor:
-    axis = row_axis(x, axis, "softmax", "sequence_softmax")
-    swap = list(range(x.ndim))
-    swap[axis], swap[-1] = swap[-1], swap[axis]
-    return transpose(function(None, transpose(x, swap)), swap)
 
 
 def softmax(x: Any, axis: int = -1) -> LoDTensor:
@@ -51,23 +65,20 @@ def softmax(x: Any, axis: int = -1) -> LoDTensor:
     array([[0.5, 0.5],
            [1. , 0. ]])
     """
-    (x,) = as_floats(x)
-    if is_position_axis(x, from_end(x, axis, "softmax")):
-        return sequence_softmax(x)
-    return _along(_softmax, x, axis)
+    return _softmax(as_tensor(x), operator.index(axis))
 
 
 def log_softmax(x: Any, axis: int = -1) -> LoDTensor:
     """log(softmax(x)), without underflow."""
+    return _log_softmax(as_tensor(x), operator.index(axis))
+
+
+@Compiled
+def _layer_norm(
+    x: LoDTensor, weight: LoDTensor | None, bias: LoDTensor | None, eps: float
+) -> LoDTensor:
     (x,) = as_floats(x)
-    if is_position_axis(x, from_end(x, axis, "log_softmax")):
-        return _log_shares(x, axis)
-    return _along(_log_softmax, x, axis)
-
-
-@RowFunction
-def _layer_norm(p: Any, x: LoDTensor) -> LoDTensor:
-    weight, bias, eps = p
+    _feature_axis(x, -1, "layer_norm")
     x = x - reduce.mean(x, -1, keepdims=True)
     x = x * (1 / sqrt(reduce.mean(x * x, -1, keepdims=True) + eps))
     x = x if weight is None else x * weight
@@ -77,7 +88,7 @@ def _layer_norm(p: Any, x: LoDTensor) -> LoDTensor:
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> LoDTensor:
     """Bring the last axis to mean 0 and variance 1, then scale by weight and add bias."""
     weight, bias = (None if each is None else as_tensor(each) for each in (weight, bias))
-    return _layer_norm((weight, bias, float(eps)), as_floats(x)[0])
+    return _layer_norm(as_tensor(x), weight, bias, float(eps))
 
 
 class LabelsOp(RowWiseOp):
@@ -89,6 +100,8 @@ class LabelsOp(RowWiseOp):
                 f"cross_entropy: logits of shape {logits.shape} need labels of shape "
                 f"{logits.shape[:-1]}, but got {labels.shape}."
             )
+        if not may_hold(2 ** np.finfo(logits.dtype).nmant - logits.shape[-1], ">="):
+            raise ValueError(f"cross_entropy: {logits.shape[-1]} classes need float64 logits.")
         return labels.shape
 
     def dtype(self, labels: LoDTensor, logits: LoDTensor) -> np.dtype[Any]:
@@ -96,16 +109,20 @@ class LabelsOp(RowWiseOp):
 
     def compute(self, labels: Any, logits: Any) -> Any:
         classes = logits.shape[-1]
-        if labels.size and labels.dtype.kind not in "iub":
+        if labels.dtype.kind not in "iub" and not arrays.are_equal(labels, labels.size, 0):
             raise TypeError(f"cross_entropy: labels must be integers, not {labels.dtype}.")
-        if classes > 2 ** np.finfo(logits.dtype).nmant:
-            raise ValueError(f"cross_entropy: {classes} classes need float64 logits.")
         values = labels.astype(logits.dtype)
-        if (stray := (values < 0) | (values >= classes)).any():
+        stray = (values < 0) | (values >= classes)
+        if planner := arrays.planner_of(stray):
+            planner.require(~stray)
+        elif stray.any():
             raise ValueError(
                 f"cross_entropy: label {labels[stray][0]} is out of range for {classes} classes."
             )
         return values
+
+    def reads(self, index: int) -> bool:
+        return index == 0
 
     def passes_gradient(self, index: int) -> bool:
         return False
@@ -114,8 +131,10 @@ class LabelsOp(RowWiseOp):
 class ClassesOp(Op):
     """0, 1, 2..."""
 
-    count: int
+    count: Dim
     dtype: str
+
+    is_cheap = True
 
     def infer(self) -> Spec:
         return Spec((self.count,), np.dtype(self.dtype))
@@ -123,14 +142,18 @@ class ClassesOp(Op):
     def forward(self) -> LoDTensor:
         return wrap(np.arange(self.count, dtype=self.dtype))
 
+    def lower(self, planner: Planner, *inputs: LoDTensor) -> LoDTensor:
+        return wrap(planner.arange(self.count).astype(self.dtype, copy=False))
 
-@RowFunction
-def _cross_entropy(p: None, logits: Any, label: LoDTensor) -> LoDTensor:
+
+@Compiled
+def _cross_entropy(logits: LoDTensor, labels: LoDTensor, reduction: str) -> LoDTensor:
+    (logits,) = as_floats(logits)
+    label = LabelsOp()(_cut_like(labels, logits), logits)
     shifted, peak = reduce.below_peak(logits, -1)
     is_label = ClassesOp(logits.shape[-1], logits.dtype.name)() == insert_axis(label, -1)
-    return reduce.log_total(shifted, peak, -1)[..., 0] - reduce.sum(
-        where(is_label, shifted, 0.0), -1
-    )
+    picked = reduce.sum(where(is_label, shifted, 0.0), -1)
+    return _reduced(reduce.log_total(shifted, peak, -1)[..., 0] - picked, reduction)
 
 
 REDUCTIONS: dict[str, Callable[[LoDTensor], LoDTensor]] = {
@@ -158,9 +181,7 @@ def cross_entropy(logits: Any, labels: Any, reduction: str = "mean") -> LoDTenso
     >>> round(float(cross_entropy(np.zeros((3, 2)), [0, 1, 1])), 4)
     0.6931
     """
-    (logits,) = as_floats(logits)
-    labels = LabelsOp()(_cut_like(labels, logits), logits)
-    return _reduced(_cross_entropy(None, logits, labels), reduction)
+    return _cross_entropy(as_tensor(logits), as_tensor(labels), reduction)
 
 
 def squared_error(predictions: Any, targets: Any, reduction: str = "mean") -> LoDTensor:

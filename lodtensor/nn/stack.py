@@ -9,12 +9,11 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from lodtensor.compiler.cell import Cell
+from lodtensor.compiler.dispatch import Dispatcher
 from lodtensor.core import tree
-from lodtensor.core.op import open_tapes, recorder, watcher
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.stepping import PerSequence
-from lodtensor.core.tensor import LoDTensor, operators
-from lodtensor.nn.direct import Direct
+from lodtensor.core.tensor import LoDTensor, as_tensor, operators
 from lodtensor.nn.module import Module, require_dtype, require_size, uniform, weights_of
 from lodtensor.ops.broadcast import RepeatOp
 from lodtensor.ops.dropout import bernoulli, dropout, require_rate
@@ -22,7 +21,7 @@ from lodtensor.ops.elementwise import where
 from lodtensor.ops.join import concat, stack
 from lodtensor.ops.levels import drop_levels
 from lodtensor.ops.recurrent.layout import Layout
-from lodtensor.ops.rowwise import shapes_agree
+from lodtensor.ops.rowwise import agree, shapes_agree
 from lodtensor.ops.shape import transpose
 from lodtensor.ops.values import cast, constant, float_type
 
@@ -43,18 +42,19 @@ def regularised(p: Any, x: Any, state: Any, keep: Any = None) -> Any:
     return new[0], new
 
 
+def _through_layers(layer: RecurrentLayer, *arguments: Any) -> tuple[LoDTensor, Any]:
+    return layer.through_layers(*arguments)
+
+
+_dispatcher = Dispatcher(_through_layers)
+
+
 class RecurrentLayer(Module):
     """The base of the recurrent layers. A subclass names its `cell` and its weights' shapes.
 
     `dropout` acts between layers, `recurrent_dropout` draws one mask for each sequence's recurrent
     products, and `zoneout` keeps old states at random. All draw only in a call given `rng=`.
     """
-
-    __slots__ = ("_direct",)
-
-    # Empty until the first call. Setting an attribute puts a new list here, so what another thread
-    # is working out from the old attributes goes into a list that nobody reads again.
-    _direct: list[Direct | None]
 
     cell: ClassVar[Cell]
     gates: ClassVar[int] = 1
@@ -172,14 +172,17 @@ class RecurrentLayer(Module):
         return [constant(0, self.dtype, (size,)) for size in self.state_sizes]
 
     def run(self, x: Any, state: Any, rng: Any, dense: str) -> tuple[LoDTensor, Any]:
-        if rng is None and recorder.get() is None and watcher.get() is None and not open_tapes:
-            try:
-                direct = self._direct[0]
-            except (AttributeError, IndexError):
-                kept = self._forget()
-                kept.append(direct := Direct.of(self, regularised))
-            if direct and (result := direct.run(x, state, dense)):
-                return result
+        if type(x) is not np.ndarray and not (x := as_tensor(x)).row_shape:
+            x = self.with_width(x)
+        return _dispatcher(_through_layers, self, x, state, rng, dense)
+
+    def with_width(self, x: LoDTensor) -> LoDTensor:
+        """Empty lists have none."""
+        is_void = x.levels and x.trace is None and not x.data.size
+        return LoDTensor(x.data.reshape(0, self.input_size), x.lod) if is_void else x
+
+    def through_layers(self, x: Any, state: Any, rng: Any, dense: str) -> tuple[LoDTensor, Any]:
+        """What a call computes. This is traced."""
         x = self.checked_input(x, dense)
         boots = self.checked_state(state, x, dense)
         finals: list[Any] = []
@@ -214,8 +217,6 @@ class RecurrentLayer(Module):
 
     def checked_input(self, x: Any, dense: str) -> LoDTensor:
         x, who = cast(x, self.dtype), type(self).__name__
-        if x.levels and not x.row_shape and x.trace is None and not x.data.size:
-            x = LoDTensor(x.data.reshape(0, self.input_size), x.lod)  # empty lists have no width
         axes = (2 if dense == "step" else 3) - isinstance(x, PerSequence)
         if dense == "step" and (x.levels or x.ndim != axes):
             raise ValueError(f"{who}.step needs a dense (B, D) input, but got shape {x.shape}.")
@@ -224,7 +225,7 @@ class RecurrentLayer(Module):
                 f"{who} needs a ragged (B, None, D) or dense 3-D input, but got shape {x.shape}. "
                 "For one sequence use LoDTensor.from_sequences([x]), and for one step use .step."
             )
-        if x.shape[-1] != self.input_size:
+        if not agree(x.shape[-1], self.input_size):
             raise ValueError(
                 f"{who}: the input has width {x.shape[-1]}, but input_size is {self.input_size}."
             )
@@ -247,18 +248,3 @@ class RecurrentLayer(Module):
                     f"batch size, width) = {shape}."
                 )
         return boots
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        self._forget()  # in case of Ctrl-C
-        object.__setattr__(self, name, value)
-        self._forget()
-
-    def __delattr__(self, name: str) -> None:
-        self._forget()
-        object.__delattr__(self, name)
-        self._forget()
-
-    def _forget(self) -> list[Direct | None]:
-        kept: list[Direct | None] = []
-        object.__setattr__(self, "_direct", kept)
-        return kept

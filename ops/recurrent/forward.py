@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
 from lodtensor.core import lod as lods
-from lodtensor.core.graph import general_spec, record
+from lodtensor.core.graph import general_spec, record, without_symbols
 from lodtensor.core.op import Op
 from lodtensor.core.program import Program
 from lodtensor.core.scope import Scope, StepScopes
 from lodtensor.core.stepping import LIVE, batched_spec
 from lodtensor.core.tensor import LoDTensor, Opaque, Spec, operators, wrap
-from lodtensor.ops.broadcast import filled
+from lodtensor.jit.arrays import filled
 from lodtensor.ops.recurrent.layout import Layout
 from lodtensor.ops.recurrent.schedule import Schedule, entries, join
 from lodtensor.ops.rowwise import agree, shapes_agree
@@ -43,8 +43,12 @@ class Memory(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def specialised(step_net: Program, specs: tuple[Spec, ...]) -> Program:
     """The step net with the specs of all its variables, for inputs of these specs."""
-    is_traced = tuple(map(step_net.specs.get, step_net.inputs)) == specs
+    is_traced = step_net.input_outlines == specs
     return step_net if is_traced else record(step_net, specs)
+
+
+def _are_alike(a: Spec, b: Spec) -> bool:
+    return shapes_agree(a.shape, b.shape) and a[1:] == b[1:]
 
 
 class RecurrentOp(Op):
@@ -132,7 +136,8 @@ class RecurrentOp(Op):
             *(Spec(boot.shape[skipped:], boot.dtype, boot.levels) for boot in boots),
             *(Spec(each.shape[1:], each.dtype, each.levels) for each in contexts),
         ]
-        return specialised(self.step_net, (*map(batched_spec, own), *map(general_spec, shared)))
+        specs = *map(batched_spec, own), *map(general_spec, shared)
+        return specialised(self.step_net, tuple(map(without_symbols, specs)))
 
     def check_batch(self, *inputs: LoDTensor) -> None:
         """Check that all inputs have the same sequences, as far as shapes can tell."""
@@ -158,23 +163,27 @@ class RecurrentOp(Op):
     def infer(self, *inputs: LoDTensor) -> list[Spec]:
         self.check_batch(*inputs)
         net, x = self.net_for(*inputs), inputs[0]
-        layout, specs = self.layout(x), [net.specs[name] for name in net.outputs]
+        specs = [net.specs[name] for name in net.outputs]
         before, after = self.roles(net.input_specs)[1], specs[self.outlinks :]
-        if before != after or any(spec.levels for spec in after):
+        if not all(map(_are_alike, before, after)) or any(spec.levels for spec in after):
             raise ValueError(
                 f"Memories must be dense and keep their shape and dtype, but a step turns "
                 f"{', '.join(map(str, before))} into {', '.join(map(str, after))}."
             )
         if any(spec.shape[:1] != (LIVE,) for spec in specs):
             raise ValueError("Every out-link must have a row for each live sequence.")
-        outer = layout.outer_shape(x)
+        return self.result_specs(net, x) + [Opaque.SPEC] * self.keep_scopes
+
+    def result_specs(self, net: Program, x: LoDTensor) -> list[Spec]:
+        layout = self.layout(x)
+        specs = [without_symbols(net.specs[name]) for name in net.outputs]
+        outer, batch = layout.outer_shape(x), layout.batch(x)
         return [
             *(
                 Spec((*outer, *spec.shape[1:]), spec.dtype, layout.levels + spec.levels)
                 for spec in specs[: self.outlinks]
             ),
-            *(Spec((layout.batch(x), *spec.shape[1:]), spec.dtype) for spec in after),
-            *[Opaque.SPEC] * self.keep_scopes,
+            *(Spec((batch, *spec.shape[1:]), spec.dtype) for spec in specs[self.outlinks :]),
         ]
 
     def check_steps(self, inlinks: Sequence[LoDTensor], layout: Layout) -> None:

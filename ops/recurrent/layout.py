@@ -20,6 +20,8 @@ def merge_axes(data: Array) -> Array:
 class MergeAxesOp(Op):
     """The first two axes of a dense tensor as one."""
 
+    is_native = is_cheap = True
+
     def infer(self, x: LoDTensor) -> Spec:
         if x.levels or x.ndim < 2:
             raise ValueError(f"MergeAxesOp needs two dense axes, but got shape {x.shape}.")
@@ -34,6 +36,8 @@ class MergeAxesOp(Op):
 
 class UnmergeAxesOp(Op):
     """The first axis of x as the first two of `like`."""
+
+    is_native = is_cheap = True
 
     def infer(self, x: LoDTensor, like: LoDTensor) -> Spec:
         if x.levels:
@@ -81,7 +85,7 @@ class Layout(NamedTuple):
     def batch(self, x: LoDTensor) -> int | None:
         """The number of sequences, if it is known."""
         if self.levels > 1:
-            return None if x.trace else len(x.lod[self.levels - 1]) - 1
+            return None if x.trace else x.lod[self.levels - 1].size - 1
         return x.shape[self.kind == "time_major"]
 
     def item_spec(self, x: LoDTensor) -> Spec:
@@ -107,9 +111,9 @@ class Layout(NamedTuple):
     def walk(self, x: LoDTensor) -> Walk:
         if self.kind == "lod":
             offsets = x.lod[self.levels - 1]
-            return Walk(len(offsets) - 1, 0, offsets)
+            return Walk(offsets.size - 1, 0, offsets)
         if self.kind == "step":
-            return Walk(len(x))
+            return Walk(x.shape[0])
         first, second = x.data.shape[:2]
         return Walk(second, first, None, True) if self.kind == "time_major" else Walk(first, second)
 

@@ -6,9 +6,12 @@ from typing import Any
 import numpy as np
 
 from lodtensor.core import lod as lods
-from lodtensor.core.lod import LoD, Offsets
+from lodtensor.core.lod import LoD
 from lodtensor.core.tensor import LoDTensor, Shape, Spec, as_tensor
+from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
+from lodtensor.jit.scans import longest as longest
+from lodtensor.jit.sizes import Size
 from lodtensor.ops.values import FLOAT32, FLOAT64, as_floats, constant
 
 INT64 = np.dtype(np.int64)
@@ -27,7 +30,7 @@ def as_float_pair(a: Any, b: Any) -> list[LoDTensor]:
 
 def as_counts(value: Any) -> LoDTensor:
     """Integers as a tensor. A single one becomes a constant, which a trace need not capture."""
-    return constant(value, INT64) if type(value) is int else as_tensor(value)
+    return constant(value, INT64) if type(value) in (int, Size) else as_tensor(value)
 
 
 def as_number(value: Any, who: str, name: str) -> float:
@@ -113,24 +116,25 @@ def per_row(x: LoDTensor, row_shape: Shape, dtype: np.dtype[Any]) -> Spec:
     return Spec(x.shape[: levels + 1] + row_shape, dtype, levels)
 
 
-def longest(lengths: Offsets) -> int:
-    return int(lengths[lengths.argmax()]) if len(lengths) else 0
-
-
 def as_int64(ids: LoDTensor, who: str, name: str) -> Array:
     """The ids as a flat array. A trace lets any dtype through, so it is checked again here."""
     data = ids.data
     if data.dtype is INT64 and data.ndim == 1:
         return data
-    require_ids(ids, who, name)
+    if data.dtype.kind not in "iu" and (planner := arrays.planner_of(data)):
+        planner.check(data.size)
+    else:
+        require_ids(ids, who, name)
     return data.ravel().astype(INT64, copy=False)
 
 
 def checked_ids(ids: LoDTensor, limit: int, who: str, name: str, reason: str) -> Array:
     """The ids as a flat int64 array, if all are below `limit` and none is negative."""
     flat = as_int64(ids, who, name)
+    if planner := arrays.planner_of(flat):
+        planner.require((flat >= 0) & (flat <= limit - 1))
     # Read as unsigned, a negative id is larger than any other.
-    if flat.size and not 0 <= int(flat[at := flat.view(np.uint64).argmax()]) < limit:
+    elif flat.size and not 0 <= int(flat[at := flat.view(np.uint64).argmax()]) < limit:
         raise IndexError(
             f"{who}: {name} holds {int(ids.data.ravel()[at])} at position {int(at)}, but must "
             f"be in [0, {limit}), because {reason}."
@@ -140,7 +144,7 @@ def checked_ids(ids: LoDTensor, limit: int, who: str, name: str, reason: str) ->
 
 def check_one_each(x: LoDTensor, lod: LoD, who: str, name: str, other: str) -> None:
     """x needs a row for each innermost sequence of a LoD, and its outer levels or none."""
-    if len(x.data) != len(lod[-1]) - 1:
+    if not arrays.are_equal(x.data, x.data.shape[0], lod[-1].size - 1):
         raise ValueError(
             f"{who}: {name} has {len(x.data)} rows, but needs one for each of the "
             f"{len(lod[-1]) - 1} sequences of {other}."

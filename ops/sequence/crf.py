@@ -23,7 +23,7 @@ def _require_scores(who: str, emissions: LoDTensor, transitions: LoDTensor) -> n
         raise ValueError(
             f"{who}: emissions has shape {emissions.shape}, but must be (B, None, K) for K tags."
         )
-    expected = (row[0] and row[0] + 2, row[0])
+    expected = (None if row[0] is None else row[0] + 2, row[0])
     if transitions.levels or not shapes_agree(transitions.shape, expected):
         raise ValueError(
             f"{who}: transitions has shape {transitions.shape}, but must be {expected}: a row of "
@@ -50,7 +50,7 @@ def _forward_operands(
     data, offsets = emissions.data, emissions.lod[-1]
     lods.require_same(emissions.lod, labels.lod, "crf_loss: emissions and labels")
     tags = checks.checked_ids(labels, data.shape[1], "crf_loss", "labels", "those are the tags")
-    moves, parts = _moves(transitions.data), part_count(len(offsets) - 1, data)
+    moves, parts = _moves(transitions.data), part_count(offsets.shape[0] - 1, data)
     span = moves.shape[1]
     ceilings, factors = arrays.empty(moves, (span,)), arrays.empty(moves, (data.shape[1], span))
     crf.exponentiate(1, moves, ceilings, factors)
@@ -60,6 +60,8 @@ def _forward_operands(
 
 
 class CRFLossOp(Op):
+    is_native = True
+
     def infer(self, emissions: LoDTensor, transitions: LoDTensor, labels: LoDTensor) -> Spec:
         dtype = _require_scores("crf_loss", emissions, transitions)
         checks.require_tokens(labels, "crf_loss", "labels")
@@ -67,7 +69,7 @@ class CRFLossOp(Op):
 
     def forward(self, emissions: LoDTensor, transitions: LoDTensor, labels: LoDTensor) -> LoDTensor:
         operands = _forward_operands(emissions, transitions, labels, steps=2)
-        out = arrays.empty(emissions.data, (len(emissions.lod[-1]) - 1,))
+        out = arrays.empty(emissions.data, (emissions.lod[-1].shape[0] - 1,))
         crf.loss(*operands, out, work=_work(emissions.data))
         return wrap(out, emissions.lod[:-1])
 
@@ -83,6 +85,8 @@ class CRFLossOp(Op):
 
 class CRFLossGradientOp(Op):
     """The gradients of the emissions and of the transitions."""
+
+    is_native = True
 
     def infer(self, d_out: LoDTensor, *inputs: LoDTensor) -> list[Spec]:
         return [inputs[0].spec, inputs[1].spec]
@@ -102,15 +106,17 @@ class CRFLossGradientOp(Op):
 
 
 class CRFDecodeOp(Op):
+    is_native = True
+
     def infer(self, emissions: LoDTensor, transitions: LoDTensor) -> Spec:
         _require_scores("crf_decode", emissions, transitions)
         return checks.per_row(emissions, (), checks.INT64)
 
     def forward(self, emissions: LoDTensor, transitions: LoDTensor) -> LoDTensor:
         data, offsets, moves = emissions.data, emissions.lod[-1], _moves(transitions.data)
-        parts = part_count(len(offsets) - 1, data)
+        parts = part_count(offsets.shape[0] - 1, data)
         scores = arrays.empty(moves, (parts, checks.longest(emissions.lengths()), moves.shape[1]))
-        out = arrays.empty(data, (len(data),), checks.INT64)
+        out = arrays.empty(data, (data.shape[0],), checks.INT64)
         crf.decode(parts, offsets, data, moves, scores, out, work=_work(data))
         return wrap(out, emissions.lod)
 

@@ -11,8 +11,11 @@ from lodtensor.core.sparse import SparseRows
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, operators, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
+from lodtensor.jit.planned import CannotLower
+from lodtensor.jit.planner import Planner
 from lodtensor.jit.sequence import lookup
 from lodtensor.jit.sequence.layout import as_matrix, as_words, part_count
+from lodtensor.jit.sizes import never_negative
 from lodtensor.ops.rowwise import shapes_agree
 from lodtensor.ops.sequence import checks
 from lodtensor.ops.values import float_type, promoted
@@ -25,7 +28,7 @@ def sum_rows_by_id(ids: Array, values: Array, height: int) -> Array:
     """`height` rows of zeros, with `values[k]` added to row `ids[k]`."""
     out = arrays.zeros(values, (height, *values.shape[1:]), float_type(values.dtype))
     terms = as_matrix(values).astype(out.dtype, copy=False)
-    is_shared = terms.shape[1] >= SHARED_WIDTH or arrays.on_gpu(terms)
+    is_shared = never_negative(terms.shape[1] - SHARED_WIDTH) or arrays.on_gpu(terms)
     parts = part_count(height, terms) if is_shared else 1
     lookup.add_rows(parts, parts, ids.astype(np.int64, copy=False), terms, as_matrix(out))
     return out.astype(values.dtype, copy=False)
@@ -37,6 +40,8 @@ class EmbeddingOp(Op):
     reads_padding: bool = False  # whether the padding row is read as it is stored, or as zeros
 
     indices = (0,)
+
+    is_native = True
 
     def infer(self, ids: LoDTensor, table: LoDTensor) -> Spec:
         checks.require_ids(ids, "embedding", "ids")
@@ -58,11 +63,20 @@ class EmbeddingOp(Op):
 
     def forward(self, ids: LoDTensor, table: LoDTensor) -> LoDTensor:
         data = table.data
-        flat = checks.checked_ids(ids, len(data), "embedding", "ids", "those are the table's rows")
-        out, padding = arrays.empty(data, (len(flat), *data.shape[1:])), self.padding_row(len(data))
+        flat = checks.checked_ids(
+            ids, data.shape[0], "embedding", "ids", "those are the table's rows"
+        )
+        out, padding = (
+            arrays.empty(data, (flat.shape[0], *data.shape[1:])),
+            self.padding_row(data.shape[0]),
+        )
         padding = -1 if self.reads_padding else padding
         lookup.take_rows(
-            -(-len(flat) // lookup.CHUNK), flat, as_words(data), padding, as_words(out)
+            (flat.size + lookup.CHUNK - 1) // lookup.CHUNK,
+            flat,
+            as_words(data),
+            padding,
+            as_words(out),
         )
         return wrap(out.reshape(ids.data.shape + data.shape[1:]), ids.lod)
 
@@ -88,9 +102,9 @@ class EmbeddingGradientOp(Op):
         return Spec(table.shape, d_out.dtype)
 
     def forward(self, d_out: LoDTensor, ids: LoDTensor, table: LoDTensor) -> LoDTensor:
-        height = len(table)
+        height = table.shape[0]
         flat = arrays.beside(d_out.data, ids.data.ravel().astype(np.int64, copy=False))
-        values = d_out.data.reshape(len(flat), *table.data.shape[1:])
+        values = d_out.data.reshape(flat.shape[0], *table.data.shape[1:])
         padding = EmbeddingOp(self.padding_idx).padding_row(height)
         if self.sparse:  # picking rows copies them, so the gradient shares nothing with the caller
             read = np.flatnonzero(flat != padding)
@@ -99,6 +113,11 @@ class EmbeddingGradientOp(Op):
         if padding >= 0:
             out[padding] = 0
         return wrap(out)
+
+    def lower(self, planner: Planner, *inputs: LoDTensor) -> LoDTensor:
+        if self.sparse:
+            raise CannotLower("its result is sparse")
+        return self.forward(*inputs)
 
     def reads(self, index: int) -> bool:
         return index != 2
@@ -132,7 +151,7 @@ class SequenceScatterOp(Op):
         places = checks.checked_ids(ids, data.shape[1], who, "ids", "that is the width of x")
         out = arrays.empty(data, data.shape)
         matrices = as_matrix(updates.data), as_matrix(data), as_matrix(out)
-        lookup.scatter(len(data), ids.lod[-1], places, *matrices)
+        lookup.scatter(data.shape[0], ids.lod[-1], places, *matrices)
         return wrap(out, x.lod)
 
     def passes_gradient(self, index: int) -> bool:
@@ -152,7 +171,7 @@ class SequenceScatterGradientOp(Op):
         data, who = d_out.data, "sequence_scatter"
         places = checks.checked_ids(ids, data.shape[1], who, "ids", "that is the width of x")
         out = arrays.empty(data, (len(places), *data.shape[2:]))
-        lookup.gather(len(data), ids.lod[-1], places, as_words(data), as_words(out))
+        lookup.gather(data.shape[0], ids.lod[-1], places, as_words(data), as_words(out))
         return wrap(out, ids.lod)
 
 

@@ -1,18 +1,19 @@
 """To padded arrays and back, and the lengths and masks that go with them."""
 
 import functools
-import operator
 from typing import Any
 
 import numpy as np
 
 from lodtensor.core import lod as lods
 from lodtensor.core.op import Op, common
+from lodtensor.core.shapes import as_size
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.sequence import move
 from lodtensor.jit.sequence.layout import as_words
+from lodtensor.jit.sizes import Dim, may_hold
 from lodtensor.ops.rowwise import shapes_agree
 from lodtensor.ops.sequence import checks
 from lodtensor.ops.values import cast, constant
@@ -24,26 +25,28 @@ def _name_of(dtype: np.dtype[Any]) -> str:
     return dtype.name
 
 
-def _as_length(length: int | None, who: str) -> int | None:
-    if length is not None and operator.index(length) < 0:
+def _as_length(length: Dim | None, who: str) -> Dim | None:
+    if length is not None and not may_hold(as_size(length), ">="):
         raise ValueError(
             f"{who}: length is {length}, but must be 0 or more, or None for the longest."
         )
-    return None if length is None else int(length)
+    return None if length is None else as_size(length)
 
 
 def _padded(x: LoDTensor, filler: Array, length: int) -> Array:
     data, offsets = x.data, x.lod[-1]
-    count = len(offsets) - 1
+    count = offsets.shape[0] - 1
     out, bounds = (
         arrays.empty(data, (count * length, *data.shape[1:])),
-        np.arange(count + 1) * length,
+        arrays.count_up(data, count + 1) * length,
     )
     move.surround(count, offsets, as_words(data), as_words(filler), bounds, bounds, as_words(out))
     return out.reshape(count, length, *data.shape[1:])
 
 
 class SequenceLengthsOp(Op):
+    is_native = True
+
     def infer(self, x: LoDTensor) -> Spec:
         checks.require_ragged(x, "sequence_lengths")
         return checks.per_sequence(x, (), checks.INT64)
@@ -57,6 +60,8 @@ class SequenceLengthsOp(Op):
 
 class SequencePadOp(Op):
     length: int | None = None
+
+    is_native = True
 
     def infer(self, x: LoDTensor, pad_value: LoDTensor) -> Spec:
         checks.require_ragged(x, "sequence_pad")
@@ -74,13 +79,15 @@ class SequencePadOp(Op):
 
     def forward(self, x: LoDTensor, pad_value: LoDTensor) -> LoDTensor:
         lengths = lods.lengths_of(x.lod[-1])
-        longest = checks.longest(lengths)
-        if self.length is not None and self.length < longest:
+        length = checks.longest(lengths) if self.length is None else self.length
+        if planner := arrays.planner_of(lengths):
+            planner.require(lengths <= length)
+        elif (longest := checks.longest(lengths)) > length:
             raise ValueError(
                 f"sequence_pad: length is {self.length}, but sequence {lengths.argmax()} has "
                 f"{longest} rows. Pass None for the longest, or cut with sequence_slice first."
             )
-        return wrap(_padded(x, pad_value.data[None], self.length or longest), x.lod[:-1])
+        return wrap(_padded(x, pad_value.data[None], length), x.lod[:-1])
 
     def is_weight(self, index: int) -> bool:
         return index == 1
@@ -93,6 +100,8 @@ class SequencePadOp(Op):
 
 class SequenceUnpadOp(Op):
     indices = (1,)
+
+    is_native = True
 
     def infer(self, padded: LoDTensor, lengths: LoDTensor) -> Spec:
         checks.require_counts(lengths, "sequence_unpad", "lengths")
@@ -107,9 +116,9 @@ class SequenceUnpadOp(Op):
     def forward(self, padded: LoDTensor, lengths: LoDTensor) -> LoDTensor:
         data, who = padded.data, "sequence_unpad"
         count, length, *row = data.shape
-        if len(lengths.data) != count:
+        if not arrays.are_equal(data, lengths.data.shape[0], count):
             raise ValueError(
-                f"{who}: lengths has {len(lengths.data)} entries, but needs one for each of the "
+                f"{who}: lengths has {lengths.data.shape[0]} entries, but needs one for each of the "
                 f"{count} padded sequences."
             )
         if lengths.levels:
@@ -119,7 +128,9 @@ class SequenceUnpadOp(Op):
         offsets = lods.from_counts(arrays.to_host(counts))
         words = as_words(data.reshape(count * length, *row))
         out = arrays.empty(data, (offsets.item(-1), *row))
-        move.copy_ranges(count, offsets, words, np.arange(count) * length, as_words(out), offsets)
+        move.copy_ranges(
+            count, offsets, words, arrays.count_up(data, count) * length, as_words(out), offsets
+        )
         return wrap(out, (*padded.lod, offsets))
 
     def passes_gradient(self, index: int) -> bool:
@@ -131,6 +142,8 @@ class SequenceUnpadOp(Op):
 
 class SequenceUnpadGradientOp(Op):
     """d_out, filled up with zeros to the shape of `padded`."""
+
+    is_native = True
 
     def infer(self, d_out: LoDTensor, padded: LoDTensor) -> Spec:
         return padded.spec._replace(dtype=d_out.dtype)
@@ -157,8 +170,8 @@ class SequenceMaskOp(Op):
         reason = "a length cannot be negative"
         flat = checks.checked_ids(lengths, 2**63, "sequence_mask", "lengths", reason)
         length = checks.longest(flat) if self.length is None else self.length
-        out = arrays.zeros(flat, (len(flat), length), self.dtype)
-        move.mask(len(flat), flat, as_words(np.array([[1]], self.dtype)), as_words(out))
+        out = arrays.zeros(flat, (flat.shape[0], length), self.dtype)
+        move.mask(flat.shape[0], flat, as_words(np.array([[1]], self.dtype)), as_words(out))
         return wrap(out.reshape(*lengths.data.shape, length), lengths.lod)
 
     def passes_gradient(self, index: int) -> bool:

@@ -2,9 +2,14 @@
 
 from typing import Any
 
+import numpy as np
+
 from lodtensor.core.op import Op, common
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, operators, wrap
 from lodtensor.jit import arrays
+from lodtensor.jit.arrays import Array
+from lodtensor.jit.planned import CannotLower
+from lodtensor.jit.planner import Planner
 from lodtensor.jit.sequence import move, pool, softmax
 from lodtensor.jit.sequence.layout import as_matrix, as_words, whole_vectors
 from lodtensor.ops.levels import rows
@@ -18,6 +23,23 @@ FLOAT_KINDS = ("mean", "sqrt", "logsumexp")
 CODES = {"sum": pool.SUM, "mean": pool.MEAN, "sqrt": pool.SQRT, "max": pool.MAX, "min": pool.MIN}
 
 
+COMBINE = {"sum": "add", "mean": "add", "sqrt": "add", "max": "maximum", "min": "minimum"}
+
+
+def _length(planner: Planner, ragged: Array, like: Array) -> Array:
+    """In a step, the number of positions, in a shape that broadcasts with `like`."""
+    live, positions = ragged.shape[:2]
+    ones = planner.full((live, positions), 1, like.dtype)
+    return planner.reduce("add", ones, [1]).reshape(live, *[1] * (like.ndim - 1))
+
+
+def _weighted(planner: Planner, x: Array, kind: str, ragged: Array) -> Array:
+    if kind not in FLOAT_KINDS:
+        return x
+    length = _length(planner, ragged, x)
+    return x / (length if kind == "mean" else np.sqrt(length))
+
+
 class SequencePoolOp(Op):
     """One row for each innermost sequence.
 
@@ -26,6 +48,8 @@ class SequencePoolOp(Op):
 
     kind: str = "sum"
     pad_value: float = 0
+
+    is_native = True
 
     def infer(self, x: LoDTensor) -> Spec:
         checks.require_ragged(x, "sequence_pool")
@@ -45,7 +69,7 @@ class SequencePoolOp(Op):
     def forward(self, x: LoDTensor) -> LoDTensor:
         kind, data, lod = self.kind, x.data, x.lod
         offsets = lod[-1]
-        count = len(offsets) - 1
+        count = offsets.shape[0] - 1
         out = arrays.empty(data, (count, *data.shape[1:]), self.result_type(data.dtype))
         if kind in CODES:
             if data.dtype.kind == "f":
@@ -66,6 +90,15 @@ class SequencePoolOp(Op):
             move.take_end(count, offsets, as_words(data), is_last, as_words(filler), as_words(out))
         return wrap(out, lod[:-1])
 
+    def lower_positions(self, planner: Planner, *inputs: LoDTensor) -> LoDTensor:
+        if self.kind not in COMBINE or inputs[0].dtype.kind != "f":
+            raise CannotLower(f"only {', '.join(COMBINE)} pools of floats can be fused")
+        x = inputs[0].data
+        total = _weighted(planner, planner.reduce(COMBINE[self.kind], x, [1])[:, 0], self.kind, x)
+        if self.kind == "sum" and self.pad_value == 0:
+            return wrap(total)
+        return wrap(np.where(_length(planner, x, total) > 0, total, self.pad_value))
+
     def gradient(self, index: int, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> LoDTensor:
         if self.kind in LINEAR_KINDS:
             return common(SequenceExpandAsOp, -1, self.kind)(d_out, x)
@@ -77,6 +110,8 @@ class SequencePoolOp(Op):
 class SequenceExtremeGradientOp(Op):
     """Zeros like x, with d_out where each column of a sequence first equals `out`."""
 
+    is_native = True
+
     def infer(self, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> Spec:
         require_floats(self, d_out, out, x)
         return x.spec
@@ -84,7 +119,7 @@ class SequenceExtremeGradientOp(Op):
     def forward(self, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> LoDTensor:
         d_x, extremes = arrays.empty(x.data, x.data.shape), as_matrix(out.data)
         count, width = extremes.shape
-        unspent = arrays.empty(d_x, (count, whole_vectors(width, x.dtype) if width > 1 else 0))
+        unspent = arrays.empty(d_x, (count, 0 if width == 1 else whole_vectors(width, x.dtype)))
         matrices = as_matrix(d_out.data), extremes, as_matrix(x.data), unspent, as_matrix(d_x)
         pool.extreme_gradient(count, x.lod[-1], *matrices)
         return wrap(d_x, x.lod)
@@ -99,6 +134,8 @@ class SequenceExpandAsOp(Op):
 
     level: int = -1
     kind: str = "sum"
+
+    is_native = True
 
     def infer(self, x: LoDTensor, like: LoDTensor) -> Spec:
         level = checks.require_level(like, self.level, "sequence_expand_as", "like")
@@ -121,12 +158,19 @@ class SequenceExpandAsOp(Op):
         if kind in FLOAT_KINDS:
             whole = as_matrix(data)
             data = arrays.empty(whole, whole.shape)
-            pool.divide(len(data), offsets, whole, CODES[kind], data)
+            pool.divide(data.shape[0], offsets, whole, CODES[kind], data)
         if kind in CODES:
-            move.repeat_rows(len(data), offsets, as_words(data), as_words(out))
+            move.repeat_rows(data.shape[0], offsets, as_words(data), as_words(out))
         else:
-            move.put_end(len(data), offsets, as_words(data), kind == "last", as_words(out))
+            move.put_end(data.shape[0], offsets, as_words(data), kind == "last", as_words(out))
         return wrap(out, lod)
+
+    def lower_positions(self, planner: Planner, *inputs: LoDTensor) -> LoDTensor:
+        if self.kind not in COMBINE:
+            raise CannotLower("only a repeat over a whole sub-sequence can be fused")
+        x, like = (each.data for each in inputs)
+        rows = _weighted(planner, x, self.kind, like)[:, None]
+        return wrap(rows.broadcast((*like.shape[:2], *x.shape[1:])))
 
     def reads(self, index: int) -> bool:
         return index == 0

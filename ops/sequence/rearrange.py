@@ -19,13 +19,15 @@ from lodtensor.ops.shape import last_sizes
 
 
 class SequenceReverseOp(Op):
+    is_native = True
+
     def infer(self, x: LoDTensor) -> Spec:
         checks.require_ragged(x, "sequence_reverse")
         return x.spec
 
     def forward(self, x: LoDTensor) -> LoDTensor:
         offsets, out = x.lod[-1], arrays.empty(x.data, x.data.shape)
-        move.reverse(len(offsets) - 1, offsets, as_words(x.data), as_words(out))
+        move.reverse(offsets.shape[0] - 1, offsets, as_words(x.data), as_words(out))
         return wrap(out, x.lod)
 
     def gradient(self, index: int, d_out: LoDTensor, *others: Any) -> LoDTensor:
@@ -35,7 +37,7 @@ class SequenceReverseOp(Op):
 def _one_each(values: LoDTensor, x: LoDTensor, name: str) -> Offsets:
     """An integer for each innermost sequence of x, from one for each or one for all."""
     if not values.data.ndim:
-        return np.full(len(x.lod[-1]) - 1, arrays.to_host(values.data), np.int64)
+        return np.full(x.lod[-1].shape[0] - 1, arrays.to_host(values.data), np.int64)
     checks.check_one_each(values, x.lod, "sequence_slice", name, "x")
     return arrays.to_host(checks.as_int64(values, "sequence_slice", name))
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lodtensor.core.graph import without_symbols
 from lodtensor.core.lod import Offsets
 from lodtensor.core.op import Op, common, recorder
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
@@ -22,9 +23,9 @@ from lodtensor.ops.values import require_floats
 
 def _windows(rows: Array, offsets: Offsets, size: int, pad_value: float, start: int) -> Array:
     """(N, D) -> (N, size * D)."""
-    out = arrays.empty(rows, (len(rows), size * rows.shape[1]))
+    out = arrays.empty(rows, (rows.shape[0], size * rows.shape[1]))
     filler = as_words(np.array([[pad_value]], rows.dtype))
-    window.unfold(len(offsets) - 1, offsets, start, size, as_words(rows), filler, as_words(out))
+    window.unfold(offsets.shape[0] - 1, offsets, start, size, as_words(rows), filler, as_words(out))
     return out
 
 
@@ -34,6 +35,8 @@ class SequenceEnumerateOp(Op):
     size: int
     pad_value: float = 0
     start: int = 0
+
+    is_native = True
 
     def infer(self, x: LoDTensor) -> Spec:
         checks.require_ragged(x, "sequence_enumerate")
@@ -45,7 +48,7 @@ class SequenceEnumerateOp(Op):
     def forward(self, x: LoDTensor) -> LoDTensor:
         data = x.data
         rows = _windows(as_matrix(data), x.lod[-1], self.size, self.pad_value, self.start)
-        return wrap(rows.reshape(len(data), self.size, *data.shape[1:]), x.lod)
+        return wrap(rows.reshape(data.shape[0], self.size, *data.shape[1:]), x.lod)
 
     def gradient(self, index: int, d_out: LoDTensor, *others: Any) -> LoDTensor:
         return common(SequenceEnumerateGradientOp, self.start)(d_out)
@@ -56,14 +59,16 @@ class SequenceEnumerateGradientOp(Op):
 
     start: int = 0
 
+    is_native = True
+
     def infer(self, d_out: LoDTensor) -> Spec:
         return checks.per_row(d_out, d_out.row_shape[1:], require_floats(self, d_out))
 
     def forward(self, d_out: LoDTensor) -> LoDTensor:
         data, offsets = d_out.data, d_out.lod[-1]
-        out = arrays.empty(data, (len(data), *data.shape[2:]))
+        out = arrays.empty(data, (data.shape[0], *data.shape[2:]))
         matrices = as_matrix(data), as_matrix(out)
-        window.fold(len(offsets) - 1, offsets, self.start, data.shape[1], *matrices)
+        window.fold(offsets.shape[0] - 1, offsets, self.start, data.shape[1], *matrices)
         return wrap(out, d_out.lod)
 
 
@@ -74,8 +79,13 @@ class SequenceConvOp(Op):
 
     def infer(self, x: LoDTensor, weight: LoDTensor) -> Spec:
         checks.require_ragged(x, "sequence_conv")
-        shape = weight.shape
-        if len(shape) != 3 or not shape[0] or None in shape or x.row_shape != shape[1:2]:
+        shape = without_symbols(weight.spec).shape
+        if (
+            len(shape) != 3
+            or None in shape
+            or not shape[0]
+            or not shapes_agree(x.row_shape, shape[1:2])
+        ):
             raise ValueError(
                 f"sequence_conv: x has shape {x.shape} and weight {shape}, but they must be "
                 "(B, None, D) and (K, D, F). Reshape a (K * D, F) weight first."
@@ -92,7 +102,7 @@ class SequenceConvOp(Op):
 
     def expand(self, x: LoDTensor, weight: Any) -> LoDTensor:
         self.infer(x, weight)
-        size, width, filters = weight.shape
+        size, width, filters = without_symbols(weight.spec).shape
         windows = common(SequenceEnumerateOp, size, 0, self.first(size))(x)
         matrix = common(ReshapeOp, 3, (size * width, filters))(weight)
         return common(MatMulOp)(common(ReshapeOp, 2, (size * width,))(windows), matrix)
@@ -102,6 +112,8 @@ class RowConvOp(Op):
     """out[t] = the sum over k of x[t + k] * weight[k], or with `backwards` of x[t - k]."""
 
     backwards: bool = False
+
+    is_native = True
 
     def infer(self, x: LoDTensor, weight: LoDTensor) -> Spec:
         checks.require_ragged(x, "row_conv")
@@ -115,10 +127,10 @@ class RowConvOp(Op):
 
     def forward(self, x: LoDTensor, weight: LoDTensor) -> LoDTensor:
         data, offsets = x.data, x.lod[-1]
-        out, work = arrays.empty(data, data.shape), data.size * len(weight.data)
+        out, work = arrays.empty(data, data.shape), data.size * weight.shape[0]
         matrices = as_matrix(data), as_matrix(weight.data), as_matrix(out)
         window.row_conv(
-            len(offsets) - 1, offsets, -1 if self.backwards else 1, *matrices, work=work
+            offsets.shape[0] - 1, offsets, -1 if self.backwards else 1, *matrices, work=work
         )
         return wrap(out, x.lod)
 
@@ -141,7 +153,7 @@ class RowConvGradientOp(Op):
 
     def forward(self, early: LoDTensor, late: LoDTensor, weight: LoDTensor) -> LoDTensor:
         offsets, shape = late.lod[-1], weight.data.shape
-        parts = part_count(len(offsets) - 1, late.data)
+        parts = part_count(offsets.shape[0] - 1, late.data)
         sums = arrays.zeros(late.data, (parts, shape[0], math.prod(shape[1:])))
         matrices = as_matrix(early.data), as_matrix(late.data)
         window.correlate(parts, offsets, *matrices, sums, work=late.data.size * shape[0])

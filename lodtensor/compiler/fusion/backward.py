@@ -22,8 +22,9 @@ from lodtensor.core.program import Program
 from lodtensor.core.stepping import is_batched
 from lodtensor.core.tape import Tape
 from lodtensor.core.tensor import LoDTensor
+from lodtensor.jit.elementwise import ACTIVATIONS
 from lodtensor.ops.broadcast import RepeatOp, SumToOp
-from lodtensor.ops.elementwise import KERNELS, ElementwiseOp
+from lodtensor.ops.elementwise import ElementwiseOp
 from lodtensor.ops.index import IndexOp
 from lodtensor.ops.join import SplitOp
 from lodtensor.ops.matmul import MatMulOp
@@ -94,7 +95,7 @@ def _is_costly(variable: Variable) -> bool:
     if isinstance(op, SplitOp | IndexOp):
         return _is_costly(variable.operands[0])
     if isinstance(op, ElementwiseOp):
-        return op.function in KERNELS or op.function == "sqrt"
+        return op.function in ACTIVATIONS or op.function == "sqrt"
     return isinstance(op, MatMulOp | ReduceOp | SequencePoolOp)
 
 

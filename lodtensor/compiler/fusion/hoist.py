@@ -120,12 +120,14 @@ def report(op: RecurrentOp, backward: bool = True) -> list[str]:
 
 
 def _outline(op: FusedRecurrentOp) -> str:
-    plan = op.loop.lowered.plan
+    body = op.lowered.body
     ahead, each_step = (
         ", ".join(
-            f"product {each.x.width}x{each.out.width}" if isinstance(each, Product) else "stage"
+            f"product {each.x.shape[-1]}x{each.out.shape[-1]}"
+            if isinstance(each, Product)
+            else "stage"
             for each in phase
         )
-        for phase in (plan.ahead, plan.step)
+        for phase in (body.ahead, body.step)
     )
     return f"ahead [{ahead}], each step [{each_step}]"

@@ -1,39 +1,35 @@
-"""Lowering a step net to a Plan."""
+"""Lowering a step net to the body of a scan."""
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from lodtensor.compiler.fusion import translate
-from lodtensor.compiler.fusion.schedule import Timeline, Unfusable, Value, viewed
-from lodtensor.compiler.fusion.translate import row_shape, width
 from lodtensor.compiler.passes.step import STATE
 from lodtensor.compiler.rewriting import Graph
 from lodtensor.core.graph import Call, Variable, ancestry, between
 from lodtensor.core.op import listed
 from lodtensor.core.program import Program
 from lodtensor.core.stepping import is_batched
-from lodtensor.jit.plan import Buffer, Memory, Place, Plan, View
+from lodtensor.core.tensor import LoDTensor, wrap
+from lodtensor.jit import fusion, sizes, views
+from lodtensor.jit.plan import LIVE, Body, Buffer, Carry, Dims, Place
+from lodtensor.jit.planned import CannotLower, Planned
+from lodtensor.jit.planner import StepPlanner
 from lodtensor.ops.broadcast import RepeatOp
 from lodtensor.ops.matmul import MatMulOp
 from lodtensor.ops.recurrent import RecurrentOp
-from lodtensor.ops.values import FLOAT32, FLOAT64
+from lodtensor.ops.values import ConstantOp
 
 
 class Lowered(NamedTuple):
-    """A plan whose operands are the results, the boots, the `inputs` and the `constants`."""
+    """A body whose operands are the results, the boots, the `inputs` and the `constants`."""
 
-    plan: Plan
-    inputs: list[int]  # the in-links and contexts that the plan reads
-    source: list[int]  # the ragged contexts, which must share one LoD
+    body: Body
+    inputs: list[int]  # the in-links and contexts that it reads
+    sources: list[list[int]]  # the ragged contexts, in groups that must share one LoD
     shared: list[int]  # the inputs of `constants`
     constants: Program
-    packing: list[bool | None]  # for each constant that is a product's weights: is it transposed?
 
 
 class Refusal(NamedTuple):
@@ -47,48 +43,60 @@ class Refusal(NamedTuple):
 
 
 def lower(op: RecurrentOp, graph: Graph, totals: int = 0) -> Lowered | Refusal:
-    """The plan for the step net of `op`, whose last `totals` out-links are sums over the steps."""
+    """The body for the step net of `op`, whose last `totals` out-links are sums over the steps."""
     lowering = _Lowering(op, graph, totals)
     try:
         return lowering.run()
-    except Unfusable as error:
+    except (CannotLower, sizes.UnknownSize) as error:
         return Refusal(str(error), lowering.current)
+
+
+def _ragged_groups(graph: Graph) -> list[set[Variable]]:
+    """Ragged values that meet in the step, and so have one LoD."""
+    groups = {each: {each} for each in graph.inputs if each.levels}
+    for call in graph.calls:
+        ragged = [each for each in (*call.operands, *call.results) if each.levels]
+        if not isinstance(call.op, RepeatOp):  # it only counts the sequences
+            group = set(ragged).union(*(groups.get(each, ()) for each in ragged))
+            groups.update(dict.fromkeys(group, group))
+    return list({id(group): group for group in groups.values()}.values())
 
 
 class _Lowering:
     def __init__(self, op: RecurrentOp, graph: Graph, totals: int) -> None:
         self.op, self.graph, self.totals = op, graph, totals
-        self.given = set(graph.inputs)
-        self.timeline = Timeline()
+        self.given, self.contexts = set(graph.inputs), set(op.roles(graph.inputs)[2])
+        self.planner = StepPlanner()
         self.current: Call | None = None
-        self.values: dict[Variable, Value] = {}
-        self.homes: dict[Variable, list[View]] = defaultdict(list)  # where results must go
-        self.sums: dict[Variable, list[View]] = defaultdict(list)  # and what they are added to
+        self.values: dict[Variable, LoDTensor] = {}
         self.inputs: dict[Variable, Buffer] = {}
-        self.constants: dict[tuple[Variable, bool | None], Buffer] = {}
-        floats = [each.dtype for each in graph.outputs if each.dtype.kind == "f"]
-        self.dtype = floats[0] if floats else FLOAT32
+        self.constants: dict[Variable, Buffer] = {}
+        self.groups = _ragged_groups(graph)
+        self.sources: list[set[Variable]] = []  # the groups that are used
 
     def run(self) -> Lowered:
-        graph = self.graph
-        for each in graph.outputs:
-            if each.dtype != self.dtype or self.dtype not in (FLOAT32, FLOAT64):
-                raise Unfusable("outputs and state must be all float32 or all float64")
-        self.bind_results()
-        memories = self.bind_memories()
+        graph, op, planner = self.graph, self.op, self.planner
+        befores = op.roles(graph.inputs)[1]
+        previous = [self.array(each, Place.PREVIOUS) for each in befores]
+        self.values.update(zip(befores, map(wrap, previous), strict=True))
         calls = self.needed(graph.outputs)
         products = [c.results[0] for c in calls if isinstance(c.op, MatMulOp)]
-        ahead = self.needed([each for each in products if not graph.kind(each) & STATE])
-        for call in ahead:
-            self.translate(call)
-        self.timeline.begin_step()
+        for call in self.needed([each for each in products if not graph.kind(each) & STATE]):
+            self.lower(call)
+        ahead, planner.instructions, planner.place = planner.instructions, [], Place.SLOT
         for call in calls:
             if call.results[0] not in self.values:
-                self.translate(call)
+                self.lower(call)
         self.current = None
-        for variable in [*self.homes, *self.sums]:
-            self.go_home(variable)
-        return self.finish(Plan(self.dtype, *self.timeline.instructions(), memories), calls)
+        results = [self.result(at, each) for at, each in enumerate(graph.outputs)]
+        carries = []
+        for at, before in enumerate(previous, op.outlinks):
+            after = self.array(graph.outputs[at], Place.NEXT)
+            after[...] = self.value(graph.outputs[at]).data
+            carries.append(Carry(before.where.buffer, after.where.buffer, at + op.memories, at))
+        phases = fusion.fused_in_turn([ahead, planner.instructions])
+        lengths = [self.length(at) for at in range(len(self.sources))]
+        return self.finish(Body(*phases, carries, lengths, results))
 
     def needed(self, outputs: Sequence[Variable]) -> list[Call]:
         """The calls on batched values whose results the outputs read, in running order."""
@@ -100,127 +108,88 @@ class _Lowering:
                 wanted.update(each for each in read if each not in self.given)
         return calls[::-1]
 
-    def bind_results(self) -> None:
-        for at, variable in enumerate(self.graph.outputs[: self.op.outlinks]):
-            if at >= self.op.outlinks - self.totals:
-                place = Place.SOURCE if variable.levels else Place.SEQUENCE
-                self.sums[variable].append(
-                    Buffer(width(variable), place, at, variable.levels > 0).view
-                )
-            elif variable.levels:
-                raise Unfusable("a step's output is a sub-sequence")
-            else:
-                self.homes[variable].append(Buffer(width(variable), Place.ROW, at).view)
+    @staticmethod
+    def length(source: int) -> sizes.Size:
+        return sizes.symbol(f"length{source}")
 
-    def bind_memories(self) -> list[Memory]:
-        memories, op = [], self.op
-        for at, before in enumerate(op.roles(self.graph.inputs)[1], op.outlinks):
-            buffer = Buffer(width(before), Place.PREVIOUS)
-            self.values[before] = viewed(buffer.view)
-            self.homes[self.graph.outputs[at]].append(View(buffer, Place.NEXT, 0, buffer.width))
-            memories.append(Memory(buffer, boot=at + op.memories, final=at))
-        return memories
+    def source(self, variable: Variable) -> int:
+        group = next((each for each in self.groups if variable in each), set())
+        given = group & self.given
+        if not given or given - self.contexts or variable.levels > 1:
+            raise CannotLower("it works on the step's sub-sequence")
+        self.sources += [] if group in self.sources else [group]
+        return self.sources.index(group)
 
-    def constant(self, variable: Variable, transposed: bool | None = None) -> View:
+    def shape(self, variable: Variable) -> Dims:
+        """That of its array: a ragged value has an axis for its positions."""
+        own = variable.row_shape if is_batched(variable) else variable.shape
+        if not sizes.is_static(own) or 0 in own:
+            raise CannotLower(f"a value of shape {variable.shape} has no fixed, non-zero width")
+        positions = [self.length(self.source(variable))] if variable.levels else []
+        return (LIVE, *positions, *own) if is_batched(variable) else own
+
+    def array(self, variable: Variable, place: Place, operand: int | None = None) -> Planned:
         if variable.dtype.kind == "O":
-            raise Unfusable("it draws random numbers for a sub-sequence")
-        buffer = Buffer(width(variable), Place.SHARED)
-        return self.constants.setdefault((variable, transposed), buffer).view
+            raise CannotLower("it draws random numbers for a sub-sequence")
+        shape = self.shape(variable)
+        size = sizes.product(shape if place is Place.WHOLE else shape[1:])
+        source = self.source(variable) if variable.levels else 0
+        buffer = Buffer(
+            variable.dtype, size, Place.SOURCE if variable.levels else place, operand, source
+        )
+        return Planned(self.planner, views.dense(buffer, shape))
 
-    def value(self, variable: Variable) -> Value:
-        if variable not in self.values:
-            if is_batched(variable):
-                self.values[variable] = viewed(self.input(variable))
-            else:
-                self.values[variable] = viewed(self.constant(variable))
-        return self.values[variable]
+    def value(self, variable: Variable) -> LoDTensor:
+        if variable in self.values:
+            return self.values[variable]
+        if isinstance(variable.op, ConstantOp):
+            return variable.op.lower(self.planner)
+        place = Place.SEQUENCE if variable in self.contexts else Place.ROW
+        array = self.array(variable, place if is_batched(variable) else Place.WHOLE, operand=-1)
+        (self.inputs if is_batched(variable) else self.constants)[variable] = array.where.buffer
+        return self.values.setdefault(variable, wrap(array))
 
-    def input(self, variable: Variable) -> View:
-        if variable.dtype not in (self.dtype, np.dtype(bool)):
-            raise Unfusable(f"it reads {variable.dtype} values in a step of {self.dtype}")
-        is_context = variable in set(self.op.roles(self.graph.inputs)[2])
-        if variable.levels and not is_context:
-            raise Unfusable("it works on the step's sub-sequence")
-        place = Place.SOURCE if variable.levels else Place.SEQUENCE if is_context else Place.ROW
-        self.inputs[variable] = Buffer(width(variable), place, ragged=variable.levels > 0)
-        return self.inputs[variable].view
-
-    def home(self, variable: Variable) -> View | None:
-        """Take one of the places that a result must go to. Memories change only in the step."""
-        for view in self.homes.get(variable, ()):
-            if self.timeline.step_start is not None or view.place is Place.ROW:
-                self.homes[variable].remove(view)
-                return view
-        return None
-
-    def go_home(self, variable: Variable) -> None:
-        while view := self.home(variable):
-            self.timeline.write(self.value(variable), view)
-        for view in () if self.timeline.step_start is None else self.sums.pop(variable, ()):
-            self.timeline.write(self.value(variable), view, "add")
-
-    def translate(self, call: Call) -> None:
-        self.current, op, result = call, call.op, call.results[0]
-        if result.dtype.kind == "f" and result.dtype != self.dtype:
-            raise Unfusable(f"it computes in {result.dtype} in a step of {self.dtype}")
+    def lower(self, call: Call) -> None:
+        self.current, planner = call, self.planner
+        op, operands = call.op, call.operands
         if isinstance(op, MatMulOp):
-            values: Any = self.product(call, op)
-        elif type(op) in translate.RULES or isinstance(op, translate.JOINING):
-            read = [self.value(x) if op.reads(at) else None for at, x in enumerate(call.operands)]
-            if isinstance(op, translate.JOINING):
-                pieces = translate.pieces(call, *read)
-                values = self.timeline.joined(pieces, self.home(result)) if pieces[1:] else pieces
-            else:
-                values = translate.RULES[type(op)](self.timeline, call, *read)
-        else:
-            raise Unfusable("it has no fused form")
-        for variable, value in zip(call.results, listed(values), strict=True):
-            self.values[variable] = value
-            self.go_home(variable)
+            product = op.with_packing(*operands)
+            op, operands = product.op, product.operands
+        inputs = [
+            self.value(x) if op.reads(at) else self.outline(x, isinstance(op, RepeatOp))
+            for at, x in enumerate(operands)
+        ]
+        is_ragged = any(each.levels for each in (*operands, *call.results))
+        results = listed((op.lower_positions if is_ragged else op.lower)(planner, *inputs))
+        self.values.update(zip(call.results, results, strict=True))
 
-    def product(self, call: Call, op: MatMulOp) -> Value:
-        (x, weights, *start), result = call.operands, call.results[0]
-        if x.levels or math.prod(row_shape(x)[:-1]) != 1:
-            raise Unfusable("it multiplies a matrix that changes from step to step")
-        values = self.value(x), self.constant(weights, op.transposed)
-        begun = self.value(start[0]) if start else None
-        out = self.home(result)
-        # Adding in place halves the traffic, if nothing else wants the sum so far.
-        if begun and isinstance(start[0].op, MatMulOp) and self.graph.is_private(start[0]):
-            out = out or (
-                begun.view if is_batched(start[0]) and start[0] not in self.given else None
-            )
-        out = out or self.timeline.scratch((width(result), False))
-        return self.timeline.product(*values, begun, out)
+    def outline(self, variable: Variable, only_batch: bool) -> LoDTensor:
+        """A stand-in for a value that lends only its shape."""
+        shape = (LIVE,) if only_batch else self.shape(variable)
+        return wrap(self.planner.full(shape, 0, variable.dtype))
 
-    def source(self, calls: list[Call]) -> set[Variable]:
-        """The ragged contexts, which must all meet in the step and so have one LoD."""
-        groups: dict[Variable, set[Variable]] = {}
-        for call in ancestry([call.results[0] for call in calls], self.given):
-            if isinstance(call.op, RepeatOp):  # it only counts the sequences
-                continue
-            ragged = [each for each in (*call.operands, *call.results) if each.levels]
-            group = set(ragged).union(*(groups.get(each, ()) for each in ragged))
-            groups.update(dict.fromkeys(group, group))
-        contexts = groups.keys() & set(self.op.roles(self.graph.inputs)[2])
-        others = [each for each in groups if each in self.given]
-        if len({id(group) for group in groups.values()}) > 1 or len(others) > len(contexts):
-            raise Unfusable("it attends over several unrelated sub-sequences")
-        return contexts
+    def result(self, at: int, variable: Variable) -> tuple[tuple[int, ...], Buffer]:
+        is_step, is_final = at < self.op.outlinks - self.totals, at >= self.op.outlinks
+        if is_step and variable.levels:
+            raise CannotLower("a step's output is a sub-sequence")
+        array = self.array(variable, Place.ROW if is_step else Place.SEQUENCE, at)
+        array.where.buffer.is_rewritten = not (is_step or is_final)
+        if not is_final:
+            self.planner.copy(self.value(variable).data, array, None if is_step else "add")
+        return variable.row_shape, array.where.buffer
 
-    def finish(self, plan: Plan, calls: list[Call]) -> Lowered:
+    def finish(self, body: Body) -> Lowered:
         first = len(self.graph.outputs) + self.op.memories
         for at, buffer in enumerate([*self.inputs.values(), *self.constants.values()], first):
             buffer.operand = at
         position = {variable: at for at, variable in enumerate(self.graph.inputs)}
-        constants = [variable for variable, _ in self.constants]
+        constants = list(self.constants)
         used = {*constants, *(x for call in ancestry(constants) for x in call.operands)}
         shared = [variable for variable in self.graph.inputs if variable in used]
         return Lowered(
-            plan,
+            body,
             [position[variable] for variable in self.inputs],
-            sorted(position[variable] for variable in self.source(calls)),
+            [sorted(position[each] for each in group & self.given) for group in self.sources],
             [position[variable] for variable in shared],
             between(shared, constants),
-            [transposed for _, transposed in self.constants],
         )

@@ -51,8 +51,8 @@ def parts_of(op: RecurrentOp, wanted: Sequence[bool]) -> Backward | Refusal:
     is_memory = range(op.inlinks, op.inlinks + op.memories).__contains__
     wanted = tuple(is_wanted or is_memory(at) for at, is_wanted in enumerate(wanted))
     parts = derive(op.step_net, op.counts, wanted)
-    loop = backward_loop(op, parts).loop
-    return loop if isinstance(loop, Refusal) else parts
+    outcome = backward_loop(op, parts).outcome
+    return outcome if isinstance(outcome, Refusal) else parts
 
 
 class SavingRecurrentOp(FusedRecurrentOp):

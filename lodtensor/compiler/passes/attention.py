@@ -113,3 +113,9 @@ def fuse_attention_lstm(graph: Graph, found: Any) -> Any:
     results = fused(x, *(boots[at] for at in order), *packing(*shared))
     place = {new[memory]: at for at, memory in enumerate(order)}
     return [results[place[y] + 2 * (at >= op.outlinks)] for at, y in enumerate(net.outputs)]
+
+
+@rewrite(lambda: call(AttentionLSTMOp))
+def expand_attention_lstm(graph: Graph, found: Any) -> Any:
+    """The op is a cell too, and so runs as one."""
+    return found.op.expand(*found.operands)

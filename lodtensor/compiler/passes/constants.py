@@ -2,41 +2,13 @@
 
 from typing import Any
 
+from lodtensor.compiler.executable import FoldedOp
 from lodtensor.compiler.rewriting import Graph
 from lodtensor.core.context import isolated
-from lodtensor.core.graph import Recorder, Variable, between, crossing
-from lodtensor.core.lazy import lazy
-from lodtensor.core.op import Op
-from lodtensor.core.parameter import Parameter, derived
+from lodtensor.core.graph import Recorder, Variable, between, crossing, dependants
 from lodtensor.core.program import Program
-from lodtensor.core.tensor import LoDTensor, Spec, operators
-
-
-class FoldedOp(Op):
-    """A program of parameters. Its outputs are parameters, so that their packed forms last too."""
-
-    program: Program
-
-    is_fused = True
-
-    def infer(self, *parameters: LoDTensor) -> list[Spec]:
-        return [self.program.specs[name] for name in self.program.outputs]
-
-    def forward(self, *parameters: LoDTensor) -> list[LoDTensor]:
-        return list(derived(self.program, parameters, self.compute) if parameters else self.fixed)
-
-    def compute(self, *parameters: LoDTensor) -> list[LoDTensor]:
-        return [
-            y if y.is_parameter else Parameter.owning(y.data.astype(y.dtype, order="C"))
-            for y in self.program(*parameters)
-        ]
-
-    @lazy
-    def fixed(self) -> list[LoDTensor]:
-        return self.compute()
-
-    def __repr__(self) -> str:
-        return "FoldedOp()"
+from lodtensor.core.tensor import operators
+from lodtensor.jit.sizes import is_static
 
 
 def _by_parameters(constants: list[Variable]) -> dict[frozenset[Variable], list[Variable]]:
@@ -59,9 +31,13 @@ def fold_constants(program: Program, kinds: list[int]) -> Program:
     with Recorder() as trace:
         graph = Graph.of(program, trace, kinds)
 
+        sized = (y for call in graph.calls if call.op.symbolic for y in call.results)
+        varying, of_inputs = dependants(sized, graph.calls), dependants(graph.inputs, graph.calls)
+
         def is_constant(x: Variable) -> bool:
-            is_plain = not x.levels and x.dtype.kind != "O" and None not in x.shape
-            return x.call is not None and is_plain and not graph.kind(x)
+            is_plain = not x.levels and x.dtype.kind != "O" and is_static(x.shape)
+            is_derived = x.call is not None and x in of_inputs and x not in varying
+            return is_derived and is_plain and not graph.kind(x)
 
         # An output is the caller's to change, so it is never one of the kept values.
         outputs: list[Any] = [operators["copy"](y) if is_constant(y) else y for y in graph.outputs]

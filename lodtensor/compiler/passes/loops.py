@@ -3,15 +3,13 @@
 from typing import Any
 
 from lodtensor.compiler.fusion.hoist import CellOp
-from lodtensor.compiler.fusion.joined import JoinedLoopsOp
 from lodtensor.compiler.fusion.loop import FusedRecurrentOp
 from lodtensor.compiler.passes.dense import is_projection
 from lodtensor.compiler.patterns import call
 from lodtensor.compiler.rewriting import Graph, rewrite
-from lodtensor.core.graph import ancestry, record
+from lodtensor.core.graph import record
 from lodtensor.core.program import Program
 from lodtensor.core.tensor import LoDTensor
-from lodtensor.ops.join import ConcatOp
 from lodtensor.ops.matmul import MatMulOp
 
 
@@ -62,21 +60,7 @@ def fuse_loop(graph: Graph, found: Any) -> Any:
     return found.op.expand(*found.operands)
 
 
-@rewrite(lambda: call(ConcatOp, axis=-1))
-def join_directions(graph: Graph, found: Any) -> Any:
-    """Loops whose outputs are only concatenated write straight into their columns."""
-    pieces = found.operands
-    for piece in pieces:
-        op = piece.op
-        is_output = isinstance(op, FusedRecurrentOp) and op.outlinks > op.totals
-        if not (is_output and piece is piece.call.results[0] and graph.is_private(piece)):
-            return None
-        if len(op.step_net.specs[op.step_net.outputs[0]].shape) != 2 or piece.dtype != found.dtype:
-            return None
-    calls = [piece.call for piece in pieces]
-    operands = [operand for each in calls for operand in each.operands]
-    if not graph.lenders.isdisjoint(pieces) or not set(calls).isdisjoint(ancestry(operands)):
-        return None
-    results = JoinedLoopsOp(tuple(each.op for each in calls))(*operands)
-    others = [result for each in calls for result in each.results[1:]]
-    return dict(zip([found, *others], results, strict=True))
+@rewrite(lambda: call(FusedRecurrentOp))
+def as_scan(graph: Graph, found: Any) -> Any:
+    """Take out of the loop's op what only shared values go into, so that it can be folded."""
+    return found.op.as_scan(*found.operands)

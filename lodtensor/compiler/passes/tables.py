@@ -22,6 +22,8 @@ def _pays(graph: Graph, rows: Variable, width: Any) -> bool:
     if not isinstance(rows.op, EmbeddingOp):
         return False
     table: Any = rows.operands[1]
+    if not all(each and isinstance(each.op, MatMulOp | CellOp) for each in graph.readers[rows]):
+        return False  # the rows themselves are needed, as they are for a gradient
     if graph.kind(table) or table.ndim != 2:
         return False
     size = table.shape[0] * width * table.dtype.itemsize

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lodtensor.core.graph import record
+from lodtensor.core.graph import record, without_symbols
 from lodtensor.core.op import Op
 from lodtensor.core.program import Program
 from lodtensor.core.stepping import LIVE
@@ -14,13 +14,14 @@ from lodtensor.core.tensor import Spec
 # The names and attributes of these ops are part of the format.
 OPS = frozenset(
     """
-    AddLevelsOp AttentionLSTMOp BroadcastOp CRFDecodeOp CRFLossOp CTCAlignOp CTCLossOp CastOp CellOp
+    AddLevelsOp AttentionLSTMOp BatchedMatMulOp
+    BroadcastOp CRFDecodeOp CRFLossOp CTCAlignOp CTCLossOp CastOp CellOp
     ClassesOp ConcatOp ConstantOp CountOp DropLevelsOp EditDistanceOp ElementwiseOp EmbeddingOp
     IndexOp LabelsOp MatMulOp MergeAxesOp OffsetsOp RecurrentOp ReduceOp RepeatOp ReshapeOp
     RowConvOp SelectOp SequenceConcatOp SequenceEnumerateOp SequenceEraseOp SequenceExpandAsOp
     SequenceExpandOp SequenceLengthsOp SequenceMaskOp SequencePadOp SequencePoolOp SequenceReshapeOp
     SequenceReverseOp SequenceScatterOp SequenceSliceOp SequenceSoftmaxOp SequenceUnpadOp SplitOp
-    StopGradientOp HandOverOp MappedOp TakeOp TransposeOp UnmergeAxesOp ZerosLikeOp
+    StopGradientOp HandOverOp MappedOp SumToOp TakeOp TransposeOp UnmergeAxesOp ZerosLikeOp
     """.split()  # noqa: SIM905
 )
 
@@ -34,7 +35,7 @@ def describe(program: Program) -> dict[str, Any]:
         )
     inputs = [
         {"name": name, "dtype": spec.dtype.name, "levels": spec.levels}
-        | {"shape": ["batch" if size == LIVE else size for size in spec.shape]}
+        | {"shape": ["batch" if size == LIVE else size for size in without_symbols(spec).shape]}
         for name, spec in zip(program.inputs, program.input_specs, strict=True)
     ]
     ops = [
@@ -62,7 +63,7 @@ def read(description: dict[str, Any], most_elements: int) -> Program:
     names = [each["name"] for each in description["inputs"]]
     program = record(Program(ops, names, description["outputs"]), map(_spec, description["inputs"]))
     for spec in program.specs.values():
-        sizes = [size for size in spec.shape if size is not None and size != LIVE]
+        sizes = [size for size in without_symbols(spec).shape if size not in (None, LIVE)]
         is_sound = all(type(size) is int and size >= 0 for size in sizes)
         if not is_sound or spec.dtype.kind not in "biuf" or math.prod(sizes) > most_elements:
             raise ValueError(f"it claims a value of {spec}, which its weights cannot explain.")

@@ -1,0 +1,67 @@
+"""Running a function of planned arrays on real ones. This is how a single op takes the road."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from lodtensor.jit import sizes
+from lodtensor.jit.arrays import Array
+from lodtensor.jit.cpu import interpreter, recycling
+from lodtensor.jit.cpu.assembler import Code, assemble
+from lodtensor.jit.plan import Dims, DType
+from lodtensor.jit.planned import Planned
+from lodtensor.jit.planner import Planner
+
+# function(setting, *arrays) -> arrays
+Function: TypeAlias = Callable[..., Sequence[Planned]]
+
+
+class Prepared(NamedTuple):
+    code: Code
+    results: list[tuple[tuple[int, ...], DType]]
+    symbols: tuple[int, ...]
+
+
+@functools.lru_cache(maxsize=1024)
+def _planned(
+    function: Function, setting: Hashable, kinds: tuple[tuple[Dims, DType], ...]
+) -> tuple[Code, list[Planned]]:
+    planner = Planner()
+    results = list(function(setting, *[planner.operand(*each) for each in kinds]))
+    for each in results:
+        planner.result(each)
+    return assemble(
+        planner.finish(sizes.symbols(*(n for shape, _ in kinds for n in shape)))
+    ), results
+
+
+@functools.lru_cache(maxsize=4096)
+def _prepared(
+    function: Function, setting: Hashable, *kinds: tuple[tuple[int, ...], DType]
+) -> Prepared:
+    """Sizes that are equal share a symbol, so one plan serves all shapes that broadcast alike."""
+    values = dict.fromkeys(size for shape, _ in kinds for size in shape if size != 1)
+    named = {size: sizes.symbol(f"n{at}") for at, size in enumerate(values)}
+    general = tuple((tuple(named.get(n, 1) for n in shape), dtype) for shape, dtype in kinds)
+    code, results = _planned(function, setting, general)
+    known = {symbol.text: size for size, symbol in named.items()}
+    shapes = [(tuple(sizes.evaluate(n, known) for n in y.shape), y.dtype) for y in results]
+    return Prepared(code, shapes, tuple(values))
+
+
+def run(function: Function, setting: Hashable, *arrays: Array) -> list[Array]:
+    """`function(setting, *arrays)`, for NumPy arrays that are known to fit, or planned ones."""
+    kinds = []
+    for each in arrays:
+        if type(each) is not np.ndarray:
+            return list(function(setting, *map(each.planner.array, arrays)))
+        kinds.append((each.shape, each.dtype))
+    (words, wants_threads), shapes, symbols = _prepared(function, setting, *kinds)
+    results = [recycling.empty(*each) for each in shapes]
+    operands = words, *arrays, *results, *symbols
+    status = interpreter.entry()(operands, None, False)
+    if status and not interpreter.persist(status, operands, wants_threads):
+        raise ValueError(f"The shapes {[each.shape for each in arrays]} do not fit each other.")
+    return results

@@ -1,0 +1,63 @@
+"""Running the body of a scan along sequences, in a plan or on a GPU."""
+
+from collections.abc import Sequence
+
+from lodtensor.jit import arrays, sizes
+from lodtensor.jit.arrays import Array
+from lodtensor.jit.plan import Body, Place, Scan, Walk
+from lodtensor.jit.planner import Planner
+
+
+def longest(lengths: Array) -> int:
+    """The largest of some counts, or 0."""
+    if planner := arrays.planner_of(lengths):
+        return planner.read(planner.map("maximum", planner.reduce("maximum", lengths, [0]), 0))
+    return int(lengths[lengths.argmax()]) if len(lengths) else 0
+
+
+def run(
+    body: Body,
+    walk: Walk,
+    reverse: bool,
+    like: Array,
+    given: Sequence[Array],
+    sources: Sequence[Array],
+) -> list[Array]:
+    """The body's results, beside `like`. `given` are its other operands, as matrices."""
+    rows = walk.batch * walk.steps if walk.offsets is None else walk.offsets.item(-1)
+    results = []
+    for shape, buffer in body.results:
+        if buffer.place is Place.SOURCE:
+            count = sources[buffer.source].item(-1)
+        else:
+            count = rows if buffer.place is Place.ROW else walk.batch
+        make = arrays.zeros if buffer.is_rewritten else arrays.empty
+        results.append(make(like, (count, *shape), buffer.dtype))
+    operands = [
+        *(each.reshape(each.shape[0], sizes.product(each.shape[1:])) for each in results),
+        *given,
+    ]
+    if planner := arrays.planner_of(like):
+        _emit(planner, body, walk, reverse, rows, operands, sources)
+    else:
+        from lodtensor.jit.cuda import runner
+
+        runner.run(body, walk, reverse, operands, sources)
+    return results
+
+
+def _emit(
+    planner: Planner,
+    body: Body,
+    walk: Walk,
+    reverse: bool,
+    rows: int,
+    operands: Sequence[Array],
+    sources: Sequence[Array],
+) -> None:
+    matrices = [planner.with_rows(each).where for each in operands]
+    cuts = [(each.where, longest(each[1:] - each[:-1])) for each in sources]
+    offsets = None if walk.offsets is None else walk.offsets.where
+    planner.emit(
+        Scan(body, matrices, walk.batch, walk.steps, rows, offsets, cuts, walk.time_major, reverse)
+    )

@@ -1,0 +1,122 @@
+"""The functions of a stage, for every dtype, on LLVM scalars and vectors. They carry NumPy's names.
+
+Floats go to `jit.math`. A boolean is one bit.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from lodtensor.jit import math
+from lodtensor.jit.lanes import Lanes, call_llvm, mangled
+from lodtensor.jit.plan import DType
+
+RELATIONS = {"less": "<", "less_equal": "<=", "equal": "==", "not_equal": "!="}
+LOGIC = {"logical_and": "and_", "logical_or": "or_", "logical_not": "not_"}
+ON_BOOLEANS = LOGIC | {"add": "or_", "maximum": "or_", "multiply": "and_", "minimum": "and_"}
+
+
+def element_type(dtype: DType) -> Any:
+    if dtype.kind == "f":
+        return ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
+    return ir.IntType(1 if dtype.kind == "b" else 8 * dtype.itemsize)
+
+
+def shaped_like(value: Any, element: Any) -> Any:
+    is_vector = isinstance(value.type, ir.VectorType)
+    return ir.VectorType(element, value.type.count) if is_vector else element
+
+
+def compare(builder: Any, dtype: DType, relation: str, a: Any, b: Any) -> Any:
+    if dtype.kind == "f":
+        return (builder.fcmp_unordered if relation == "!=" else builder.fcmp_ordered)(
+            relation, a, b
+        )
+    return (builder.icmp_signed if dtype.kind == "i" else builder.icmp_unsigned)(relation, a, b)
+
+
+def cast(builder: Any, value: Any, source: DType, target: DType) -> Any:
+    kind, is_signed = shaped_like(value, element_type(target)), source.kind == "i"
+    if kind == value.type:
+        return value
+    if target.kind == "b":
+        return compare(builder, source, "!=", value, value.type(None))
+    is_wider = source.kind == "b" or target.itemsize > source.itemsize
+    if source.kind == target.kind == "f":
+        return (builder.fpext if is_wider else builder.fptrunc)(value, kind)
+    if target.kind == "f":
+        return (builder.sitofp if is_signed else builder.uitofp)(value, kind)
+    if source.kind == "f":  # the plain conversion of a NaN would poison all that follows
+        wide = shaped_like(value, ir.IntType(64))
+        name = "fptoui" if target == np.uint64 else "fptosi"
+        whole = call_llvm(
+            builder, f"llvm.{name}.sat.{mangled(wide)}.{mangled(value.type)}", wide, value
+        )
+        return whole if kind == wide else builder.trunc(whole, kind)
+    return ((builder.sext if is_signed else builder.zext) if is_wider else builder.trunc)(
+        value, kind
+    )
+
+
+def _smaller(builder: Any, dtype: DType, a: Any, b: Any) -> Any:
+    return builder.select(compare(builder, dtype, "<", a, b), a, b)
+
+
+def _larger(builder: Any, dtype: DType, a: Any, b: Any) -> Any:
+    return builder.select(compare(builder, dtype, "<", a, b), b, a)
+
+
+def _sign(builder: Any, dtype: DType, x: Any) -> Any:
+    return _larger(
+        builder, dtype, _smaller(builder, dtype, x, x.type(1)), x.type(-(dtype.kind == "i"))
+    )
+
+
+ON_INTEGERS: dict[str, Callable[..., Any]] = {
+    "add": lambda builder, _, a, b: builder.add(a, b),
+    "subtract": lambda builder, _, a, b: builder.sub(a, b),
+    "multiply": lambda builder, _, a, b: builder.mul(a, b),
+    "negative": lambda builder, _, x: builder.sub(x.type(0), x),
+    "absolute": lambda builder, dtype, x: builder.mul(x, _sign(builder, dtype, x)),
+    "sign": _sign,
+    "minimum": _smaller,
+    "maximum": _larger,
+}
+
+
+def is_supported(function: str, dtype: DType) -> bool:
+    """Whether a stage has the function for arguments of this dtype."""
+    if dtype.kind == "f" and dtype.char not in "fd":
+        return False
+    if function in ("cast", "where", *RELATIONS):
+        return True
+    if dtype.kind == "f":
+        return function not in LOGIC and hasattr(math, function)
+    return function in (ON_BOOLEANS if dtype.kind == "b" else ON_INTEGERS)
+
+
+def apply(builder: Any, function: str, dtype: DType, result: DType, *values: Any) -> Any:
+    """`dtype` is that of the last argument."""
+    if function == "cast":
+        return cast(builder, values[0], dtype, result)
+    if function == "where":
+        return builder.select(*values)
+    if function in RELATIONS:
+        return compare(builder, dtype, RELATIONS[function], *values)
+    if dtype.kind == "f":
+        return getattr(math, function)(*(Lanes(builder, each) for each in values)).value
+    if dtype.kind == "b":
+        return getattr(builder, ON_BOOLEANS[function])(*values)
+    return ON_INTEGERS[function](builder, dtype, *values)
+
+
+def neutral(combine: str, dtype: DType) -> float:
+    """The value that "add", "maximum" or "minimum" ignores."""
+    if combine == "add":
+        return 0
+    if dtype.kind == "f":
+        return -np.inf if combine == "maximum" else np.inf
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return low if combine == "maximum" else high

@@ -1,0 +1,143 @@
+"""From a step function and the arguments of a call to the op that runs it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lodtensor.compiler.fusion.hoist import CellOp
+from lodtensor.compiler.step_net import NeedsWiderState, Signature, StepNet, trace_step
+from lodtensor.compiler.traces import Traces
+from lodtensor.core import tree
+from lodtensor.core.graph import general_spec, without_symbols
+from lodtensor.core.op import as_operands, recorder
+from lodtensor.core.tensor import LoDTensor, Spec, as_tensor
+from lodtensor.ops.levels import add_levels
+from lodtensor.ops.recurrent import RecurrentOp
+from lodtensor.ops.recurrent.layout import Layout
+from lodtensor.ops.values import FLOAT64, cast, float_type
+
+NUMBERS = (int, float)
+
+# Starts that ask for no precision: a Python number, and `np.zeros(size)` if it is beside weights.
+NUMBER, ZEROS = "number", "zeros"
+Kinds = tuple[str | None, ...]
+
+
+def with_kinds(init: object) -> tuple[object, Kinds]:
+    """`init=` with arrays for its numbers, so that one trace serves all, and what each leaf was."""
+    leaves, structure = tree.flatten(init, NUMBERS)
+    kinds = []
+    for each in leaves:
+        is_zeros = type(each) is np.ndarray and each.dtype is FLOAT64 and not np.count_nonzero(each)
+        kinds.append(ZEROS if is_zeros else NUMBER if type(each) is float else None)
+    if recorder.get() is None and not set(NUMBERS).isdisjoint(map(type, leaves)):
+        init = tree.unflatten(structure, [np.array(x) if type(x) in NUMBERS else x for x in leaves])
+    return init, tuple(kinds)
+
+
+class Application(NamedTuple):
+    """A cell's op for some arguments, its inputs, and the structure of (output, state)."""
+
+    op: RecurrentOp
+    inputs: list[LoDTensor]
+    structure: tree.Structure
+
+    def run(self) -> Any:
+        op = run = self.op
+        # A trace keeps the op whole for the passes, unless it would then repeat random draws.
+        if type(op) is CellOp and (recorder.get() is None or op.is_random):
+            run = op.run_as_traced  # type: ignore[assignment]
+        return tree.unflatten(self.structure, run(*self.inputs))
+
+
+class Recurrence:
+    """A step function and its traces."""
+
+    def __init__(self, function: Callable[..., Any], fuse: bool = True) -> None:
+        self.function, self.fuse = function, fuse
+        self.traces: Traces[StepNet] = Traces(function, is_step=True)
+
+    def apply(
+        self,
+        p: Any,
+        x: Any,
+        state: Any = None,
+        init: Any = None,
+        context: Any = None,
+        reset: Any = None,
+        dense_layout: str = "time_major",
+        level: int = -1,
+        reverse: bool = False,
+        kinds: Kinds | None = None,
+    ) -> Application:
+        """Trace the step for these arguments, and make the op without running it.
+
+        `kinds` are those of `init`, from before a trace hid its values.
+        """
+        if init is None and (state is None or reset is not None):
+            raise TypeError(
+                "reset= goes back to init=, which is missing."
+                if reset is not None
+                else "A cell needs a start: init= for all sequences alike, or a state for each."
+            )
+        parts = [
+            tree.flatten(p),
+            tree.flatten(x),
+            tree.flatten(init if state is None else state, NUMBERS),
+            *([] if context is None else [tree.flatten(context)]),
+        ]
+        structure = tree.joined(parts)[1]
+        shared, inlinks, boots, *rest = [as_operands(part[0]) for part in parts]
+        contexts = rest[0] if rest else []
+        kinds = (None,) * len(boots) if state is not None else kinds or with_kinds(init)[1]
+        adapting = [each == NUMBER or (each == ZEROS and bool(shared)) for each in kinds]
+        if not inlinks:
+            raise TypeError(f"A cell's input must hold at least one tensor, but is {x!r}.")
+        layout = Layout.of(inlinks[0], dense_layout, level)
+        dtypes = [each.dtype for each in (*shared, *inlinks, *contexts) if each.dtype.kind == "f"]
+        dtype = float_type(*dtypes or (boot.dtype for boot in boots))
+        boots = [
+            cast(b, dtype if adapts else float_type(dtype, b.dtype)) if b.dtype.kind == "f" else b
+            for b, adapts in zip(boots, adapting, strict=True)
+        ]
+        boots = boots if state is None else [boot.rows() if boot.levels else boot for boot in boots]
+        inits = []
+        if reset is not None:
+            flags, first = cast(reset, bool), inlinks[0]
+            are_rows = layout.levels and not (flags.levels or first.trace or flags.trace)
+            if are_rows and flags.shape[:1] != (steps := layout.outer_data_shape(first)):
+                raise ValueError(f"reset has shape {flags.shape}, but needs {steps[0]} flags.")
+            inlinks.append(flags if flags.levels else add_levels(flags, inlinks[0], layout.levels))
+            inits = [as_tensor(each) for each in tree.leaves_like(parts[2][1], init, "init")]
+
+        op: Any = RecurrentOp(None, len(inlinks), len(boots), len(contexts), dense_layout, level)  # type: ignore[arg-type]
+        op.reverse, op.shared_boot = bool(reverse), state is None
+        op.check_batch(*inlinks, *boots, *contexts)
+        while True:
+            starts = [cast(each, boot.dtype) for each, boot in zip(inits, boots, strict=False)]
+            roles = (
+                map(layout.item_spec, inlinks),
+                (Spec(boot.shape[state is not None :], boot.dtype) for boot in boots),
+                (Spec(each.shape[1:], each.dtype, each.levels) for each in contexts),
+                map(general_spec, (*shared, *starts)),
+            )
+            signature = Signature(
+                *(tuple(map(without_symbols, specs)) for specs in roles),
+                tuple(each.is_parameter for each in (*shared, *starts)),
+                reset is not None,
+                dtype,
+            )
+            tracing = functools.partial(trace_step, self.function, structure, signature)
+            try:
+                net, captured, _ = self.traces.get(structure, signature, tracing)
+            except NeedsWiderState as wider:
+                boots[wider.args[0]] = cast(boots[wider.args[0]], wider.args[1])
+                continue
+            op = op.recast(CellOp if self.fuse else RecurrentOp, step_net=net.program).frozen()
+            results = tuple, None, (net.output, parts[2][1])
+            inputs = [*inlinks, *boots, *contexts, *shared, *starts, *captured]
+            return Application(op, inputs, results)
