@@ -4,6 +4,8 @@ import numpy as np
 from numpy.testing import assert_allclose
 
 import lodtensor as lt
+from lodtensor.compiler.executable import FoldedOp
+from lodtensor.compiler.lowering import Run
 from lodtensor.core import tree
 
 
@@ -62,3 +64,23 @@ def assert_fused(cell, *arguments, **options):
     forward, backward = cell.explain(*arguments, **options).splitlines()[-2:]
     assert forward.startswith("fused:"), backward
     assert backward.startswith("gradient fused:"), backward
+
+
+def optimised_for(fast, *arguments):
+    """What the passes make of a compiled function."""
+    return fast.traced(*arguments).op.optimised
+
+
+def plans(function, *arguments):
+    """The native runs of a function, once its results are seen to hold. None runs in Python."""
+    fast = lt.compile(function)
+    assert_trees_close(fast(*arguments), function(*arguments))
+    steps = optimised_for(fast, *arguments).executable.steps
+    assert all(isinstance(step, Run | FoldedOp) for step in steps), steps
+    return [step.plan for step in steps if isinstance(step, Run)]
+
+
+def instructions(function, *arguments):
+    """The kinds of work in a function's one plan."""
+    (plan,) = plans(function, *arguments)
+    return [type(each).__name__ for each in plan.instructions if each.writes]

@@ -227,7 +227,7 @@ def test_ids_are_looked_up_before_the_loop(p, rng):
     check_gradient(lambda p: step(p, words, init=np.zeros(5)), p)
 
 
-def test_a_matrix_memory_runs_step_by_step(rng):
+def test_a_matrix_memory(rng):
     @lt.cell
     def step(p, x, memory):
         memory = 0.9 * memory + x[:, None] * x[None, :]
@@ -237,7 +237,7 @@ def test_a_matrix_memory_runs_step_by_step(rng):
     y, _ = step(None, x, init=np.zeros((2, 2)))
     a, b, _ = x[0].data
     assert_allclose(y[0][1], (0.9 * np.outer(a, a) + np.outer(b, b)) @ b)
-    assert "not fused: multiply cannot be fused" in step.explain(None, x, init=np.zeros((2, 2)))
+    assert_fused(step, None, x, init=np.zeros((2, 2)))
     check_gradient(lambda x, m: step(None, x, init=m), x, np.eye(2))
 
 
@@ -342,7 +342,7 @@ def test_mistakes_point_at_the_users_line(step, message, rng):
         ({"state": np.zeros((3, 5))}, "2 sequences.*init="),
         ({"state": np.zeros(5)}, "2 sequences.*init="),
         ({"state": np.zeros((2, 5)), "reset": np.zeros(3)}, "init=, which is missing"),
-        ({"init": np.zeros(5), "reset": np.zeros(4)}, "reset has shape .4,., but needs 3 flags"),
+        ({"init": np.zeros(5), "reset": np.zeros(4)}, "4 rows or flags, but the LoD needs 3"),
         ({"init": np.zeros(5), "context": np.zeros((3, 1))}, "context.*2 sequences"),
         ({"init": np.zeros(5), "level": 1}, "no level 1"),
     ],

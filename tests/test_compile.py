@@ -5,7 +5,15 @@ import pytest
 
 import lodtensor as lt
 from lodtensor.core import tree
-from tests.helpers import assert_trees_close, check_gradient, ragged
+from lodtensor.jit.cpu.assembler import in_turns
+from tests.helpers import (
+    assert_trees_close,
+    check_gradient,
+    instructions,
+    optimised_for,
+    plans,
+    ragged,
+)
 
 F64 = {"dtype": np.float64, "rng": 0}
 
@@ -14,8 +22,8 @@ def compiled(function, *arguments):
     """The rewrites that fired and the ops that remain, once the results are seen to hold."""
     fast = lt.compile(function)
     assert_trees_close(fast(*arguments), function(*arguments))
-    (line,) = [x for x in fast.explain(*arguments).splitlines() if x.startswith("Rewrites:")]
-    return line, [type(op).__name__ for op in fast.program(*arguments).ops]
+    optimised = optimised_for(fast, *arguments)
+    return optimised.fired, [type(op).__name__ for op in optimised.program.ops]
 
 
 def parameters(rng, **shapes):
@@ -27,17 +35,16 @@ def x(rng):
     return ragged(rng, [3, 0, 5], 4)
 
 
-def test_product_bias_and_activation_become_one_op(x, rng):
+def test_a_product_takes_its_transpose_and_bias(x, rng):
     p = parameters(rng, w=(6, 4), b=6)
     fired, ops = compiled(lambda x: lt.relu(p["b"] + x @ p["w"].T), x)
-    assert all(name in fired for name in ("absorb_transpose", "fuse_bias", "fuse_activation"))
-    assert ops == ["DropLevelsOp", "FusedRecurrentOp", "AddLevelsOp"]
+    assert (fired, ops) == (["absorb_transpose", "fuse_bias"], ["MatMulOp", "ElementwiseOp"])
 
 
 def test_a_product_that_is_read_elsewhere_stays(x, rng):
     p = parameters(rng, w=(4, 6), b=6)
-    assert compiled(lambda x: (x @ p["w"], lt.relu(x @ p["w"] + p["b"])), x)[0] == "Rewrites: none"
-    assert compiled(lambda x: x @ p["w"] + p["b"][:1], x)[0] == "Rewrites: none"
+    assert compiled(lambda x: (x @ p["w"], lt.relu(x @ p["w"] + p["b"])), x)[0] == []
+    assert compiled(lambda x: x @ p["w"] + p["b"][:1], x)[0] == []
 
 
 def test_dead_and_repeated_code_goes(x):
@@ -54,8 +61,9 @@ def test_constants_are_folded_until_a_parameter_changes(x, rng):
     def function(x):
         return x @ (lt.tanh(p["a"]) @ p["b"]), p["a"] * 2
 
-    assert compiled(function, x)[1] == ["FoldedOp", "MatMulOp", "CastOp"]
     fast = lt.compile(function)
+    ops = optimised_for(fast, x).executable.program.ops
+    assert [type(op).__name__ for op in ops] == ["FoldedOp", "ProductOp", "CastOp"]
     fast(x)[1].data[:] = 0
     assert_trees_close(fast(x), function(x))
     p["b"].assign(np.eye(4))
@@ -102,11 +110,12 @@ def test_joined_loops_may_walk_different_batches():
     def both_ways(x):
         return lt.concat([rnn(None, x, init=start, batch_first=b)[0] for b in (False, True)])
 
-    assert "join_directions" in compiled(both_ways, np.zeros((0, 3, 4)))[0]
+    assert instructions(both_ways, np.zeros((0, 3, 4)))[-2:] == ["Scan", "Scan"]
 
 
 def test_a_plain_array_is_not_a_constant(x, rng):
-    assert "FoldedOp" not in compiled(lambda x, w: x @ lt.tanh(w), x, rng.normal(size=(4, 4)))[1]
+    found = instructions(lambda x, w: x @ lt.tanh(w), x, rng.normal(size=(4, 4)))
+    assert found == ["Stage", "Launch", "Product"]
 
 
 def test_a_projection_moves_into_the_loop(x):
@@ -117,35 +126,44 @@ def test_a_projection_moves_into_the_loop(x):
     assert "project_in_loop" not in compiled(lambda x: (gru(first(x)), first(x)), x)[0]
 
 
+def moves_into_table(function, *arguments):
+    return any(name.startswith("project_table") for name in compiled(function, *arguments)[0])
+
+
 @pytest.mark.parametrize("padding_idx", [None, 2])
 @pytest.mark.parametrize("kind", [lt.nn.Linear, lt.nn.LSTM, lt.nn.LayerNormGRU])
 def test_a_projection_moves_into_its_table(kind, padding_idx):
     table, layer = lt.nn.Embedding(9, 16, padding_idx, **F64), kind(16, 5, **F64)
     table.weight.assign(table.weight + 1)  # the padding row reads as zero whatever it holds
     words = lt.LoDTensor.from_sequences([[1, 2, 8], [], [2]])
-    assert "project_table" in compiled(lambda words: layer(table(words)), words)[0]
+    assert moves_into_table(lambda words: layer(table(words)), words)
     plain = table.weight.data.copy()
-    assert "table" not in compiled(lambda *args: layer(lt.embedding(*args)), words, plain)[0]
+    assert not moves_into_table(lambda *args: layer(lt.embedding(*args)), words, plain)
 
 
 def test_a_table_too_large_to_widen_stays(monkeypatch):
     monkeypatch.setattr("lodtensor.compiler.passes.tables.MOST_TABLE_BYTES", 100)
     table, layer = lt.nn.Embedding(11, 16, **F64), lt.nn.Linear(16, 5, **F64)
-    assert "table" not in compiled(lambda words: layer(table(words)), np.array([1, 2]))[0]
+    assert not moves_into_table(lambda words: layer(table(words)), np.array([1, 2]))
 
 
 @pytest.mark.parametrize("is_ragged", [True, False])
 def test_both_directions_write_into_one_output(is_ragged, x, rng):
     x = x if is_ragged else rng.normal(size=(3, 2, 4))
-    ops = compiled(lt.nn.LSTM(4, 5, 2, bidirectional=True, **F64), x)[1]
-    assert ops.count("JoinedLoopsOp") == 2
+    found = instructions(lt.nn.LSTM(4, 5, 2, bidirectional=True, **F64), x)
+    assert found[-4:] == ["Scan"] * 4
 
 
-def test_loops_that_depend_on_each_other_stay_apart(x):
+def test_loops_that_depend_on_each_other_run_in_turn(x):
     a, b = lt.nn.GRU(4, 5, **F64), lt.nn.RNN(4, 5, **F64)
-    assert "join" in compiled(lambda x: lt.concat([a(x)[0], b(x)[0]]), x)[0]
-    assert "join" not in compiled(lambda x: lt.concat([a(x)[0], b(x, a(x)[1])[0]]), x)[0]
-    assert "join" not in compiled(lambda x: (lt.concat([a(x)[0], b(x)[0]]), a(x)[0]), x)[0]
+
+    def together(function):
+        (plan,) = plans(function, x)
+        return max(map(len, in_turns(plan.instructions)))
+
+    assert together(lambda x: lt.concat([a(x)[0], b(x)[0]])) == 2
+    assert together(lambda x: (lt.concat([a(x)[0], b(x)[0]]), a(x)[0])) == 2
+    assert together(lambda x: lt.concat([a(x)[0], b(x, a(x)[1])[0]])) == 1
 
 
 def test_unread_outputs_of_a_loop_are_not_written(x):
@@ -305,9 +323,19 @@ def test_values_are_freed_after_their_last_use():
         lambda x: lt.parameter(np.ones((6, 4)))[: x.shape[0]],
         lambda x: x / x.shape[0],
         lambda x: lt.sequence_pad(x, 0, x.shape[0]),
-        lambda x: x[: x.rows().shape[0] // 2],
     ],
 )
-def test_a_size_that_a_trace_leaves_free_cannot_be_used(function):
+def test_the_size_of_a_ragged_batch_can_be_used(function):
+    fast = lt.compile(function)
+    for lengths in ([1, 2], [0, 3, 1, 2]):
+        x = lt.LoDTensor.from_lengths(np.ones((sum(lengths), 4)), lengths)
+        assert_trees_close(fast(x), function(x))
+    assert fast.program(x) is fast.program(x[:3])
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x[: x.rows().shape[0] // 2], lambda x: x * np.sqrt(x.shape[0])]
+)
+def test_a_size_that_would_need_a_trace_for_each_batch_is_refused(function):
     with pytest.raises(TypeError, match=r"test_compile.py, line \d+: .* this size is not known"):
         lt.compile(function)(lt.LoDTensor.from_lengths(np.ones((3, 4)), [1, 2]))

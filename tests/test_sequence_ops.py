@@ -384,7 +384,10 @@ def test_ops_and_gradients_can_be_traced(cuts, rng):
     assert_trees_close([scope[name] for name in program.outputs], with_gradients(*inputs))
     for name, spec in program.specs.items():
         assert (spec.dtype, spec.levels) == (scope[name].dtype, scope[name].levels)
-        assert all(a in (None, b) for a, b in zip(spec.shape, scope[name].shape, strict=True))
+        assert all(
+            a in (None, b)
+            for a, b in zip(graph.without_symbols(spec).shape, scope[name].shape, strict=True)
+        )
 
 
 def test_a_result_does_not_depend_on_neighbours_or_threads(rng, threads):

@@ -72,7 +72,7 @@ def test_a_captured_layer_is_traced_once_until_it_changes(kind):
     fast = lt.compile(lambda x: layers[0](x)[0])
     before = layer(x)[0].data
     assert np.allclose(fast(x).data, before)
-    assert fast.trace(x)[0] is fast.trace(x)[0]
+    assert fast.traced(x) is fast.traced(x)
     for name, value in vars(layers[1]).items():
         setattr(layer, name, value)
     assert np.allclose(fast(x).data, layers[1](x)[0].data)

@@ -33,19 +33,20 @@ class Compiled(tree.Wrapper):
     def _plain(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
         return self.function(*args, **kwargs)
 
-    def _traced(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Specialisation:
+    def traced(self, *args: object, **kwargs: object) -> Specialisation:
+        """The trace that serves these arguments."""
         if (found := self.dispatcher.find(self._plain, (args, kwargs))) is None:
             raise TypeError("With these arguments, the function is not compiled on its own.")
         return found.traced
 
     def program(self, *args: Any, **kwargs: Any) -> Program:
         """The optimised Program for these arguments."""
-        return self._traced(args, kwargs).op.optimised.program
+        return self.traced(*args, **kwargs).op.optimised.program
 
     def explain(self, *args: Any, **kwargs: Any) -> str:
         """The program before and after the passes, what was fused, and what was not and why."""
         self.dispatcher.traces.warnings = []
-        traced = self._traced(args, kwargs)
+        traced = self.traced(*args, **kwargs)
         program, fired, cells, executable = traced.op.optimised
         rewrites = ", ".join(f"{name} x{count}" for name, count in Counter(fired).items())
         lines = ["Before:", str(traced.program), "", "After:", str(program), ""]

@@ -107,10 +107,7 @@ class Recurrence:
         boots = boots if state is None else [boot.rows() if boot.levels else boot for boot in boots]
         inits = []
         if reset is not None:
-            flags, first = cast(reset, bool), inlinks[0]
-            are_rows = layout.levels and not (flags.levels or first.trace or flags.trace)
-            if are_rows and flags.shape[:1] != (steps := layout.outer_data_shape(first)):
-                raise ValueError(f"reset has shape {flags.shape}, but needs {steps[0]} flags.")
+            flags = cast(reset, bool)
             inlinks.append(flags if flags.levels else add_levels(flags, inlinks[0], layout.levels))
             inits = [as_tensor(each) for each in tree.leaves_like(parts[2][1], init, "init")]
 

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from lodtensor.compiler.passes.step import STATE
 from lodtensor.compiler.rewriting import Graph
+from lodtensor.core.context import within
 from lodtensor.core.graph import Call, Variable, ancestry, between
-from lodtensor.core.op import listed
+from lodtensor.core.op import listed, recorder
 from lodtensor.core.program import Program
 from lodtensor.core.stepping import is_batched
 from lodtensor.core.tensor import LoDTensor, wrap
@@ -160,7 +161,8 @@ class _Lowering:
             for at, x in enumerate(operands)
         ]
         is_ragged = any(each.levels for each in (*operands, *call.results))
-        results = listed((op.lower_positions if is_ragged else op.lower)(planner, *inputs))
+        lowering = op.lower_positions if is_ragged else op.lower
+        results = listed(within(recorder, None, lowering, planner, *inputs))
         self.values.update(zip(call.results, results, strict=True))
 
     def outline(self, variable: Variable, only_batch: bool) -> LoDTensor:
