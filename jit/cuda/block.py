@@ -1,4 +1,4 @@
-"""What the time loop is made of, besides stages. A block runs up to `SLOTS` sequences abreast.
+"""What the time loop is made of, besides nests. A block runs up to `SLOTS` sequences abreast.
 
 They come longest first, so the live ones are always the first slots. A view is given as
 (pointer, stride, indices), where the indices pick a row for each slot.
@@ -81,9 +81,12 @@ def finish(out: Any, start: Any, has_start: bool, col: int, total: Any) -> None:
 
 @helper
 def multiply(
-    live: int, out: Any, x: Any, start: Any, has_start: bool, weights: Any, zero: Any
+    live: int, out: Any, x: Any, start: Any, step: int, has_start: bool, weights: Any, zero: Any
 ) -> None:
-    """out = start + x @ weights for the live slots, reading each weight once for all of them."""
+    """out = start + x @ weights for the live slots, reading each weight once for all of them.
+
+    `step` is the stride of a row of x.
+    """
     matrix, pitch, depth, width, count = weights
     part, own = cuda.threadIdx.x % count, cuda.threadIdx.x // count
     x0, x1 = row_of(x, x[2][0]), row_of(x, x[2][1])
@@ -94,13 +97,13 @@ def multiply(
         if live == 1:
             for turn in range(depth // count):
                 k = turn * count + part
-                a += x0[k] * matrix[k * pitch + col]
+                a += x0[k * step] * matrix[k * pitch + col]
         else:
             for turn in range(depth // count):
                 k = turn * count + part
                 weight = matrix[k * pitch + col]
-                a, b = a + x0[k] * weight, b + x1[k] * weight
-                c, d = c + x2[k] * weight, d + x3[k] * weight
+                a, b = a + x0[k * step] * weight, b + x1[k * step] * weight
+                c, d = c + x2[k * step] * weight, d + x3[k * step] * weight
             b = across(math.add, b, count)
             c, d = across(math.add, c, count), across(math.add, d, count)
         a = across(math.add, a, count)

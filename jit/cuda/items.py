@@ -10,10 +10,11 @@ import numpy as np
 from numba import cuda
 from numba.cuda.np.numpy_support import carray
 
-from lodtensor.jit import arrays, cache, codegen
+from lodtensor.jit import arrays, cache
 from lodtensor.jit.cpu import simd
 from lodtensor.jit.cuda import memory, vectors
 from lodtensor.jit.cuda.launch import GpuKernel, pointer_to
+from lodtensor.jit.cuda.source import define, function_source
 from lodtensor.jit.cuda.threads import THREADS, WARP
 from lodtensor.jit.fingerprint import fingerprint
 from lodtensor.jit.kernel import Kernel
@@ -57,8 +58,8 @@ def _kernel(body: Callable[..., None], kinds: tuple[tuple[np.dtype[Any], int], .
         f"    body(item, {', '.join(values)})",
     ]
     vocabulary = {"numba": numba, "cuda": cuda, "carray": carray, "body": ported(body)}
-    source = codegen.function_source(parameters, lines)
-    function = codegen.define(source, vocabulary, fingerprint(body))
+    source = function_source(parameters, lines)
+    function = define(source, vocabulary, fingerprint(body))
     return GpuKernel(function, signature)
 
 

@@ -1,123 +1,91 @@
-"""Running a Plan on the GPU: what needs no state on all rows at once, then the time loop."""
+"""Running a scan's body on the GPU: what needs no state on all rows at once, then the time loop."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+import weakref
+from collections.abc import Sequence
 
+from lodtensor.jit import views
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cuda import memory
+from lodtensor.jit.cuda.nests import symbols_of
+from lodtensor.jit.cuda.scalars import INT64
 from lodtensor.jit.cuda.time_loop import TimeLoop
-from lodtensor.jit.plan import (
-    Buffer,
-    Fold,
-    Length,
-    Load,
-    Place,
-    Plan,
-    Product,
-    Stage,
-    Store,
-    View,
-    Walk,
-)
+from lodtensor.jit.plan import Body, Buffer, Place, Product, Stage, View, Walk, views_of
 
 
 def is_row_wise(instruction: Product | Stage) -> bool:
     """Whether it can run on a row without knowing whose row that is."""
-    places = Place.ROW, Place.WINDOW, Place.SHARED
-    if any(view.place not in places or view.buffer.ragged for view in instruction.views):
+    places = Place.ROW, Place.WINDOW, Place.WHOLE
+    if any(view.buffer.place not in places for view in views_of(instruction)):
         return False
     if isinstance(instruction, Product):
-        return instruction.x.place is not Place.SHARED
-    statements = (each for loop in instruction.loops for each in loop.statements)
-    return not any(isinstance(each, Length) for each in statements)
-
-
-def moved(instruction: Product | Stage, homes: Mapping[Buffer, Buffer]) -> Product | Stage:
-    """The instruction with some of its buffers replaced."""
-
-    def move(view: View) -> View:
-        home = homes.get(view.buffer)
-        return replace(view, buffer=home, place=home.place) if home else view
-
-    if isinstance(instruction, Product):
-        out, x, weights, *start = map(move, instruction.views)
-        return Product(out, x, weights, start[0] if start else None)
-    loops = []
-    for loop in instruction.loops:
-        statements = [
-            each._replace(view=move(each.view)) if isinstance(each, Load | Store | Fold) else each
-            for each in loop.statements
-        ]
-        loops.append(replace(loop, statements=statements))
-    return Stage(loops)
-
-
-def is_whole_window(view: View) -> bool:
-    """Whether a view spans an array that the runner itself made for all rows."""
-    return (view.buffer.operand or 0) < 0 and view == view.buffer.view
-
-
-def summed_on_chip(instructions: Sequence[Product | Stage]) -> Iterator[Product | Stage]:
-    """A product that would add to a hoisted one in place writes to scratch instead."""
-    homes: dict[Buffer, Buffer] = {}
-    for original in instructions:
-        each = moved(original, homes)
-        if isinstance(each, Product) and is_whole_window(each.out):
-            home = homes[each.out.buffer] = Buffer(each.out.width, Place.SLOT)
-            each = replace(each, out=home.view)
-        yield each
+        x = instruction.x
+        return x.buffer.place is not Place.WHOLE and (x.strides[1] == 1 or x.shape[1] == 1)
+    return not any(map(symbols_of, instruction.nests))
 
 
 def columns(operands: Sequence[Array], view: View) -> Array:
-    array = operands[view.buffer.operand]  # type: ignore[index]
-    # An output may be wider than its buffer, where both directions write into one array.
-    is_matrix = array.ndim == 2 and array.shape[1] >= view.buffer.width
-    rows = array if is_matrix else array.reshape(-1, view.buffer.width)
-    return rows[:, view.offset : view.offset + view.width]
+    return operands[view.buffer.operand][:, view.offset : view.offset + view.shape[1]]  # type: ignore[index]
+
+
+def multiply(product: Product, operands: list[Array]) -> None:
+    out, x = product.out, product.x
+    weights = operands[product.weights.buffer.operand].reshape(x.shape[1], out.shape[1])  # type: ignore[index]
+    start = product.start and columns(operands, product.start)
+    result = memory.multiply(columns(operands, x), weights, start)
+    if (at := out.buffer.operand or 0) < 0 and views.is_whole(out):
+        operands[at] = memory.contiguous(result)
+    else:
+        columns(operands, out)[...] = result
 
 
 class Runner:
-    def __init__(self, plan: Plan) -> None:
-        self.dtype = plan.dtype
-        count = len(list(itertools.takewhile(is_row_wise, plan.ahead)))
-        used = (view.buffer for each in plan.ahead[:count] for view in each.views)
+    def __init__(self, body: Body) -> None:
+        count = len(list(itertools.takewhile(is_row_wise, body.ahead)))
+        used = (view.buffer for each in body.ahead[:count] for view in views_of(each))
         # The window is the whole batch. Its buffers follow the operands, and count from the end.
-        self.windows = list(dict.fromkeys(each for each in used if each.operand is None))
+        self.windows = list(dict.fromkeys(each for each in used if each.is_temporary))
         homes = {
-            each: Buffer(each.width, Place.ROW, at)
+            each: Buffer(each.dtype, each.size, Place.ROW, at)
             for at, each in enumerate(self.windows, -len(self.windows))
         }
-        instructions = [moved(each, homes) for each in (*plan.ahead, *plan.step)]
-        self.hoisted = [
-            each if isinstance(each, Product) else TimeLoop([each], [], plan.dtype)
-            for each in instructions[:count]
+        instructions = [
+            each.moved(lambda view: view._replace(buffer=homes.get(view.buffer, view.buffer)))
+            for each in (*body.ahead, *body.step)
         ]
-        rest = list(summed_on_chip(instructions[count:]))
-        self.loop = TimeLoop(rest, plan.memories, plan.dtype) if rest or plan.memories else None
+        hoisted, rest = instructions[:count], instructions[count:]
+        self.hoisted = [x if isinstance(x, Product) else TimeLoop([x]) for x in hoisted]
+        self.loop = TimeLoop(rest, body.carries, body.lengths) if rest or body.carries else None
+        self.requires = any(
+            isinstance(x, TimeLoop) and x.requires for x in (*self.hoisted, self.loop)
+        )
 
     def run(
-        self, walk: Walk, reverse: bool, given: tuple[Array, ...], source: Array | None = None
-    ) -> None:
-        """Fill in the outputs among the operands, all of which must have contiguous rows."""
-        if walk.batch == 0:
-            return
+        self, walk: Walk, reverse: bool, given: Sequence[Array], sources: Sequence[Array]
+    ) -> bool:
         rows = walk.batch * walk.steps if walk.offsets is None else int(walk.offsets[-1])
-        windows = (memory.empty((rows, each.width), self.dtype) for each in self.windows)
-        operands = [*given, *windows]
+        operands = [*given, *(memory.empty((rows, x.size), x.dtype) for x in self.windows)]
+        failed = memory.zeros((1,), INT64) if self.requires else memory.empty((0,), INT64)
         for each in self.hoisted if rows else ():
             if isinstance(each, Product):
-                self.multiply(each, operands)
+                multiply(each, operands)
             else:
-                each(Walk(rows), False, operands)
+                each(Walk(rows), False, operands, (), failed)
         if self.loop:
-            self.loop(walk, reverse, operands, source)
+            self.loop(walk, reverse, operands, sources, failed)
+        return not (self.requires and memory.download(failed)[0])
 
-    def multiply(self, product: Product, operands: list[Array]) -> None:
-        weights = operands[product.weights.buffer.operand]  # type: ignore[index]
-        start = product.start and columns(operands, product.start)
-        result = memory.multiply(columns(operands, product.x), weights, start)
-        if is_whole_window(product.out):
-            operands[product.out.buffer.operand] = memory.contiguous(result)  # type: ignore[index]
-        else:
-            columns(operands, product.out)[...] = result
+
+_runners: weakref.WeakKeyDictionary[Body, Runner] = weakref.WeakKeyDictionary()
+
+
+def run(
+    body: Body, walk: Walk, reverse: bool, operands: Sequence[Array], sources: Sequence[Array]
+) -> bool:
+    """Fill in the results among the operands, which are contiguous matrices.
+
+    It returns whether all that the body requires held. Only a body that requires something waits.
+    """
+    if body not in _runners:
+        _runners[body] = Runner(body)
+    return walk.batch == 0 or _runners[body].run(walk, reverse, operands, sources)

@@ -25,6 +25,18 @@ def pointer(typing: Any, memory: Any, index: Any) -> Any:
 
 
 @intrinsic
+def recast(typing: Any, memory: Any, index: Any, element: Any) -> Any:
+    """Like `pointer`, but the result points to another type of element."""
+    kind = types.CPointer(element.instance_type)
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        place = element_at(context, builder, memory, *values[:2])
+        return builder.bitcast(place, context.get_value_type(kind))
+
+    return kind(memory, types.int64, element), lower
+
+
+@intrinsic
 def afresh(typing: Any, value: Any) -> Any:
     """An int32 that the compiler cannot see through, so that it hoists nothing computed from it."""
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import threading
 import types
 from unittest import mock
@@ -9,6 +10,7 @@ from unittest import mock
 import numba
 import numpy as np
 from numba import cuda
+from numba.core.extending import _Intrinsic
 from numba.cuda import simulator
 from numba.cuda.np.numpy_support import carray
 from numpy.lib.stride_tricks import as_strided
@@ -68,6 +70,11 @@ def pointer(memory, index):
     return memory[index:]
 
 
+def recast(memory, index, element):
+    raw = pointer(memory, index).view(np.uint8)
+    return raw[: len(raw) - len(raw) % np.dtype(element).itemsize].view(element)
+
+
 def flat(array):
     """The memory from an array's first element to its last, as a pointer reaches it."""
     span = sum((size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True))
@@ -95,9 +102,22 @@ def on_numbers(formula):
     return run
 
 
+@functools.cache
+def on_typed_numbers(operation):
+    """Likewise for a function of `jit.typed`."""
+    *arguments, result = (each.type for each in operation.dtypes)
+
+    def entry(values):
+        return operation(*values)
+
+    compiled = cache.compile_entry(entry, numba.typeof(tuple(kind(0) for kind in arguments)))
+    return lambda *values: result(compiled(tuple(map(operator.call, arguments, values))))
+
+
 TWINS = {
     id(cuda): block,
     id(threads.pointer): pointer,
+    id(threads.recast): recast,
     id(threads.afresh): np.int32,
     id(carray): lambda memory, shape: memory[: math.prod(shape)].reshape(shape),
 }
@@ -106,6 +126,8 @@ TWINS = {
 def simulated(value, shape):
     if id(value) in TWINS:
         return TWINS[id(value)]
+    if isinstance(value, _Intrinsic) and hasattr(value, "dtypes"):
+        return on_typed_numbers(value)
     is_code = isinstance(value, types.FunctionType | types.ModuleType)
     return _simulated(value, shape) if is_code else value
 

@@ -140,7 +140,7 @@ for _name in ("any", "argmax", "argmin", "max", "min"):
 def empty(shape, dtype):
     """Filled with NaN or a large number, so that reading what was never written shows."""
     memory = np.empty(shape, dtype)
-    memory.reshape(-1).view(np.uint8)[...] = 0xFF if memory.dtype.kind == "f" else 1
+    memory.reshape(-1).view(np.uint8)[...] = 0xFF if memory.dtype.kind in "fu" else 1
     return ndarray(memory)
 
 

@@ -35,7 +35,7 @@ def loops():
     with mock.patch.object(
         TimeLoop, "__call__", autospec=True, side_effect=TimeLoop.__call__
     ) as spy:
-        yield lambda: [each.args[0] for each in spy.call_args_list if each.args[0].memories]
+        yield lambda: [each.args[0] for each in spy.call_args_list if each.args[0].carries]
 
 
 def with_shared_memory(size):
@@ -167,7 +167,7 @@ def test_the_gradient_sees_the_masks_that_were_drawn(rng):
 def test_what_does_not_fit_on_the_chip_stays_in_memory(hidden, room, on_chip, rng, loops):
     with with_shared_memory(room):
         assert_same_on_gpu(call, nn.LSTM(3, hidden, rng=0), floats(rng, [*LENGTHS] * 4, 3))
-    assert {(loop.scratch_is_shared, bool(loop.resident)) for loop in loops()} == {on_chip}
+    assert {(loop.scratch.is_shared, bool(loop.scratch.resident)) for loop in loops()} == {on_chip}
 
 
 def test_a_real_size_is_persistent(rng, loops, monkeypatch):
@@ -175,7 +175,7 @@ def test_a_real_size_is_persistent(rng, loops, monkeypatch):
 
     monkeypatch.setattr(simulator, "shape", simulator.FULL)
     assert_same_on_gpu(call, nn.LSTM(3, 64, rng=0), floats(rng, [2, 0, 1], 3))
-    assert all(loop.resident and loop.shared_bytes > 64 * 1024 for loop in loops())
+    assert all(loop.scratch.resident and loop.scratch.shared_bytes > 64 * 1024 for loop in loops())
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.LayerNormGRU])

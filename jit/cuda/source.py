@@ -1,0 +1,26 @@
+"""Functions that are written as text, for numba to compile and for its simulator to run."""
+
+import linecache
+from collections.abc import Callable, Iterable, Mapping
+
+from lodtensor.jit import cache
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def function_source(parameters: Iterable[str], lines: Iterable[str]) -> str:
+    return "\n".join([f"def stage({', '.join(parameters)}):", *indented(lines)])
+
+
+def define(source: str, vocabulary: Mapping[str, object], variant: str = "") -> Callable[..., None]:
+    """The function that the source defines, named after it and whatever `variant` tells apart."""
+    name = f"stage_{cache.digest(source + variant)}"
+    file = f"<lodtensor {name}>"
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    namespace = {"__name__": __name__, **vocabulary}
+    exec(compile(source, file, "exec"), namespace)
+    function: Callable[..., None] = namespace["stage"]  # type: ignore[assignment]
+    function.__name__ = function.__qualname__ = name
+    return function
