@@ -60,7 +60,7 @@ class Kernel:
             entry(threads.board_for(parts), parts, count, arguments)
 
     def task(self, examples: Sequence[object]) -> int:
-        """The address of the task for arguments like these, whose frame is numba's tuple of them."""
+        """The address of the task for such arguments, whose frame is numba's tuple of them."""
         kinds = ((x.dtype, x.ndim) if type(x) is ndarray else (type(x),) for x in examples)
         self(0, *examples)
         return int(self.entries[sum(kinds, ())](0, 1, 0, tuple(examples)))

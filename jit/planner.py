@@ -1,4 +1,4 @@
-"""Writing a plan, an array operation at a time. Each fills a buffer; `jit.fusion` then joins them."""
+"""Writing a plan, an operation at a time. Each fills a buffer; `jit.fusion` then joins them."""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@ from lodtensor.jit.sizes import Dim
 
 
 def dense_strides(shape: Dims) -> Dims:
-    """Those of a C-contiguous array. Every axis of size 1 has stride 0, so equal views are equal."""
+    """Those of a C-contiguous array. An axis of size 1 has stride 0, so equal views are equal."""
     strides: list[Dim] = []
     step: Dim = 1
     for size in reversed(shape):

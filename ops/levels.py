@@ -46,9 +46,7 @@ class AddLevelsOp(Op):
     def forward(self, x: LoDTensor, like: LoDTensor) -> LoDTensor:
         outer = like.lod[: self.count]
         if not arrays.are_equal(x.data, outer[-1].item(-1), x.shape[0]):
-            raise ValueError(
-                f"There are {len(x)} rows or flags, but the LoD needs {outer[-1][-1]}."
-            )
+            raise ValueError(f"The LoD ends at {outer[-1][-1]}, but there are {len(x)} rows.")
         return wrap(x.data, outer + x.lod)
 
     def reads(self, index: int) -> bool:

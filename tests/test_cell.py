@@ -342,7 +342,7 @@ def test_mistakes_point_at_the_users_line(step, message, rng):
         ({"state": np.zeros((3, 5))}, "2 sequences.*init="),
         ({"state": np.zeros(5)}, "2 sequences.*init="),
         ({"state": np.zeros((2, 5)), "reset": np.zeros(3)}, "init=, which is missing"),
-        ({"init": np.zeros(5), "reset": np.zeros(4)}, "4 rows or flags, but the LoD needs 3"),
+        ({"init": np.zeros(5), "reset": np.zeros(4)}, "LoD ends at 3, but there are 4 rows"),
         ({"init": np.zeros(5), "context": np.zeros((3, 1))}, "context.*2 sequences"),
         ({"init": np.zeros(5), "level": 1}, "no level 1"),
     ],

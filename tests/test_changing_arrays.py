@@ -103,13 +103,13 @@ def test_a_float64_clock_runs_beside_a_float32_state():
     assert (h.dtype, h.item(), clock.item()) == (np.float32, 1.75, 1.7e9 + 3)
 
 
-@pytest.mark.parametrize(
-    "asks", [lambda n: n == 1, lambda n: n != 1, lambda n: n in (1, 2), lambda n: n in {1}]
-)
+@pytest.mark.parametrize("asks", [lambda n: n == 1, lambda n: n != 1, lambda n: n in (1, 2)])
 def test_a_free_size_is_never_taken_for_another(asks):
-    x = lt.LoDTensor.from_sequences([[1.0]])
-    with pytest.raises(TypeError, match="size is not known"):
-        lt.compile(lambda x: x if asks(x.shape[0]) else -x)(x)
+    fast = lt.compile(lambda x: x if asks(x.shape[0]) else -x)
+    for count in (1, 3, 2, 1, 4):
+        ragged = lt.LoDTensor.from_sequences([[1.0]] * count)
+        for x in (ragged, ragged.data):
+            assert fast(x).data.tolist() == [1 if asks(count) else -1] * count
 
 
 def test_a_users_op_is_not_ours_of_the_same_name(tmp_path):

@@ -229,7 +229,7 @@ def test_a_guard_reads_nothing_of_the_librarys_own():
     layer = lt.nn.LSTM(1, 1)
     layer(ROWS)
     calls = []
-    for kept in lt.nn.stack.regularised.traces.kept.values():
+    for kept, *_ in lt.nn.stack.regularised.traces.kept.values():
         calls.append(kept.guard.holds.__code__.co_names)
     assert ("Exception",) in calls
 
@@ -268,7 +268,7 @@ def test_a_discarded_model_is_freed(kind, way):
     model = gradient = held["model"] = None
     gc.collect()
     assert [each() is None for each in parts] == [True] * len(parts)
-    assert not fast.traces.kept or way == "argument"
+    assert not fast.dispatcher.traces.kept or way == "argument"
 
 
 def test_tracing_leaves_a_profiler_alone():

@@ -5,6 +5,7 @@ from typing import Any
 from lodtensor.compiler.recurrence import Recurrence
 from lodtensor.core.op import Op
 from lodtensor.core.tensor import LoDTensor, Spec
+from lodtensor.jit.sizes import fixed
 from lodtensor.ops.elementwise import activation, relu
 from lodtensor.ops.join import concat, split
 from lodtensor.ops.rowwise import shapes_agree
@@ -64,8 +65,7 @@ class AttentionLSTMOp(Op):
             )
         if x.levels != 1 or len(x.row_shape) != 1 or not c0.ndim:
             raise ValueError(f"AttentionLSTMOp needs x of shape (B, None, M), but got {x.shape}.")
-        rows: Any = x.shape[-1]
-        units: Any = c0.shape[-1]
+        rows, units = fixed(x.shape[-1]), fixed(c0.shape[-1])  # they are the widths of a step
         state = x.shape[0], units
         shapes = [*[state[self.shared_boot :]] * 2, (rows + units, 1), (rows + units, 4 * units)]
         shapes += [(1, 4 * units), *[(1, 1)] * len(self.optional)]

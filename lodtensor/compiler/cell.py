@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 from lodtensor.compiler.dispatch import Dispatcher
-from lodtensor.compiler.fusion.hoist import report
 from lodtensor.compiler.recurrence import Kinds, Recurrence, with_kinds
 from lodtensor.compiler.traces import reduced
 from lodtensor.core import tree
@@ -110,14 +109,6 @@ class Cell(Recurrence, tree.Wrapper):
             pairs = zip(tree.leaves_like(structure, init, "init"), leaves, strict=True)
             state = tree.unflatten(structure, [where(reset, *pair) for pair in pairs])
         return self.function(p, x, state, *(() if context is None else (context,)))
-
-    def explain(self, p: Any, x: Any, state: Any = None, **options: Any) -> str:
-        """For the arguments of a call: the step net, and how it is fused or why it is not."""
-        options.pop("batch_first", None)  # the step net is the same
-        self.traces.warnings = []
-        op = self.apply(p, x, state, **options).op
-        lines = report(op) if self.fuse else ["not fused: fuse=False"]
-        return "\n".join([str(op.step_net), *lines, *self.traces.warnings])
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """As a method, a cell takes its module as `p`."""

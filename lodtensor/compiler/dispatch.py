@@ -41,7 +41,7 @@ class Dispatcher:
         self.by_owner: dict[int, Entries] = {}
 
     def __call__(self, function: Callable[..., Any], *arguments: object) -> Any:
-        """`function(*arguments)`. The function, and the number of arguments, are always the same."""
+        """`function(*arguments)`. The function and the number of arguments never change."""
         for entry in self.by_owner.get(id(arguments[0]), self.latest):
             if (result := entry(*arguments)) is not MISS:
                 self.traces.misses = 0

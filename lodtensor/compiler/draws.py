@@ -36,14 +36,18 @@ class Generators:
 
     def listening(self, function: Callable[[], T]) -> T:
         """Call a function, and note if it takes a seed from the system, as no state shows that."""
-        self.is_unsure = self.may_seed and sys.getprofile() is not None
+        hook = sys.getprofile()
+        outer = getattr(hook, "__self__", None)  # a step is traced inside its caller's trace
+        self.is_unsure = self.may_seed and hook is not None and not isinstance(outer, Generators)
         if self.is_unsure or not self.may_seed:
             return function()
         try:
             sys.setprofile(self._hear)
             return function()
         finally:
-            sys.setprofile(None)
+            sys.setprofile(hook)
+            if isinstance(outer, Generators):
+                outer.has_seeded |= self.has_seeded
 
     def _hear(self, frame: types.FrameType, event: str, called: object) -> None:
         is_reseeding = event == "call" and frame.f_code is random.Random.seed.__code__

@@ -137,9 +137,8 @@ class _Writer(Source):
             )
             self.lines.append(f"{spelt(symbols)} = {data}.shape")
         dtype = self.constant(example.dtype)
-        self.fail_if(
-            f"type({data}) is not ndarray or {data}.dtype is not {dtype} and {data}.dtype != {dtype}"
-        )
+        self.fail_if(f"type({data}) is not ndarray")
+        self.fail_if(f"{data}.dtype is not {dtype} and {data}.dtype != {dtype}")
         is_array = self.executable.takes_array[len(self.operands)]
         self.operands.append(data if is_array else f"wrap({own}) if {own} is {data} else {own}")
 

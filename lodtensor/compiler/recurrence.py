@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lodtensor.compiler.fusion.hoist import CellOp
+from lodtensor.compiler.fusion.hoist import CellOp, report
 from lodtensor.compiler.step_net import NeedsWiderState, Signature, StepNet, trace_step
 from lodtensor.compiler.traces import Traces
 from lodtensor.core import tree
@@ -60,6 +60,14 @@ class Recurrence:
     def __init__(self, function: Callable[..., Any], fuse: bool = True) -> None:
         self.function, self.fuse = function, fuse
         self.traces: Traces[StepNet] = Traces(function, is_step=True)
+
+    def explain(self, p: Any, x: Any, state: Any = None, **options: Any) -> str:
+        """For the arguments of a call: the step net, and how it is fused or why it is not."""
+        options.pop("batch_first", None)  # the step net is the same
+        self.traces.warnings = []
+        op = self.apply(p, x, state, **options).op
+        lines = report(op) if self.fuse else ["not fused: fuse=False"]
+        return "\n".join([str(op.step_net), *lines, *self.traces.warnings])
 
     def apply(
         self,

@@ -83,7 +83,7 @@ class Traces(Generic[T]):
         trace: Callable[[Recorder], T],
         values: Sequence[LoDTensor] = (),
     ) -> tuple[T, list[LoDTensor], Kept[T] | None]:
-        """What `trace` makes for such arguments, the tensors that it captured, and how it is kept."""
+        """What `trace` makes for such arguments, the tensors that it captured, and its record."""
         others = self.kept.get((structure, details), [])
         for kept in others:
             if kept.result.serves(values):

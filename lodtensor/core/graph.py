@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from lodtensor.core.context import isolated
-from lodtensor.core.op import Op, Trace, Tracer, listed, recorder, user_line
+from lodtensor.core.op import Op, Trace, Tracer, listed, recorder, user_line, watcher
 from lodtensor.core.parameter import latest
 from lodtensor.core.program import Program
 from lodtensor.core.snapshots import Snapshots
@@ -94,6 +94,8 @@ class Recorder(Trace):
         return self.captured[value]
 
     def process(self, op: Op, inputs: Sequence[LoDTensor]) -> Any:
+        if tape := watcher.get():  # a snapshot would hide them from it
+            tape.refuse_strays(x for at, x in enumerate(inputs) if op.passes_gradient(at))
         operands = [self.own(value) for value in inputs]
         op = op.resized(self.conditions.adopted) if op.symbolic else op
         key = op.key, *map(id, operands)
@@ -114,6 +116,8 @@ class Recorder(Trace):
 
     def program(self, inputs: Sequence[Variable], outputs: Sequence[LoDTensor]) -> Program:
         """What was recorded. Captured tensors follow the inputs; random draws keep their order."""
+        if tape := watcher.get():
+            tape.refuse_strays(outputs)
         results = [self.own(value) for value in outputs]
         if arrays := [own for value, own in self.captured.items() if type(value) is LoDTensor]:
             # What follows from snapshots alone may be a view of one, which no caller may get.

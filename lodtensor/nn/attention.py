@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from lodtensor.compiler.attention import OPTIONAL, AttentionLSTMOp
+from lodtensor.compiler.compiled import Compiled
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.tensor import LoDTensor
 from lodtensor.nn.module import Module, require_size, uniform
@@ -37,6 +38,7 @@ class AttentionLSTM(Module):
         self.lstm_weight = uniform(rng, (both, 4 * size), size, dtype)
         self.lstm_bias = uniform(rng, (1, 4 * size), size, dtype)
 
+    @Compiled
     def __call__(self, x: Any, state: Any = None) -> tuple[LoDTensor, Any]:
         dtype, gates = self.lstm_bias.dtype, self.lstm_bias.shape[1] or 0
         optional = tuple(name for name in OPTIONAL if hasattr(self, name))

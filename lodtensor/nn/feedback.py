@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from lodtensor.compiler.cell import Cell
+from lodtensor.compiler.compiled import Compiled
 from lodtensor.core.tensor import LoDTensor
 from lodtensor.nn.cells import update_cell
 from lodtensor.nn.module import Module, require_size, uniform
@@ -64,9 +65,11 @@ class GatedFeedbackLSTM(Module):
             }
             self.layers.append({k: uniform(rng, shape, size, dtype) for k, shape in shapes.items()})
 
+    @Compiled
     def __call__(self, x: Any, state: Any = None) -> tuple[LoDTensor, Any]:
         return self._run(gated_feedback_lstm, x, state)
 
+    @Compiled
     def step(self, x: Any, state: Any = None) -> tuple[LoDTensor, Any]:
         return self._run(gated_feedback_lstm.step, x, state)
 

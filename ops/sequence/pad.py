@@ -118,7 +118,7 @@ class SequenceUnpadOp(Op):
         count, length, *row = data.shape
         if not arrays.are_equal(data, lengths.data.shape[0], count):
             raise ValueError(
-                f"{who}: lengths has {lengths.data.shape[0]} entries, but needs one for each of the "
+                f"{who}: lengths has {len(lengths.data)} entries, but needs one for each of the "
                 f"{count} padded sequences."
             )
         if lengths.levels:

@@ -65,22 +65,14 @@ class FusedRecurrentOp(RecurrentOp):
         constants = self.lowered.constants(*[inputs[at] for at in self.lowered.shared])
         return ScanOp(self)(*inputs[: sum(self.counts)], *constants)
 
-    @lazy
-    def executables(self) -> dict[tuple[object, ...], Executable]:
-        return {}
-
     def forward(self, *inputs: LoDTensor) -> list[LoDTensor]:
         """On its own, it is a program of one op."""
         own = sum(self.counts)
         specs = tuple(
             self.general_spec(at, x) if at < own else x.spec for at, x in enumerate(inputs)
         )
-        key = specs, (is_parameter := tuple(x.version is not None for x in inputs))
-        if key not in self.executables:
-            kinds = [int(at < own or not each) for at, each in enumerate(is_parameter)]
-            program = fold_constants(record(self.as_scan, specs), kinds)
-            self.executables[key] = Executable(program, is_parameter)
-        results = self.executables[key].attempt(inputs)
+        is_parameter = tuple(x.version is not None for x in inputs)
+        results = _alone(Program([self.wired((), ())]), specs, is_parameter).attempt(inputs)
         # Step by step, the input that failed a check says why.
         return super().forward(*inputs) if results is None else list(results)
 
@@ -98,6 +90,14 @@ class FusedRecurrentOp(RecurrentOp):
         if self.totals:
             raise TypeError("The gradient of a fused recurrence has no gradient of its own.")
         return operators["differentiable_loop"](self, inputs)
+
+
+@functools.lru_cache(maxsize=256)
+def _alone(single: Program, specs: tuple[Spec, ...], is_parameter: tuple[bool, ...]) -> Executable:
+    """The op comes in a Program, since those compare by what they compute."""
+    (op,) = single.ops
+    kinds = [int(at < sum(op.counts) or not each) for at, each in enumerate(is_parameter)]
+    return Executable(fold_constants(record(op.as_scan, specs), kinds), is_parameter)
 
 
 def _as_matrix(array: Array, rows: int) -> Array:
