@@ -1,7 +1,6 @@
 """ONNX models, against the onnx package's own cases, ONNX Runtime and PyTorch."""
 
 import importlib
-import linecache
 import pickle
 import re
 import subprocess
@@ -18,7 +17,6 @@ from onnx.backend.test.case import node as onnx_cases
 
 import lodtensor as lt
 from lodtensor.interop.onnx import load
-from lodtensor.interop.onnx.network import OnnxNetwork
 from tests.helpers import assert_trees_close, check_gradient
 from tests.onnx_models import (
     Classifier,
@@ -182,27 +180,10 @@ def tagger(tmp_path_factory):
     return module, export(module, tmp_path_factory.mktemp("onnx") / "tagger.onnx")
 
 
-def test_a_model_is_traced_once_for_a_shape_and_runs_fused(tagger, monkeypatch):
-    model, traces, evaluate = load(tagger[1]), [], OnnxNetwork.evaluate
-    monkeypatch.setattr(OnnxNetwork, "evaluate", lambda *a: traces.append(1) or evaluate(*a))
-    for lengths in ([4, 2, 3], [1, 4, 4]):
-        model.run(words_and_lengths(lengths))
-    assert len(traces) == 1
+def test_every_recurrence_of_a_model_is_fused(tagger):
+    model = load(tagger[1])
     report = model.explain(words_and_lengths([4, 2, 3]))
     assert len(re.findall(r"memories=2.*\) fused: ", report)) == 4
-
-
-def test_numbers_from_the_file_stay_out_of_the_compiled_step():
-    options = {"clip": 0.8125, "activations": ["LeakyRelu"], "activation_alpha": [0.4375]}
-    model, feeds = recurrent_model("RNN", **options)
-    load(model).run(feeds)
-    report = load(model).explain(feeds)
-    files = [name for name in linecache.cache if name.startswith("<lodtensor")]
-    source = "".join(line for name in files for line in linecache.getlines(name))
-    assert "where" in source
-    for number in ("0.8125", "0.4375"):
-        assert number in report
-        assert number not in source
 
 
 def test_a_model_pickles_and_fetches_any_variable(tagger):

@@ -35,9 +35,7 @@ class Compiled(tree.Wrapper):
 
     def traced(self, *args: object, **kwargs: object) -> Specialisation:
         """The trace that serves these arguments."""
-        if (found := self.dispatcher.find(self._plain, (args, kwargs))) is None:
-            raise TypeError("With these arguments, the function is not compiled on its own.")
-        return found.traced
+        return _traced(self.dispatcher, self._plain, args, kwargs)
 
     def program(self, *args: Any, **kwargs: Any) -> Program:
         """The optimised Program for these arguments."""
@@ -45,14 +43,7 @@ class Compiled(tree.Wrapper):
 
     def explain(self, *args: Any, **kwargs: Any) -> str:
         """The program before and after the passes, what was fused, and what was not and why."""
-        self.dispatcher.traces.warnings = []
-        traced = self.traced(*args, **kwargs)
-        program, fired, cells, executable = traced.op.optimised
-        rewrites = ", ".join(f"{name} x{count}" for name, count in Counter(fired).items())
-        lines = ["Before:", str(traced.program), "", "After:", str(program), ""]
-        lines += [f"Rewrites: {rewrites or 'none'}", f"Runs as: {_outline(executable)}"]
-        lines += [f"{op} {report(op, backward=False)[0]}" for op in cells]
-        return "\n".join(lines + self.dispatcher.traces.warnings)
+        return explain(self.dispatcher, self._plain, args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """As a method, it takes its module as the first argument."""
@@ -60,6 +51,25 @@ class Compiled(tree.Wrapper):
 
     def __reduce__(self) -> Any:
         return reduced(self, Compiled, self.function)
+
+
+def _traced(
+    dispatcher: Dispatcher, function: Callable[..., object], *arguments: object
+) -> Specialisation:
+    if (found := dispatcher.find(function, arguments)) is None:
+        raise TypeError("With these arguments, the function is not compiled on its own.")
+    return found.traced
+
+
+def explain(dispatcher: Dispatcher, function: Callable[..., object], *arguments: object) -> str:
+    dispatcher.traces.warnings = []
+    traced = _traced(dispatcher, function, *arguments)
+    program, fired, cells, executable = traced.op.optimised
+    rewrites = ", ".join(f"{name} x{count}" for name, count in Counter(fired).items())
+    lines = ["Before:", str(traced.program), "", "After:", str(program), ""]
+    lines += [f"Rewrites: {rewrites or 'none'}", f"Runs as: {_outline(executable)}"]
+    lines += [f"{op} {report(op, backward=False)[0]}" for op in cells]
+    return "\n".join(lines + dispatcher.traces.warnings)
 
 
 def _outline(executable: Executable) -> str:

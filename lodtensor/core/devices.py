@@ -22,10 +22,14 @@ def is_constant(x: LoDTensor) -> bool:
     return x.device == "cpu" and (x.shape == () or id(x) in _constants)
 
 
+def mark_constant(x: LoDTensor) -> None:
+    _constants[id(x)] = x
+
+
 def pass_on(source: LoDTensor, copy: LoDTensor) -> None:
     """A copy of what belongs to no device belongs to none."""
     if id(source) in _constants:
-        _constants[id(copy)] = copy
+        mark_constant(copy)
 
 
 def mixed(who: object, name: str, found: str, other: str) -> ValueError:

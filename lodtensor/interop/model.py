@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from lodtensor.compiler.compiled import Compiled
+from lodtensor.compiler.compiled import explain
+from lodtensor.compiler.dispatch import Dispatcher
 from lodtensor.compiler.survey import Immutable
+from lodtensor.core.lazy import lazy
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor
 from lodtensor.nn.module import Module
@@ -26,6 +28,14 @@ class Network(Immutable):
     feeds: tuple[str, ...]
     fetches: tuple[str, ...]
 
+    @lazy
+    def dispatcher(self) -> Dispatcher:
+        """The network's traces, which go when it does."""
+        return Dispatcher(_outputs)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "dispatcher"}
+
     def feed_spec(self, name: str) -> Spec:
         """What a feed must be, with None for the sizes that may vary."""
         raise NotImplementedError
@@ -35,7 +45,10 @@ class Network(Immutable):
         return self.feed_spec(name)
 
     def checked(self, name: str, value: Any) -> LoDTensor:
-        """A feed as the graph takes it, or an error that says what the graph expects."""
+        """A feed as the graph takes it, or an error that says what the graph expects.
+
+        This is traced, except for an empty feed, which may lack its dtype and its width.
+        """
         raise NotImplementedError
 
     def evaluate(
@@ -82,9 +95,14 @@ def conformed(name: str, value: Any, spec: Spec) -> LoDTensor:
     return x if are_ids else cast(x, spec.dtype)
 
 
-@Compiled
-def _run(network: Network, weights: Any, feeds: Any, fetch: tuple[str, ...]) -> list[LoDTensor]:
-    return network.evaluate(weights, feeds, fetch)
+def _outputs(
+    network: Network,
+    weights: dict[str, LoDTensor],
+    fetch: tuple[str, ...] | None,
+    *feeds: LoDTensor,
+) -> list[LoDTensor]:
+    checked = {name: network.checked(name, x) for name, x in zip(network.feeds, feeds, strict=True)}
+    return network.evaluate(weights, checked, network.fetches if fetch is None else fetch)
 
 
 class Model(Module):
@@ -103,11 +121,11 @@ class Model(Module):
 
     def run(self, feeds: Mapping[str, Any], fetch: Sequence[str] | None = None) -> list[LoDTensor]:
         """The model's outputs in order, or the variables that `fetch` names."""
-        return _run(*self._arguments(feeds, fetch))
+        return self.network.dispatcher(_outputs, *self._arguments(feeds, fetch))
 
     def explain(self, feeds: Mapping[str, Any], fetch: Sequence[str] | None = None) -> str:
         """The program for such feeds, before and after the passes."""
-        return _run.explain(*self._arguments(feeds, fetch))
+        return explain(self.network.dispatcher, _outputs, *self._arguments(feeds, fetch))
 
     def example_feeds(self) -> dict[str, LoDTensor]:
         """Ones that fit the feeds, with one row in each sequence."""
@@ -121,16 +139,26 @@ class Model(Module):
             feeds[name] = LoDTensor(data, [range(len(data) + 1) for _ in range(levels)])
         return feeds
 
-    def _arguments(self, feeds: Mapping[str, Any], fetch: Sequence[str] | None) -> tuple[Any, ...]:
-        if not isinstance(feeds, Mapping) or feeds.keys() != set(self.feeds):
-            found = list(feeds) if isinstance(feeds, Mapping) else f"a {type(feeds).__name__}"
-            raise ValueError(
-                f"The model needs a dict of the feeds {list(self.feeds)}, not {found}."
-            )
+    def _arguments(self, feeds: Mapping[str, Any], fetch: Sequence[str] | None) -> list[object]:
+        network = self.network
         if isinstance(fetch, str):
             raise TypeError(f"fetch is a list of names; write fetch=[{fetch!r}].")
-        checked = {name: self.network.checked(name, feeds[name]) for name in self.feeds}
-        return self.network, self.weights, checked, self.fetches if fetch is None else tuple(fetch)
+        is_mapping = type(feeds) is dict or isinstance(feeds, Mapping)
+        if not is_mapping or len(feeds) != len(network.feeds):
+            raise self._wrong_feeds(feeds)
+        arguments: list[object] = [network, self.weights, fetch if fetch is None else tuple(fetch)]
+        for name in network.feeds:
+            if name not in feeds:
+                raise self._wrong_feeds(feeds)
+            if type(x := feeds[name]) is not np.ndarray or not x.size:
+                x = as_tensor(x)
+                x = x if x.trace or x._data.size else network.checked(name, x)
+            arguments.append(x)
+        return arguments
+
+    def _wrong_feeds(self, feeds: object) -> ValueError:
+        found = list(feeds) if isinstance(feeds, Mapping) else f"a {type(feeds).__name__}"
+        return ValueError(f"The model needs a dict of the feeds {list(self.feeds)}, not {found}.")
 
     def __repr__(self) -> str:
         return f"Model(feeds={list(self.feeds)}, fetches={list(self.fetches)})"

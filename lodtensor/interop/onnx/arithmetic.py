@@ -85,6 +85,13 @@ def divide(a: LoDTensor, b: LoDTensor) -> LoDTensor:
     return a / b if a.dtype.kind == "f" else integers.divide(a, b)
 
 
+@translates("Mod")
+def modulo(a: LoDTensor, b: LoDTensor, *, fmod: int = 0) -> LoDTensor:
+    if not fmod:
+        return a % b
+    return elementwise.sign(a) * (abs(a) % abs(b)) if a.dtype.kind == "f" else integers.modulo(a, b)
+
+
 @translates("Pow")
 def power(base: LoDTensor, exponent: LoDTensor) -> LoDTensor:
     if base.dtype.kind != "f":

@@ -1,50 +1,42 @@
 """Translations of the nodes that pick, place and sort values by index."""
 
-import math
 from typing import Any
 
 import numpy as np
 
-from lodtensor.core.tensor import LoDTensor, Shape
+from lodtensor.core.graph import Variable
+from lodtensor.core.shapes import shapes_agree
+from lodtensor.core.tensor import LoDTensor
 from lodtensor.interop.onnx.shapes import axis_of, count_up, sizes
 from lodtensor.interop.onnx.table import translates
+from lodtensor.jit import arrays, ordering
 from lodtensor.jit.arrays import Array
+from lodtensor.jit.plan import Dims, DType
+from lodtensor.jit.planner import INT64
+from lodtensor.jit.sizes import Dim, product
 from lodtensor.ops.elementwise import where
-from lodtensor.ops.index import TakeOp, indices_into
+from lodtensor.ops.index import TakeOp
 from lodtensor.ops.rowwise import RowWiseOp
 from lodtensor.ops.sequence import embedding
-from lodtensor.ops.values import constant, zeros_like
-
-
-class FromStartOp(RowWiseOp):
-    """Indices that count from the start. Those out of range stay so, for their user to refuse."""
-
-    size: int
-
-    def dtype(self, indices: LoDTensor) -> np.dtype[Any]:
-        return np.dtype(np.int64)
-
-    def compute(self, indices: Array) -> Array:
-        at = indices.astype(np.int64, copy=False)
-        return np.where((at < 0) & (at >= -self.size), at + self.size, at)
+from lodtensor.ops.shape import transpose
+from lodtensor.ops.values import ConstantOp, cast, constant, zeros_like
 
 
 class OrderOp(RowWiseOp):
-    """The indices of a vector's first values when sorted. Ties keep their order; NaN is largest."""
+    """The indices that sort the last axis. Ties keep their order, and NaN is largest."""
 
-    count: int
     descending: bool
 
-    def shape(self, x: LoDTensor) -> Shape:
-        return (self.count,)
+    is_cheap = False
 
-    def dtype(self, x: LoDTensor) -> np.dtype[Any]:
-        return np.dtype(np.int64)
+    def dtype(self, x: LoDTensor) -> DType:
+        return INT64
 
     def compute(self, x: Array) -> Array:
-        if self.descending:
-            return len(x) - 1 - np.argsort(x[::-1], kind="stable")[::-1][: self.count]
-        return np.argsort(x, kind="stable")[: self.count]
+        rows = x.reshape(product(x.shape[:-1]), x.shape[-1])
+        spare, order = (arrays.empty(x, rows.shape, INT64) for _ in range(2))
+        ordering.sort_rows(rows.shape[0], rows, int(self.descending), spare, order)
+        return order.reshape(x.shape)
 
 
 class PutOp(RowWiseOp):
@@ -53,13 +45,20 @@ class PutOp(RowWiseOp):
     indices = (1,)
 
     def compute(self, x: Array, indices: Array, updates: Array) -> Array:
-        out = x.copy()
-        out[indices_into(x, 0, indices)] = updates
+        places = arrays.count_up(x, x.shape[0]).take(arrays.to_host(indices), 0)
+        out = arrays.empty(x, x.shape)
+        ordering.put(1, x, places, updates, out)
         return out
 
     def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
         _, indices, updates = inputs
         return TakeOp(-1)(d_out, indices) if index else self(d_out, indices, zeros_like(updates))
+
+
+def _from_start(indices: LoDTensor, size: Dim) -> LoDTensor:
+    """Indices that count from the start. Those out of range stay so, for their user to refuse."""
+    at = cast(_integers(indices), INT64)
+    return where((at < 0) & (at + size >= 0), at + size, at)
 
 
 def _integers(indices: LoDTensor) -> LoDTensor:
@@ -71,8 +70,10 @@ def _integers(indices: LoDTensor) -> LoDTensor:
 @translates("Gather")
 def gather(x: LoDTensor, indices: LoDTensor, *, axis: int = 0) -> LoDTensor:
     axis, indices = axis_of(axis, x.ndim), _integers(indices)
+    if isinstance(indices, Variable) and isinstance(indices.op, ConstantOp) and not indices.ndim:
+        return x[*[slice(None)] * axis, indices.op.value]
     if (axis, x.ndim) == (0, 2):
-        return embedding(FromStartOp(len(x))(indices), x)
+        return embedding(_from_start(indices, sizes(x)[0]), x)
     return TakeOp(axis - x.ndim)(x, indices)
 
 
@@ -81,13 +82,13 @@ def _picked(x: LoDTensor, coordinates: list[LoDTensor]) -> LoDTensor:
     shape, count = sizes(x), len(coordinates)
     flat, fits = constant(0, np.int64), constant(True, bool)
     for indices, size in zip(coordinates, shape, strict=False):
-        at = FromStartOp(size)(_integers(indices))
+        at = _from_start(indices, size)
         flat, fits = flat * size + at, fits & (at >= 0) & (at < size)
-    rows = x.reshape(math.prod(shape[:count]), *shape[count:])
+    rows = x.reshape(product(shape[:count]), *shape[count:])
     return embedding(where(fits, flat, -1), rows)  # which refuses -1
 
 
-def _along(axis: int, shape: tuple[int, ...]) -> LoDTensor:
+def _along(axis: int, shape: Dims) -> LoDTensor:
     """Each element's own position in one axis."""
     return count_up(shape[axis]).reshape(shape[axis], *[1] * (len(shape) - axis - 1))
 
@@ -95,7 +96,9 @@ def _along(axis: int, shape: tuple[int, ...]) -> LoDTensor:
 @translates("GatherND")
 def gather_slices(x: LoDTensor, indices: LoDTensor, *, batch_dims: int = 0) -> LoDTensor:
     shape = sizes(indices)
-    is_batch = 0 <= batch_dims < len(shape) and shape[:batch_dims] == x.shape[:batch_dims]
+    is_batch = 0 <= batch_dims < len(shape) and shapes_agree(
+        shape[:batch_dims], x.shape[:batch_dims]
+    )
     if not (is_batch and 0 < shape[-1] <= x.ndim - batch_dims):
         raise ValueError(f"indices of shape {shape} do not fit {x.shape} with {batch_dims=}.")
     batch = [_along(axis, shape[:-1]) for axis in range(batch_dims)]
@@ -110,32 +113,31 @@ def gather_elements(x: LoDTensor, indices: LoDTensor, *, axis: int = 0) -> LoDTe
     return _picked(x, [indices if at == axis else _along(at, shape) for at in range(x.ndim)])
 
 
-def _require_flat(x: LoDTensor, axis: int) -> int:
-    """PyTorch sorts a batch's lengths to pack it, and inverts that order. Nothing else is taken."""
-    if x.ndim != 1 or axis not in (0, -1):
-        raise ValueError(f"only vectors are supported, not axis {axis} of shape {x.shape}.")
-    return sizes(x)[0]
-
-
 @translates("Scatter", "ScatterElements")
 def scatter(
     x: LoDTensor, indices: LoDTensor, updates: LoDTensor, *, axis: int = 0, reduction: str = "none"
 ) -> LoDTensor:
-    _require_flat(x, axis)
+    """PyTorch inverts the order in which it has sorted a batch. Nothing else is taken."""
+    if x.ndim != 1 or axis not in (0, -1):
+        raise ValueError(f"only vectors are supported, not axis {axis} of shape {x.shape}.")
     if reduction != "none":
         raise ValueError(f"reduction is {reduction!r}, but only 'none' is supported.")
-    if _integers(indices).ndim != 1 or (updates.shape, updates.dtype) != (indices.shape, x.dtype):
+    fits = updates.dtype == x.dtype and shapes_agree(updates.shape, indices.shape)
+    if _integers(indices).ndim != 1 or not fits:
         raise ValueError(f"updates of {updates.spec} do not fit {x.spec} at {indices.spec}.")
     return PutOp()(x, indices, updates)
 
 
 @translates("TopK")
 def top(
-    x: LoDTensor, k: list[int] | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
+    x: LoDTensor, k: list[Dim] | Dim, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> list[LoDTensor]:
     """The result is always sorted, which is one of the orders that `sorted=0` allows."""
-    size, (count,) = _require_flat(x, axis), k if isinstance(k, list) else [k]
+    axis = axis_of(axis, x.ndim)
+    size, (count,) = sizes(x)[axis], k if isinstance(k, list) else [k]
     if not 0 <= count <= size:
         raise ValueError(f"k is {count}, but there are {size} values.")
-    order = OrderOp(count, bool(largest))(x)
-    return [TakeOp(-1)(x, order), order]
+    swapped = list(range(x.ndim))
+    swapped[axis], swapped[-1] = swapped[-1], axis
+    order = transpose(OrderOp(bool(largest))(transpose(x, swapped))[..., :count], swapped)
+    return [gather_elements(x, order, axis=axis), order]

@@ -34,7 +34,7 @@ class Stored:
         if needed - self.tensors.keys() or any(kind_of(p) not in TRANSLATIONS for p in protos):
             return None
         known = {each: self.reader.array(self.tensors[each]) for each in needed}
-        evaluation = Evaluation(known, {}, sum(each.size for each in known.values()))
+        evaluation = Evaluation(known, {}, sum(each.size for each in known.values()), {})
         for node in map(self.reader.node, reversed(protos)):
             check_node(node, evaluation.known)
             evaluation.run([node])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,8 +14,26 @@ from lodtensor.interop.onnx.evaluation import Evaluation, check_node, gives_know
 from lodtensor.interop.onnx.reading import Feed, Node, Reader, kind_of, nested_graphs
 from lodtensor.interop.onnx.shapes import sizes
 from lodtensor.interop.onnx.table import TRANSLATIONS
-from lodtensor.jit.arrays import Array
-from lodtensor.ops.values import cast
+from lodtensor.jit.arrays import Array, planner_of
+from lodtensor.jit.sizes import Dim, has_example, most, product
+from lodtensor.ops.values import CastOp, cast
+
+
+class NarrowOp(CastOp):
+    """A feed's integers in a narrower dtype. None may wrap around, as an id could into range."""
+
+    feed: str
+
+    def compute(self, x: Array) -> Array:
+        narrow = super().compute(x)
+        fits = (narrow.astype(x.dtype) == x) & ((narrow < 0) == (x < 0))
+        if planner := planner_of(x):
+            planner.require(fits)
+        elif not fits.all():
+            raise ValueError(
+                f"The feed {self.feed!r} must fit {self.to}, but runs from {x.min()} to {x.max()}."
+            )
+        return narrow
 
 
 class OnnxNetwork(Network):
@@ -29,6 +46,10 @@ class OnnxNetwork(Network):
     ) -> None:
         self.nodes, self.constants, self.inputs = nodes, constants, inputs
         self.feeds, self.fetches = tuple(inputs), fetches
+        self.tables: dict[str, Parameter] = {}
+
+    def __getstate__(self) -> dict[str, object]:
+        return super().__getstate__() | {"tables": {}}
 
     def feed_spec(self, name: str) -> Spec:
         dtype, shape = self.inputs[name]
@@ -44,23 +65,16 @@ class OnnxNetwork(Network):
                 "Use .to_padded() and .lengths()."
             )
         x = conformed(name, x, Spec(x.shape if shape is None else shape, dtype))
-        if np.can_cast(x.dtype, dtype):
-            return cast(x, dtype)
-        if x.trace:  # whose values cannot be checked, and narrowing could wrap an id into range
-            return x
-        limits = np.iinfo(dtype)
-        if x.data.size and not limits.min <= int(x.data.min()) <= int(x.data.max()) <= limits.max:
-            raise ValueError(
-                f"The feed {name!r} must fit {dtype}, but runs from {x.data.min()} to "
-                f"{x.data.max()}."
-            )
-        return cast(x, dtype)
+        return cast(x, dtype) if np.can_cast(x.dtype, dtype) else NarrowOp(dtype.name, name)(x)
 
     def evaluate(
         self, weights: dict[str, LoDTensor], feeds: dict[str, LoDTensor], fetch: tuple[str, ...]
     ) -> list[LoDTensor]:
-        if any(None in x.shape for x in feeds.values()):
-            raise TypeError("An ONNX model is traced for fixed shapes, so it cannot be exported.")
+        if not all(has_example(size) for x in feeds.values() for size in sizes(x)):
+            raise TypeError(
+                "An ONNX model needs the shapes of its feeds, so it cannot be exported, nor take "
+                "a size that depends on data. In a compiled function, give sequence_pad a length."
+            )
         nodes, needed = leading_to(fetch, self.nodes, _wires)
         if unknown := needed.difference(weights, feeds, self.constants):
             raise ValueError(
@@ -68,8 +82,8 @@ class OnnxNetwork(Network):
             )
         # At most, each element of the feeds meets each weight, or each other element.
         fed = _elements(feeds.values())
-        limit = max(fed, 1) * max(fed, _elements(weights.values()))
-        evaluation = Evaluation(self.constants, weights | feeds, limit)
+        limit = most(fed, 1) * most(fed, _elements(weights.values()))
+        evaluation = Evaluation(self.constants, weights | feeds, limit, self.tables)
         evaluation.run(nodes)
         return [evaluation.tensor(name) for name in fetch]
 
@@ -79,8 +93,8 @@ def _wires(node: Node) -> tuple[list[str], list[str]]:
     return list(filter(None, node.inputs)), list(filter(None, node.outputs))
 
 
-def _elements(tensors: Iterable[LoDTensor]) -> int:
-    return sum(math.prod(sizes(each)) for each in tensors)
+def _elements(tensors: Iterable[LoDTensor]) -> Dim:
+    return sum(product(sizes(each)) for each in tensors)
 
 
 def _check_wiring(network: OnnxNetwork, weights: Iterable[str]) -> None:

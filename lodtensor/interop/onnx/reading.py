@@ -153,7 +153,7 @@ class Reader:
                 f"{who} claims to be {dtype} of shape {shape}, but holds {len(raw)} bytes."
             )
         stored = np.uint8 if dtype.kind == "b" else dtype.newbyteorder("<")
-        return np.frombuffer(raw, stored).astype(dtype).reshape(shape)
+        return np.frombuffer(raw, stored).reshape(shape).astype(dtype)
 
     def external(self, proto: Any, size: int, who: str) -> bytes:
         entries = {entry.key: str(entry.value) for entry in proto.external_data}

@@ -5,12 +5,14 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from lodtensor.compiler.cell import Cell
+from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.tensor import LoDTensor
 from lodtensor.interop.onnx import cells
 from lodtensor.interop.onnx.activations import ACTIVATIONS
 from lodtensor.interop.onnx.reading import Node
 from lodtensor.interop.onnx.shapes import sizes
 from lodtensor.interop.onnx.table import translates
+from lodtensor.jit.plan import Dims
 from lodtensor.ops.join import concat, split, stack
 from lodtensor.ops.sequence import sequence_pad, sequence_unpad
 from lodtensor.ops.shape import transpose
@@ -71,12 +73,12 @@ class Recurrence:
         self, w: LoDTensor, r: LoDTensor, bias: LoDTensor | None, peepholes: LoDTensor | None
     ) -> list[dict[str, LoDTensor]]:
         """For each direction, the weights with PyTorch's names and gate order."""
-        if (w.ndim, r.ndim) != (3, 3) or 0 in r.shape or 0 in w.shape or w.dtype.kind != "f":
+        if (w.ndim, r.ndim) != (3, 3) or not all(r.shape + w.shape) or w.dtype.kind != "f":
             raise ValueError(f"W is {w.spec} and R is {r.spec}, but both must be real and 3-D.")
-        size = sizes(r)[2] if self.hidden_size is None else self.hidden_size
+        size = int(sizes(r)[2]) if self.hidden_size is None else self.hidden_size
         count, order = len(self.reverses), self.kind.gate_order
         rows = len(order) * size
-        _require("W", w, (count, rows, sizes(w)[2]), w)
+        _require("W", w, (count, rows, int(sizes(w)[2])), w)
         _require("R", r, (count, rows, size), w)
         _require("B", bias, (count, 2 * rows), w)
         _require("P", peepholes, (count, 3 * size), w)
@@ -124,8 +126,8 @@ def _reordered(x: LoDTensor, order: tuple[int, ...]) -> LoDTensor:
     return concat([gates[at] for at in order], axis=0)
 
 
-def _require(name: str, x: LoDTensor | None, shape: tuple[int, ...], like: LoDTensor) -> None:
-    if x is not None and (x.shape, x.dtype) != (shape, like.dtype):
+def _require(name: str, x: LoDTensor | None, shape: Dims, like: LoDTensor) -> None:
+    if x is not None and not (x.dtype == like.dtype and shapes_agree(x.shape, shape)):
         raise ValueError(f"{name} is {x.spec}, but must be {like.dtype} of shape {shape}.")
 
 
@@ -151,11 +153,12 @@ def recurrent(
     state_axis = int(spec.batch_first)  # where states have their directions
     steps, batch = sizes(x)[state_axis], sizes(x)[1 - state_axis]
     starts = [h, c][: spec.kind.states]
-    state_shape = (batch, len(w), size) if spec.batch_first else (len(w), batch, size)
+    count = len(directions)
+    state_shape = (batch, count, size) if spec.batch_first else (count, batch, size)
     for name, start in zip(("initial_h", "initial_c"), starts, strict=False):
         _require(name, start, state_shape, w)
     if lengths is not None:
-        if lengths.dtype.kind != "i" or lengths.shape != (batch,):
+        if lengths.dtype.kind != "i" or not shapes_agree(lengths.shape, (batch,)):
             raise ValueError(f"sequence_lens is {lengths.spec}, but must be {batch} integers.")
         x = sequence_unpad(x if spec.batch_first else transpose(x, (1, 0, 2)), lengths)
 
@@ -170,7 +173,7 @@ def recurrent(
 
     y = concat(outputs) if lengths is None else sequence_pad(concat(outputs), 0, steps)
     is_batch_major = spec.batch_first or lengths is not None
-    y = y.reshape(*((batch, steps) if is_batch_major else (steps, batch)), len(w), size)
+    y = y.reshape(*((batch, steps) if is_batch_major else (steps, batch)), count, size)
     if not spec.batch_first:
         y = transpose(y, (1, 2, 0, 3) if is_batch_major else (0, 2, 1, 3))
     return [y, *(stack(each, state_axis) for each in zip(*finals, strict=True))]

@@ -1,29 +1,45 @@
 """Translations of the nodes that make, reshape and slice values. All tensors here are dense."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from lodtensor.core.parameter import Parameter
-from lodtensor.core.tensor import LoDTensor
+from lodtensor.core.shapes import agree, broadcast_size
+from lodtensor.core.tensor import LoDTensor, wrap
+from lodtensor.interop.onnx.known import Known, Sizes, in_numbers
 from lodtensor.interop.onnx.reading import Node
 from lodtensor.interop.onnx.table import translates
+from lodtensor.jit.arrays import Array
+from lodtensor.jit.plan import Dims
+from lodtensor.jit.sizes import Dim, Size, equal, most, product, settled
 from lodtensor.nn.functions import ClassesOp
 from lodtensor.ops import join
 from lodtensor.ops.broadcast import broadcast
 from lodtensor.ops.shape import transpose
 from lodtensor.ops.values import constant
 
+LARGEST_INT32 = 2**31 - 1  # as a bound, some exporters' way to say "the end"
 
-def sizes(x: LoDTensor) -> tuple[int, ...]:
-    return x.shape  # type: ignore[return-value]
+
+def sizes(x: LoDTensor) -> Dims:
+    """The shape, with numbers for the sizes that the trace has fixed."""
+    return tuple(map(settled, x.shape))  # type: ignore[arg-type]
+
+
+def broadcast_shapes(a: Sequence[Dim], b: Sequence[Dim]) -> Dims:
+    rank = max(len(a), len(b))
+    shape = tuple(map(broadcast_size, *([1] * (rank - len(x)) + list(x) for x in (a, b))))
+    if -1 in shape:
+        raise ValueError(f"the shapes {tuple(a)} and {tuple(b)} do not broadcast.")
+    return shape  # type: ignore[return-value]
 
 
 def axis_of(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise ValueError(f"there is no axis {axis} among {rank}.")
-    return axis % rank
+    return int(axis) % rank
 
 
 def axes_of(axes: list[int], rank: int) -> list[int]:
@@ -33,12 +49,12 @@ def axes_of(axes: list[int], rank: int) -> list[int]:
     return chosen
 
 
-def count_up(count: int, dtype: Any = np.int64) -> LoDTensor:
+def count_up(count: Dim, dtype: DTypeLike = np.int64) -> LoDTensor:
     return ClassesOp(count, np.dtype(dtype).name)()
 
 
-def filled(value: Any, dtype: Any, shape: Any) -> LoDTensor:
-    if not all(type(size) is int and size >= 0 for size in shape):
+def filled(value: float, dtype: DTypeLike, shape: Sequence[Dim]) -> LoDTensor:
+    if not all(type(size) in (int, Size) and size >= 0 for size in shape):
         raise ValueError(f"{shape} is no shape.")
     return constant(value, dtype, tuple(shape))
 
@@ -46,74 +62,82 @@ def filled(value: Any, dtype: Any, shape: Any) -> LoDTensor:
 @translates("Constant")
 def literal(
     *,
-    value: Any = None,
-    value_float: Any = None,
-    value_floats: Any = None,
-    value_int: Any = None,
-    value_ints: Any = None,
+    value: Array | None = None,
+    value_float: float | None = None,
+    value_floats: list[float] | None = None,
+    value_int: int | None = None,
+    value_ints: list[int] | None = None,
 ) -> LoDTensor:
     given = [] if value is None else [value]
     given += [np.array(v, np.float32) for v in (value_float, value_floats) if v is not None]
     given += [np.array(v, np.int64) for v in (value_int, value_ints) if v is not None]
     if len(given) != 1:
         raise ValueError(f"it has {len(given)} values, but needs one.")
-    return Parameter(given[0])
+    return wrap(given[0])
 
 
 @translates("ConstantOfShape")
-def constant_of_shape(shape: list[int], *, value: Any = None) -> LoDTensor:
+def constant_of_shape(shape: list[Dim], *, value: Array | None = None) -> LoDTensor:
     value = np.float32(0) if value is None else value
     return filled(value.item(), value.dtype, shape)
 
 
-@translates("Range", reads_values=True)
-def steps(start: LoDTensor, limit: LoDTensor, delta: LoDTensor) -> LoDTensor:
-    span, step = limit.item() - start.item(), delta.item()
-    count = math.ceil(span / step) if start.dtype.kind == "f" else -(-span // step)
-    return start + count_up(max(count, 0), start.dtype) * delta
+@translates("Range")
+def steps(start: Known, limit: Known, delta: Known) -> LoDTensor:
+    first, stop, step = map(only_item, (start, limit, delta))
+    if start.dtype.kind == "f":
+        count = math.ceil((stop - first) / step)
+    else:
+        count = (
+            stop - first if step == 1 else (stop - first + step - (1 if step > 0 else -1)) // step
+        )
+    places = count_up(most(count, 0), start.dtype)
+    return constant(first, start.dtype) + places * constant(step, start.dtype)
 
 
-@translates("Shape")
-def shape_of(x: LoDTensor, *, start: int = 0, end: int | None = None) -> LoDTensor:
-    return LoDTensor(np.array(x.shape[start:end], np.int64))
+def only_item(known: Known) -> Dim:
+    return (known.items if isinstance(known, Sizes) else known).item()
 
 
-@translates("Size")
-def size_of(x: LoDTensor) -> LoDTensor:
-    return LoDTensor(np.array(math.prod(sizes(x)), np.int64))
-
-
-@translates("ReduceProd", reads_values=True)
+@translates("ReduceProd")
 def product_of_sizes(
-    x: LoDTensor, axes: list[int] | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    x: Known, axes: list[int] | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> LoDTensor:
     chosen = tuple(axes) if axes else () if noop_with_empty_axes else None
-    return LoDTensor(np.prod(x.data, chosen, x.dtype, keepdims=bool(keepdims)))
+    numbers = np.prod(in_numbers(x), chosen, x.dtype, keepdims=bool(keepdims))
+    return wrap(np.asarray(numbers))
 
 
 @translates("Reshape")
-def reshape(x: LoDTensor, shape: list[int], *, allowzero: int = 0) -> LoDTensor:
-    return x.reshape([n if n or allowzero else x.shape[at] for at, n in enumerate(shape)])
+def reshape(x: LoDTensor, shape: list[Dim], *, allowzero: int = 0) -> LoDTensor:
+    own = sizes(x)
+
+    def size(at: int, n: Dim) -> Dim:
+        if own[at : at + 1] == (n := settled(n),):
+            return n
+        return n if n > 0 else own[at] if not allowzero and equal(n, 0) else int(n)
+
+    return x.reshape([size(at, n) for at, n in enumerate(shape)])
 
 
 @translates("Flatten")
 def flatten(x: LoDTensor, *, axis: int = 1) -> LoDTensor:
     axis = axis if axis == x.ndim else axis_of(axis, x.ndim)
-    return x.reshape(math.prod(sizes(x)[:axis]), math.prod(sizes(x)[axis:]))
+    return x.reshape(product(sizes(x)[:axis]), product(sizes(x)[axis:]))
 
 
 @translates("Squeeze")
 def squeeze(x: LoDTensor, axes: list[int] | None = None) -> LoDTensor:
-    ones = [axis for axis, size in enumerate(x.shape) if size == 1]
-    dropped = axes_of(axes, x.ndim) if axes else ones
-    if not set(dropped) <= set(ones):
-        raise ValueError(f"the axes {axes} of shape {x.shape} must have size 1.")
+    shape = sizes(x)
+    dropped = axes_of(axes, x.ndim) if axes else [at for at, n in enumerate(shape) if equal(n, 1)]
+    if not all(agree(shape[axis], 1) for axis in dropped):
+        raise ValueError(f"the axes {axes} of shape {shape} must have size 1.")
     return x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
 @translates("Unsqueeze")
 def unsqueeze(x: LoDTensor, axes: list[int] | int) -> LoDTensor:
-    axes, shape = [axes] if isinstance(axes, int) else axes, list(x.shape)
+    axes, shape = axes if isinstance(axes, list) else [axes], list(x.shape)
     for axis in sorted(axes_of(axes, x.ndim + len(axes))):
         shape.insert(axis, 1)
     return x.reshape(shape)
@@ -125,12 +149,12 @@ def permute(x: LoDTensor, *, perm: list[int] | None = None) -> LoDTensor:
 
 
 @translates("Expand")
-def expand(x: LoDTensor, shape: list[int]) -> LoDTensor:
-    return broadcast(x, filled(False, bool, np.broadcast_shapes(sizes(x), tuple(shape))))
+def expand(x: LoDTensor, shape: list[Dim]) -> LoDTensor:
+    return broadcast(x, filled(False, bool, broadcast_shapes(sizes(x), shape)))
 
 
 @translates("Tile")
-def tile(x: LoDTensor, repeats: list[int]) -> LoDTensor:
+def tile(x: LoDTensor, repeats: list[Dim]) -> LoDTensor:
     pairs = list(zip(repeats, sizes(x), strict=True))
     spaced = x.reshape([n for _, size in pairs for n in (1, size)])
     copies = broadcast(spaced, filled(False, bool, [n for pair in pairs for n in pair]))
@@ -145,7 +169,7 @@ def concat(*inputs: LoDTensor, axis: int) -> LoDTensor:
 @translates("Split")
 def cut(
     x: LoDTensor,
-    split: list[int] | None = None,
+    split: list[Dim] | None = None,
     *,
     node: Node,
     axis: int = 0,
@@ -153,7 +177,7 @@ def cut(
 ) -> list[LoDTensor]:
     count, total = len(node.outputs), sizes(x)[axis_of(axis, x.ndim)]
     if not split and num_outputs == count:
-        piece = -(-total // count)
+        piece = (total + count - 1) // count
         split = [piece] * (count - 1) + [total - piece * (count - 1)]
     if (len(split) if split else num_outputs or count) != count:
         raise ValueError(f"it has {count} outputs, but asks for {split or num_outputs}.")
@@ -163,14 +187,18 @@ def cut(
 @translates("Slice")
 def slice_of(
     x: LoDTensor,
-    starts: list[int],
-    ends: list[int],
+    starts: list[Dim],
+    ends: list[Dim],
     axes: list[int] | None = None,
     steps: list[int] | None = None,
 ) -> LoDTensor:
     key, count = [slice(None)] * x.ndim, len(starts)
     axes = axes_of(axes or list(range(count)), x.ndim)
     for axis, start, end, step in zip(axes, starts, ends, steps or [1] * count, strict=True):
-        # Going backwards from before the first entry, ONNX takes that entry and Python none.
-        key[axis] = slice(max(start, -sizes(x)[axis]), end, step)
+        size = sizes(x)[axis]
+        if step < 0 and start != -1:
+            # Going backwards from before the first entry, ONNX takes that entry and Python none.
+            start = most(start, -size)
+        is_open = type(end) is int and abs(end) >= LARGEST_INT32 and size < abs(end)
+        key[axis] = slice(start, None if is_open and (end > 0) == (step > 0) else end, step)
     return x[tuple(key)]

@@ -2,8 +2,9 @@
 
 Parameters take the node's inputs in order, and its attributes by name, so an attribute that a
 function does not name is refused. An input that is not annotated as a `LoDTensor` must be known
-before the model runs, and arrives as Python numbers, as an attribute does. That covers the ops
-whose attributes became inputs in a later opset. A parameter called `node` gets the node itself.
+before the model runs. Unless it is annotated as `Known`, it arrives as Python numbers or sizes, as
+an attribute does. That covers the ops whose attributes became inputs in a later opset. A parameter
+called `node` gets the node itself.
 """
 
 import inspect
@@ -11,22 +12,28 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from lodtensor.core.op import listed
-from lodtensor.core.tensor import LoDTensor
+from lodtensor.core.tensor import LoDTensor, wrap
+from lodtensor.interop.onnx.known import Known, in_numbers
 from lodtensor.interop.onnx.reading import Node
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Translation:
-    def __init__(self, function: Callable[..., Any], reads_values: bool) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         self.function, self.signature = function, inspect.signature(function)
-        self.reads_values = reads_values  # if so, all its inputs must be known
         self.wants_node = "node" in self.signature.parameters
         self.static = {
-            at
+            at: each.annotation == Known  # whether it takes the array itself
             for at, each in enumerate(self.signature.parameters.values())
             if each.kind == each.POSITIONAL_OR_KEYWORD and "LoDTensor" not in str(each.annotation)
         }
+
+    def operand(self, at: int, known: Known | None) -> object:
+        """A known input in the form that the function takes."""
+        if known is None or self.static.get(at):
+            return known
+        return known.tolist() if at in self.static else wrap(in_numbers(known))
 
     def keywords(self, node: Node) -> dict[str, Any]:
         return node.attributes | {"node": node} if self.wants_node else node.attributes
@@ -48,9 +55,9 @@ class Translation:
 TRANSLATIONS: dict[str, Translation] = {}
 
 
-def translates(*kinds: str, reads_values: bool = False) -> Callable[[F], F]:
+def translates(*kinds: str) -> Callable[[F], F]:
     def register(function: F) -> F:
-        TRANSLATIONS.update(dict.fromkeys(kinds, Translation(function, reads_values)))
+        TRANSLATIONS.update(dict.fromkeys(kinds, Translation(function)))
         return function
 
     return register
