@@ -4,7 +4,6 @@ from lodtensor import nn
 from lodtensor.compiler.attention import AttentionLSTMOp
 from lodtensor.compiler.cell import Cell, cell
 from lodtensor.compiler.compiled import compile
-from lodtensor.core.autodiff import grad, value_and_grad, vjp
 from lodtensor.core.gradients import tree_map
 from lodtensor.core.op import Op
 from lodtensor.core.parameter import Parameter, parameter
@@ -16,7 +15,8 @@ from lodtensor.interop.files import export, load, save
 from lodtensor.interop.loading import load_model
 from lodtensor.jit.cpu.threads import get_num_threads, set_num_threads
 from lodtensor.nn.functions import cross_entropy, layer_norm, log_softmax, softmax, squared_error
-from lodtensor.ops import index as _index
+from lodtensor.ops import methods as _methods
+from lodtensor.ops.autodiff import grad, value_and_grad, vjp
 from lodtensor.ops.dropout import bernoulli, dropout
 from lodtensor.ops.elementwise import (
     ElementwiseOp,
@@ -50,52 +50,55 @@ from lodtensor.ops.recurrent import Link, Memory, RecurrentGradientOp, Recurrent
 from lodtensor.ops.reduce import amax as max
 from lodtensor.ops.reduce import amin as min
 from lodtensor.ops.reduce import argmax, argmin, logsumexp, mean, sum
-from lodtensor.ops.sequence import (
-    CRFDecodeOp,
-    CRFLossOp,
-    CTCAlignOp,
-    CTCLossOp,
-    EditDistanceOp,
+from lodtensor.ops.sequence.concat import SequenceConcatOp, sequence_concat
+from lodtensor.ops.sequence.crf import CRFDecodeOp, CRFLossOp, crf_decode, crf_loss
+from lodtensor.ops.sequence.ctc import CTCLossOp, ctc_loss
+from lodtensor.ops.sequence.expand import SequenceExpandOp, sequence_expand
+from lodtensor.ops.sequence.lookup import (
     EmbeddingOp,
-    RowConvOp,
-    SequenceConcatOp,
-    SequenceEnumerateOp,
-    SequenceEraseOp,
-    SequenceExpandAsOp,
-    SequenceExpandOp,
+    SequenceScatterOp,
+    embedding,
+    sequence_scatter,
+)
+from lodtensor.ops.sequence.pad import (
     SequenceLengthsOp,
     SequenceMaskOp,
     SequencePadOp,
-    SequencePoolOp,
-    SequenceReshapeOp,
-    SequenceReverseOp,
-    SequenceScatterOp,
-    SequenceSliceOp,
-    SequenceSoftmaxOp,
     SequenceUnpadOp,
-    crf_decode,
-    crf_loss,
-    ctc_align,
-    ctc_loss,
-    edit_distance,
-    embedding,
-    row_conv,
-    sequence_concat,
-    sequence_conv,
-    sequence_enumerate,
-    sequence_erase,
-    sequence_expand,
-    sequence_expand_as,
     sequence_lengths,
     sequence_mask,
     sequence_pad,
+    sequence_unpad,
+)
+from lodtensor.ops.sequence.pool import (
+    SequenceExpandAsOp,
+    SequencePoolOp,
+    sequence_expand_as,
     sequence_pool,
+)
+from lodtensor.ops.sequence.rearrange import (
+    SequenceReshapeOp,
+    SequenceReverseOp,
+    SequenceSliceOp,
     sequence_reshape,
     sequence_reverse,
-    sequence_scatter,
     sequence_slice,
-    sequence_softmax,
-    sequence_unpad,
+)
+from lodtensor.ops.sequence.softmax import SequenceSoftmaxOp, sequence_softmax
+from lodtensor.ops.sequence.tokens import (
+    CTCAlignOp,
+    EditDistanceOp,
+    SequenceEraseOp,
+    ctc_align,
+    edit_distance,
+    sequence_erase,
+)
+from lodtensor.ops.sequence.window import (
+    RowConvOp,
+    SequenceEnumerateOp,
+    row_conv,
+    sequence_conv,
+    sequence_enumerate,
 )
 from lodtensor.ops.shape import reshape, transpose
 from lodtensor.ops.values import stop_gradient, zeros_like

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lodtensor.core.op import Op, common
-from lodtensor.core.tensor import LoDTensor, Shape, Spec, operators, wrap
+from lodtensor.core.tensor import LoDTensor, Shape, Spec, wrap
 from lodtensor.jit import reductions
 from lodtensor.jit.arrays import Array, filled
 from lodtensor.ops.rowwise import RowWiseOp
@@ -85,6 +85,3 @@ def unbroadcast(d_out: LoDTensor, x: LoDTensor) -> LoDTensor:
     if x.shape == d_out.shape and x.levels == d_out.levels:
         return d_out
     return common(SumToOp)(d_out, x)
-
-
-operators["repeat"] = RepeatOp()

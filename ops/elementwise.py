@@ -9,7 +9,7 @@ import numpy as np
 from lodtensor.core.op import common, user_line
 from lodtensor.core.shapes import broadcast_size
 from lodtensor.core.stepping import Stepping
-from lodtensor.core.tensor import LoDTensor, Shape, as_tensor, operators
+from lodtensor.core.tensor import LoDTensor, Shape, as_tensor
 from lodtensor.jit import elementwise
 from lodtensor.jit.arrays import Array
 from lodtensor.ops.broadcast import unbroadcast
@@ -93,7 +93,7 @@ class ElementwiseOp(RowWiseOp):
                 each = with_axes(each, rank)
             operand = step.unwrap(each)
             if ragged is not None and step.owns(each) and not each.levels:
-                operand = operators["expand_to"](operand, step.unwrap(ragged))
+                operand = step.expand_to(operand, step.unwrap(ragged))
             operands.append(operand)
         return step.wrap(self(*operands))
 
@@ -126,6 +126,8 @@ def _activation(function: str, doc: str) -> Callable[[Any], LoDTensor]:
     return call
 
 
+add, subtract, multiply, negative = map(_arithmetic, ("add", "subtract", "multiply", "negative"))
+less, less_equal, equal, not_equal = map(_arithmetic, ("less", "less_equal", "equal", "not_equal"))
 maximum = _arithmetic("maximum", "The larger of two values. A tie shares the gradient equally.")
 minimum = _arithmetic("minimum", "The smaller of two values. A tie shares the gradient equally.")
 absolute = _arithmetic("absolute", "The magnitude of each element.")
@@ -230,6 +232,16 @@ def _gelu(x: LoDTensor) -> LoDTensor:
     return x * 0.5 * (erf(x * math.sqrt(0.5)) + 1)
 
 
+def lowered_by(x: LoDTensor, peak: LoDTensor) -> LoDTensor:
+    return gap(x, where(peak == -math.inf, 0.0, peak))
+
+
+def shares(x: LoDTensor, peak: LoDTensor, add_up: Callable[[LoDTensor], LoDTensor]) -> LoDTensor:
+    """The softmax, given the largest of x and the sum along the same axis."""
+    weights = exp(lowered_by(x, peak))
+    return weights * (1 / (add_up(weights) + (peak == -math.inf)))
+
+
 def _if_greater(d: LoDTensor, a: LoDTensor, b: LoDTensor) -> LoDTensor:
     return where(a > b, d, where(a == b, d * 0.5, 0.0))
 
@@ -282,19 +294,4 @@ def _logic(function: str) -> Callable[..., LoDTensor]:
     return call
 
 
-def _equality(function: str) -> Callable[[Any, Any], Any]:
-    compare = _arithmetic(function)
-    return lambda a, b: NotImplemented if b is None or isinstance(b, str) else compare(a, b)
-
-
-operators.update(
-    {name: _arithmetic(name) for name in ("add", "subtract", "multiply", "negative")},
-    **{name: _arithmetic(name) for name in ("less", "less_equal")},
-    **{name: _equality(name) for name in ("equal", "not_equal")},
-    **{name: _logic(name) for name in LOGIC},
-    absolute=absolute,
-    divide=divide,
-    floor_divide=floor_divide,
-    power=power,
-    remainder=remainder,
-)
+logical_and, logical_or, logical_not = map(_logic, LOGIC)

@@ -8,12 +8,13 @@ import numpy as np
 from lodtensor.core.op import user_line
 from lodtensor.core.shapes import as_size
 from lodtensor.core.stepping import PerSequence
-from lodtensor.core.tensor import LoDTensor, Shape, as_tensor, operators
+from lodtensor.core.tensor import LoDTensor, Shape, as_tensor
 from lodtensor.jit import arrays, sizes
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.sizes import Dim, Size
 from lodtensor.ops.rowwise import RowWiseOp, own_axes, shapes_agree
 from lodtensor.ops.select import select
+from lodtensor.ops.sequence.lookup import embedding
 
 # A key as attributes hold it: an integer, None for a new axis, or (start, stop, step).
 Key = tuple[Dim | tuple[Dim | None, ...] | None, ...]
@@ -164,7 +165,7 @@ def index(x: LoDTensor, key: Any) -> LoDTensor:
         ids = _as_positions(entries[0], x.shape[0])
         if ids.ndim != 1 or isinstance(ids, PerSequence):
             table = _index_rows(x, [EVERYTHING, *entries[1:]])
-            return operators["embedding"](ids, table)
+            return embedding(ids, table)
     if x.levels and not isinstance(x, PerSequence) and entries[0] is not None:
         first, entries[0] = entries[0], EVERYTHING
         if isinstance(first, int | Size):
@@ -194,6 +195,3 @@ def _index_rows(x: LoDTensor, entries: list[Any]) -> LoDTensor:
     while entries and _is_everything(entries[0]):
         entries = entries[1:]
     return IndexOp(tuple(entries))(x) if entries else x
-
-
-operators["index"] = index

@@ -5,7 +5,7 @@ from typing import Any
 
 from lodtensor.core import lod as lods
 from lodtensor.core.op import Op, common
-from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, operators, wrap
+from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
 from lodtensor.jit import arrays
 
 
@@ -97,6 +97,3 @@ def lod_reset(x: Any, lod: Any) -> LoDTensor:
             return data
         lod = OffsetsOp()(data, *levels)
     return add_levels(data, lod, lod.levels)
-
-
-operators.update(rows=rows, with_lod=lod_reset)

@@ -9,7 +9,7 @@ from lodtensor.core.op import Op, common, user_line
 from lodtensor.core.parameter import derived
 from lodtensor.core.shapes import broadcast_size
 from lodtensor.core.stepping import PerSequence
-from lodtensor.core.tensor import LoDTensor, Shape, Spec, operators, wrap
+from lodtensor.core.tensor import LoDTensor, Shape, Spec, wrap
 from lodtensor.jit import arrays, products
 from lodtensor.jit.arrays import Array, filled
 from lodtensor.jit.cpu.packing import padded_width
@@ -213,6 +213,3 @@ def linear(x: Any, weight: Any, bias: Any = None) -> LoDTensor:
     """x @ weight.T + bias, for a weight of shape (outputs, inputs) as PyTorch keeps it."""
     operands = as_floats(x, weight) if bias is None else as_floats(x, weight, bias)
     return common(MatMulOp, True)(*operands)
-
-
-operators["matmul"] = matmul

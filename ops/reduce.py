@@ -1,21 +1,22 @@
 """Reductions over axes that are not ragged, or over everything."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from lodtensor.core.op import Op, common
 from lodtensor.core.stepping import PerSequence
-from lodtensor.core.tensor import LoDTensor, Shape, Spec, as_tensor, operators, wrap
+from lodtensor.core.tensor import LoDTensor, Shape, Spec, as_tensor, wrap
 from lodtensor.jit import reductions, sizes
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.planner import Planner
 from lodtensor.jit.sizes import Dim
 from lodtensor.ops.broadcast import SumToOp, broadcast
-from lodtensor.ops.elementwise import exp, gap, log1p, where
+from lodtensor.ops.elementwise import exp, log1p, lowered_by, where
 from lodtensor.ops.rowwise import RowWiseOp, from_end, is_position_axis, own_axes, row_axis
+from lodtensor.ops.sequence.pool import sequence_pool
 from lodtensor.ops.shape import drop_axis
 from lodtensor.ops.values import as_floats, cast, constant, stop_gradient
 
@@ -110,7 +111,7 @@ def _reduce(kind: str, x: Any, axis: Axes, keepdims: bool) -> LoDTensor:
         spanned = [x.shape[each] for each in own]
         result /= sizes.product(spanned) if sizes.is_static(spanned) else common(CountOp, own)(x)
     if pools:
-        result = operators["sequence_pool"](result, kind)
+        result = sequence_pool(result, kind)
     if own and not keepdims:
         result = drop_axis(result, *own)
     return result[None] if pools and keepdims and own_axes(result) == result.ndim else result
@@ -156,17 +157,7 @@ def below_peak(x: LoDTensor, axis: Axes) -> tuple[LoDTensor, LoDTensor]:
     Scores of +inf become 0, so that they share a softmax's weight, and -inf always stays -inf.
     """
     peak = amax(stop_gradient(x), axis, keepdims=True)
-    return _shifted(x, peak), peak
-
-
-def _shifted(x: LoDTensor, peak: LoDTensor) -> LoDTensor:
-    return gap(x, where(peak == -math.inf, 0.0, peak))
-
-
-def shares(x: LoDTensor, peak: LoDTensor, add_up: Callable[[LoDTensor], LoDTensor]) -> LoDTensor:
-    """The softmax, given the largest of x and the sum along the same axis."""
-    weights = exp(_shifted(x, peak))
-    return weights * (1 / (add_up(weights) + (peak == -math.inf)))
+    return lowered_by(x, peak), peak
 
 
 def log_total(shifted: LoDTensor, peak: LoDTensor, axis: Axes) -> LoDTensor:

@@ -7,8 +7,9 @@ import numpy as np
 from lodtensor.core import lod as lods
 from lodtensor.core.lod import LoD, Offsets
 from lodtensor.core.op import Op
-from lodtensor.core.tensor import LoDTensor, Spec, operators, wrap
+from lodtensor.core.tensor import LoDTensor, Spec, wrap
 from lodtensor.jit import arrays, ranges
+from lodtensor.jit.sequence.lookup import sum_rows_by_id
 from lodtensor.jit.sizes import Size
 
 # One sequence, a slice as (start, stop, step), or None when the indices are an input.
@@ -84,7 +85,7 @@ class UnselectOp(Op):
     def forward(self, x: LoDTensor, like: LoDTensor, *indices: LoDTensor) -> LoDTensor:
         rows = locate(like, self.choice, *indices)[1]
         if not isinstance(rows, slice):
-            return wrap(operators["sum_rows_by_id"](rows, x.data, len(like.data)), like.lod)
+            return wrap(sum_rows_by_id(rows, x.data, len(like.data)), like.lod)
         out = arrays.zeros(x.data, like.data.shape)
         out[rows] = x.data
         return wrap(out, like.lod)

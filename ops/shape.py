@@ -8,7 +8,7 @@ import numpy as np
 from lodtensor.core.op import common, user_line
 from lodtensor.core.shapes import agree, as_size
 from lodtensor.core.stepping import PerSequence
-from lodtensor.core.tensor import LoDTensor, Shape, as_tensor, operators
+from lodtensor.core.tensor import LoDTensor, Shape, as_tensor
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.plan import Dims
 from lodtensor.jit.sizes import is_unknown, least, may_hold, product, settled
@@ -137,7 +137,7 @@ class Transposed(NamedTuple):
     matrix: LoDTensor
 
     def __matmul__(self, other: Any) -> LoDTensor:
-        return operators["matmul"](self, other)
+        return as_tensor(other).__rmatmul__(self)
 
 
 def transpose(x: Any, axes: Sequence[int] | None = None) -> Any:
@@ -151,6 +151,3 @@ def transpose(x: Any, axes: Sequence[int] | None = None) -> Any:
     staying = next((at for at, axis in enumerate(axes) if axis % x.ndim != at), x.ndim)
     order = tuple(row_axis(x, axis, "transpose", "sequence_pad first") for axis in axes[staying:])
     return TransposeOp(order)(x) if order else x
-
-
-operators.update(reshape=reshape, transpose=transpose)

@@ -6,10 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from lodtensor.core.graph import Variable
 from lodtensor.core.op import Op, common, recorder
-from lodtensor.core.sparse import SparseRows
-from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, operators, wrap
+from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.plan import Dims
@@ -101,6 +99,11 @@ def cast(x: Any, dtype: Any) -> LoDTensor:
     return _cast_op(np.dtype(dtype))(x)
 
 
+def copy(x: LoDTensor) -> LoDTensor:
+    """The same values and LoD, in memory of their own."""
+    return _cast_op(x.dtype)(x)
+
+
 @functools.cache
 def _cast_op(dtype: np.dtype[Any]) -> Op:
     return CastOp(dtype.name).frozen()
@@ -164,38 +167,3 @@ def promoted(*values: Any) -> list[LoDTensor]:
         constant(value, dtype) if tensor is None else cast(tensor, dtype)
         for value, tensor in zip(values, tensors, strict=True)
     ]
-
-
-class AccumulateOp(Op):
-    """The sum of two gradients of one table, which is sparse if both turn out to be."""
-
-    sparse = True
-
-    def infer(self, a: LoDTensor, b: LoDTensor) -> Spec:
-        return a.spec
-
-    def forward(self, a: LoDTensor, b: LoDTensor) -> LoDTensor:
-        return accumulate(a, b)
-
-    def gradient(self, index: int, d_out: LoDTensor, *values: LoDTensor) -> LoDTensor:
-        return d_out
-
-
-def _may_be_sparse(x: LoDTensor) -> bool:
-    return isinstance(x, Variable) and getattr(x.op, "sparse", False)
-
-
-def accumulate(a: LoDTensor, b: LoDTensor) -> LoDTensor:
-    """The sum of two gradients. An op whose result may be sparse has a true `sparse`."""
-    if isinstance(a, SparseRows) and isinstance(b, SparseRows):
-        return a.joined(b)
-    return common(AccumulateOp)(a, b) if _may_be_sparse(a) and _may_be_sparse(b) else a + b
-
-
-operators.update(
-    accumulate=accumulate,
-    cast=cast,
-    constant=constant,
-    copy=lambda x: _cast_op(x.dtype)(x),
-    zeros_like=zeros_like,
-)

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import lodtensor as lt
 from lodtensor.core import graph
 from lodtensor.core.sparse import SparseRows
-from lodtensor.core.tensor import operators
+from lodtensor.ops.sequence.pool import expand_to
 from tests.batches import (
     any_dtype,
     as_lists,
@@ -122,7 +122,7 @@ def test_expand_as(data, like, rng):
 
 def test_expand_to_goes_through_all_levels():
     like = of([[[0, 0], [0]], [], [[], [0]]], levels=2)
-    out = operators["expand_to"](lt.LoDTensor([7, 8, 9]), like)
+    out = expand_to(lt.LoDTensor([7, 8, 9]), like)
     assert (out.data.tolist(), lod_of(out)) == ([7, 7, 7, 9], lod_of(like))
 
 

@@ -1,11 +1,18 @@
 """Reading and adding rows by id. The ids have been checked."""
 
+import numpy as np
+
+from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cpu.simd import lanes, load, store
 from lodtensor.jit.kernel import Kernel, columnwise
+from lodtensor.jit.sequence.layout import as_matrix, part_count
 from lodtensor.jit.sequence.move import copy, fill_words
+from lodtensor.jit.sizes import never_negative
 
 CHUNK = 64  # ids in one item
+# Every thread reads all the ids, which on the CPU pays only if the rows are at least this wide.
+SHARED_WIDTH = 64
 
 
 @columnwise("out")
@@ -58,3 +65,13 @@ def gather(seq: int, offsets: Array, ids: Array, x: Array, out: Array) -> None:
     size, width = x.shape[1], out.shape[1]
     for row in range(offsets[seq], offsets[seq + 1]):
         copy(x, seq * size + ids.flat[row] * width, width, out, row * width)
+
+
+def sum_rows_by_id(ids: Array, values: Array, height: int) -> Array:
+    """`height` rows of zeros, with `values[k]` added to row `ids[k]`."""
+    out = arrays.zeros(values, (height, *values.shape[1:]), "f8" if values.itemsize > 4 else "f4")
+    terms = as_matrix(values).astype(out.dtype, copy=False)
+    is_shared = never_negative(terms.shape[1] - SHARED_WIDTH) or arrays.on_gpu(terms)
+    parts = part_count(height, terms) if is_shared else 1
+    add_rows(parts, parts, ids.astype(np.int64, copy=False), terms, as_matrix(out))
+    return out.astype(values.dtype, copy=False)

@@ -13,7 +13,7 @@ from lodtensor.ops.matmul import MatMulOp
 from lodtensor.ops.recurrent import RecurrentOp
 from lodtensor.ops.reduce import ReduceOp
 from lodtensor.ops.select import SelectOp
-from lodtensor.ops.sequence import SequenceExpandAsOp
+from lodtensor.ops.sequence.pool import SequenceExpandAsOp
 from lodtensor.ops.shape import ReshapeOp
 from lodtensor.ops.values import CastOp, StopGradientOp
 

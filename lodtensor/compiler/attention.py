@@ -9,7 +9,7 @@ from lodtensor.jit.sizes import fixed
 from lodtensor.ops.elementwise import activation, relu
 from lodtensor.ops.join import concat, split
 from lodtensor.ops.rowwise import shapes_agree
-from lodtensor.ops.sequence import sequence_softmax
+from lodtensor.ops.sequence.softmax import sequence_softmax
 from lodtensor.ops.values import require_floats
 
 OPTIONAL = ("attention_bias", "attention_scalar", "attention_scalar_bias")

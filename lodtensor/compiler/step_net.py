@@ -15,7 +15,9 @@ from lodtensor.core.program import Program
 from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.stepping import PerSequence, Stepping, batched_spec
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor
+from lodtensor.ops.broadcast import RepeatOp
 from lodtensor.ops.elementwise import where
+from lodtensor.ops.sequence.pool import expand_to
 from lodtensor.ops.values import cast, constant, default_float
 
 
@@ -55,7 +57,7 @@ def trace_step(
     shared = list(map(trace.input, signature.shared, signature.is_parameter))
     state_structure = structure[2][2]
     default_float.set(signature.dtype)
-    with Stepping(anchor=roles[0][0]) as step:
+    with Stepping(roles[0][0], RepeatOp(), expand_to) as step:
         xs, memories, contexts = (step.wrap(role) for role in roles)
         own, starts = shared, memories
         if signature.resets:

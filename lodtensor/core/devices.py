@@ -7,15 +7,24 @@ numbers, shapes and offsets alone, such as a state of zeros. Those join the data
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Container, Sequence
+from typing import Protocol
 
+from lodtensor.core.operands import Results, listed
 from lodtensor.core.tensor import LoDTensor, Opaque
 
-if TYPE_CHECKING:
-    from lodtensor.core.op import Op
-
 _constants: weakref.WeakValueDictionary[int, LoDTensor] = weakref.WeakValueDictionary()
+
+
+class Computation(Protocol):
+    """What this module needs of an `Op`."""
+
+    @property
+    def indices(self) -> Container[int]: ...
+    @property
+    def forward(self) -> Callable[..., Results]: ...
+    def reads(self, index: int) -> bool: ...
+    def input_name(self, index: int) -> str: ...
 
 
 def is_constant(x: LoDTensor) -> bool:
@@ -40,7 +49,7 @@ def mixed(who: object, name: str, found: str, other: str) -> ValueError:
     )
 
 
-def forward(op: Op, inputs: Sequence[LoDTensor]) -> Any:
+def forward(op: Computation, inputs: Sequence[LoDTensor]) -> Results:
     """`op.forward`, on the GPU if any input is there."""
     operands = list(inputs)
     first = next((at for at, x in enumerate(inputs) if x.device == "cuda"), None)
@@ -52,6 +61,5 @@ def forward(op: Op, inputs: Sequence[LoDTensor]) -> Any:
         operands[at] = x.to("cuda")
     result = op.forward(*operands)
     if first is not None or all(map(is_constant, inputs)):
-        results = result if type(result) is list else [result]
-        _constants.update({id(y): y for y in results if y.device == "cpu"})
+        _constants.update({id(y): y for y in listed(result) if y.device == "cpu"})
     return result

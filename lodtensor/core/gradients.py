@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from lodtensor.core import tree
-from lodtensor.core.op import Op, as_operand, recorder
+from lodtensor.core.active import recorder
+from lodtensor.core.op import Op
+from lodtensor.core.operands import as_operand
 from lodtensor.core.parameter import Parameter, is_concrete
 from lodtensor.core.sparse import LinearRows, SparseRows
 from lodtensor.core.stepping import Stepping

@@ -7,14 +7,18 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from lodtensor.core.active import Recording, recorder, watcher
 from lodtensor.core.context import isolated
-from lodtensor.core.op import Op, Trace, Tracer, listed, recorder, user_line, watcher
+from lodtensor.core.op import Op
+from lodtensor.core.operands import listed
 from lodtensor.core.parameter import latest
 from lodtensor.core.program import Program
 from lodtensor.core.snapshots import Snapshots
-from lodtensor.core.tensor import LoDTensor, Spec, operators
+from lodtensor.core.tensor import LoDTensor, Spec
+from lodtensor.core.tracer import Tracer
 from lodtensor.jit import sizes
 from lodtensor.jit.plan import LIVE
+from lodtensor.jit.sizes import user_line
 
 
 @dataclass(eq=False)
@@ -53,7 +57,7 @@ class Variable(Tracer):
         return self.call.operands if self.call else []
 
 
-class Recorder(Trace):
+class Recorder(Recording):
     """Inside `with`, ops are recorded and not run. A repeated call is recorded once.
 
     The function that has the `with` must be `isolated`.
@@ -63,9 +67,8 @@ class Recorder(Trace):
         super().__init__()
         self.captured: dict[LoDTensor, Variable] = {}  # tensors from outside, and their stand-ins
         self.snapshots, self.conditions = Snapshots(), sizes.Conditions()
-        self.latest_version = latest[0]  # a parameter with a later one was made in this trace
+        self.latest_version = latest[0]
         self.random_calls: list[Call] = []
-        self.saw_values = False  # whether Python read a parameter, so that the graph depends on it
         self._results: dict[Hashable, Any] = {}
 
     def __enter__(self) -> Self:
@@ -123,7 +126,7 @@ class Recorder(Trace):
             # What follows from snapshots alone may be a view of one, which no caller may get.
             calls = ancestry(results)
             fixed = dependants(arrays, calls) - dependants(inputs, calls)
-            results = [operators["copy"](y) if y in fixed else y for y in results]
+            results = [y.copy() if y in fixed else y for y in results]
         draws = [call.results[0] for call in self.random_calls]
         return between([*inputs, *self.captured.values()], results, first=draws)
 

@@ -1,151 +1,31 @@
-"""The Op base class, and the one road by which ops are run, traced and differentiated."""
+"""The Op base class. Calling an op runs it, or hands it to the latest trace among its inputs."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
 import functools
-import itertools
 import operator
-import weakref
-from collections.abc import Callable, Container, Hashable, Iterable, Sequence
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
-
-import numpy as np
+from collections.abc import Callable, Container, Hashable, Sequence
+from typing import Any, ClassVar, Self, dataclass_transform
 
 from lodtensor.core import devices
+from lodtensor.core.active import open_tapes, recorder, watcher
 from lodtensor.core.lazy import lazy
-from lodtensor.core.scope import Scope, StepScopes
-from lodtensor.core.tensor import LoDTensor, Opaque, Shape, Spec, as_array, wrap
+from lodtensor.core.operands import as_operand, listed
+from lodtensor.core.operands import as_operands as as_operands
+from lodtensor.core.scope import Scope
+from lodtensor.core.tensor import LoDTensor, Opaque, Spec
+from lodtensor.core.trace import Trace
+from lodtensor.core.tracer import Tracer
 from lodtensor.jit import arrays, sizes
-from lodtensor.jit.arrays import Array
 from lodtensor.jit.planned import CannotLower
 from lodtensor.jit.planner import Planner
-from lodtensor.jit.sizes import Dim, Size, Values
-from lodtensor.jit.sizes import user_line as user_line
-
-if TYPE_CHECKING:
-    from lodtensor.core.graph import Recorder
-    from lodtensor.core.lod import LoD
-    from lodtensor.core.tape import Tape
-
-# While this thread records a Program, every op goes into it, even one on constants alone.
-recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
-
-# The tape whose parameters count as watched however the function reaches them.
-watcher: ContextVar[Tape | None] = ContextVar("watcher", default=None)
-
-# The same for all threads. A pool's worker has no `watcher`, and looks like any other thread.
-open_tapes: set[weakref.ref[Tape]] = set()
+from lodtensor.jit.sizes import Dim, Size, Values, user_line
 
 MOST_OUTLINES = 256
 
 outline_of = operator.attrgetter("outline")
-_OPAQUE = np.random.Generator, StepScopes
-_depths = itertools.count()
-
-
-class Trace:
-    """Intercepts the ops on its tracers. The trace that began last is asked first."""
-
-    def __init__(self) -> None:
-        self.depth = next(_depths)
-        self.is_open = True
-
-    def process(self, op: Op, inputs: Sequence[LoDTensor]) -> Any:
-        raise NotImplementedError
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.is_open = False
-
-
-class Tracer(LoDTensor):
-    """Stands in for a tensor while a function is traced or differentiated."""
-
-    spec: Spec = None  # type: ignore[assignment]  # an attribute here, and not a property
-
-    # No subclass may have an __init__: Python would call it on what LoDTensor(rows, lod) returns.
-    def __new__(cls, trace: Trace, spec: Spec) -> Self:
-        self = object.__new__(cls)
-        self.trace, self.spec = trace, spec
-        return self
-
-    @property
-    def data(self) -> Array:
-        raise TypeError(
-            f"{user_line()}: this value is being traced or differentiated, and NumPy would cut it "
-            "off. Use lodtensor's functions on it; .rows() drops a LoD, and lt.stop_gradient "
-            "cuts a gradient on purpose."
-        )
-
-    @property
-    def lod(self) -> LoD:
-        if self.levels:
-            raise TypeError(
-                f"{user_line()}: a trace serves all lengths, so a traced value has no offsets. "
-                "Use lt.lod_reset(rows, like) to attach a LoD, and lt.sequence_lengths(x)."
-            )
-        return ()
-
-    @property
-    def shape(self) -> Shape:
-        return self.spec.shape
-
-    @property
-    def row_shape(self) -> Shape:
-        return self.spec.shape[self.spec.levels + 1 :]
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.spec.dtype
-
-    @property
-    def levels(self) -> int:
-        return self.spec.levels
-
-    @property
-    def ndim(self) -> int:
-        return len(self.spec.shape)
-
-    @property
-    def outline(self) -> Hashable:
-        return None, self.spec
-
-    def __len__(self) -> int:
-        if self.ndim and not sizes.is_static([sizes.fixed(self.shape[0])]):
-            raise TypeError(
-                f"{user_line()}: a trace serves all batches, so this value has no len(). "
-                "To average, use lt.mean or lt.sequence_pool."
-            )
-        return super().__len__()
-
-    def __bool__(self) -> bool:
-        raise TypeError(
-            f"{user_line()}: Python cannot branch on a traced value, because one trace serves "
-            "every step and sequence. Use lt.where(condition, a, b)."
-        )
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.spec})"
-
-
-def as_operand(value: Any) -> LoDTensor:
-    if isinstance(value, LoDTensor):
-        return value
-    return Opaque(value) if isinstance(value, _OPAQUE) else wrap(as_array(value))
-
-
-def as_operands(values: Iterable[Any]) -> list[LoDTensor]:
-    return [each if isinstance(each, LoDTensor) else as_operand(each) for each in values]
-
-
-def listed(result: Any) -> list[Any]:
-    """An op's results as a list, whether it has one or several."""
-    return result if type(result) is list else [result]
 
 
 @dataclass_transform(field_specifiers=(dataclasses.field,))
@@ -260,7 +140,7 @@ class Op:
         if open_tapes:
             for reference in tuple(open_tapes):
                 if tape := reference():
-                    tape.note_strays(self, inputs, result)
+                    tape.note_strays(self.passes_gradient, inputs, result)
         return result
 
     def infer_shape(self, scope: Scope) -> None:

@@ -9,10 +9,12 @@ from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 
-from lodtensor.core.op import Tracer, recorder, user_line
+from lodtensor.core.active import recorder
 from lodtensor.core.tensor import LoDTensor, as_array
+from lodtensor.core.tracer import Tracer
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
+from lodtensor.jit.sizes import user_line
 
 T = TypeVar("T")
 

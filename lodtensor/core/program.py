@@ -8,7 +8,8 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from lodtensor.core.lazy import lazy
-from lodtensor.core.op import Op, as_operands, listed
+from lodtensor.core.op import Op
+from lodtensor.core.operands import as_operands, listed
 from lodtensor.core.scope import Scope
 from lodtensor.core.tensor import LoDTensor, Spec
 from lodtensor.jit.sizes import Dim, Size, is_unknown

@@ -6,11 +6,11 @@ from collections.abc import Hashable, Iterable
 import numpy as np
 
 from lodtensor.core import devices
-from lodtensor.core.op import user_line
 from lodtensor.core.tensor import LoDTensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cpu import recycling
+from lodtensor.jit.sizes import user_line
 
 SMALL = 2**16  # bytes, up to which `tobytes` is the quickest way to compare
 

@@ -10,9 +10,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from lodtensor.core.tensor import LoDTensor, Shape, Spec, operators
+from lodtensor.core.tensor import Binary, LoDTensor, Shape, Spec
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
+from lodtensor.jit.sequence.lookup import sum_rows_by_id
 
 
 class SparseRows(LoDTensor):
@@ -43,7 +44,7 @@ class SparseRows(LoDTensor):
     @property
     def _data(self) -> Array:
         if self._whole is None:
-            whole = operators["sum_rows_by_id"](self._ids, self._values, self.height)
+            whole = sum_rows_by_id(self._ids, self._values, self.height)
             arrays.set_writable(self._values, False)
             self._whole = whole if whole.flags.owndata else whole.copy()  # so that views hold it
         return self._whole
@@ -110,16 +111,14 @@ class SparseRows(LoDTensor):
         """The same tensor with each id once."""
         every_id, values = self.parts()
         ids, places = np.unique(every_id, return_inverse=True)
-        return SparseRows(ids, operators["sum_rows_by_id"](places, values, len(ids)), self.height)
+        return SparseRows(ids, sum_rows_by_id(places, values, len(ids)), self.height)
 
     def __reduce__(self) -> tuple[Any, ...]:
         ids, values = self.parts()
         return SparseRows, (ids, values.copy(), self.height)
 
 
-def _scaling(name: str, is_zero_allowed: bool) -> Callable[..., LoDTensor]:
-    operation = getattr(LoDTensor, name)
-
+def _scaling(operation: Binary, is_zero_allowed: bool) -> Callable[..., LoDTensor]:
     def scaled(self: LinearRows, by: Any) -> LoDTensor:
         is_number = isinstance(by, int | float | np.number) or (
             type(by) is LoDTensor and by.shape == ()
@@ -137,8 +136,8 @@ class LinearRows(SparseRows):
 
     __slots__ = ()
 
-    __mul__ = __rmul__ = _scaling("__mul__", True)
-    __truediv__ = _scaling("__truediv__", False)
+    __mul__ = __rmul__ = _scaling(lambda x, by: LoDTensor.__mul__(x, by), True)
+    __truediv__ = _scaling(lambda x, by: LoDTensor.__truediv__(x, by), False)
     __neg__ = functools.partialmethod(__mul__, -1)
 
     def _is_like(self, other: object) -> bool:

@@ -6,12 +6,18 @@ them becomes an op on those tensors. Op attributes count axes from the end, so m
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from lodtensor.core.op import Op, Trace, Tracer, listed, user_line
-from lodtensor.core.tensor import LoDTensor, Shape, Spec, operators
+from lodtensor.core.op import Op
+from lodtensor.core.operands import listed
+from lodtensor.core.tensor import LoDTensor, Shape, Spec
+from lodtensor.core.trace import Trace
+from lodtensor.core.tracer import Tracer
 from lodtensor.jit.plan import LIVE as LIVE
+from lodtensor.jit.sizes import user_line
+
+Spreading = Callable[[LoDTensor, LoDTensor], LoDTensor]  # of a value over a larger tensor
 
 
 def batched_spec(spec: Spec) -> Spec:
@@ -39,11 +45,14 @@ class PerSequence(Tracer):
 
 
 class Stepping(Trace):
-    """The trace of one step. `anchor` is any tensor with an entry for each live sequence."""
+    """The trace of one step. `anchor` is any tensor with an entry for each live sequence.
 
-    def __init__(self, anchor: LoDTensor) -> None:
+    `repeat` copies a shared value for each of them, and `expand_to` a sequence's for each row.
+    """
+
+    def __init__(self, anchor: LoDTensor, repeat: Spreading, expand_to: Spreading) -> None:
         super().__init__()
-        self.anchor = anchor
+        self.anchor, self.repeat, self.expand_to = anchor, repeat, expand_to
 
     def process(self, op: Op, inputs: Sequence[LoDTensor]) -> Any:
         return op.in_step(self, *inputs)
@@ -63,7 +72,7 @@ class Stepping(Trace):
         """The tensor behind a per-sequence value; a shared one is repeated for each sequence."""
         if self.owns(value):
             return self.unwrap(value)
-        return operators["repeat"](value, self.anchor)
+        return self.repeat(value, self.anchor)
 
     def apply_batched(self, op: Op, inputs: Sequence[LoDTensor]) -> Any:
         """The default rule: weights stay shared, and every other input gets a batch axis."""

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from threading import get_ident
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from lodtensor.core.accumulation import accumulate
+from lodtensor.core.active import Watching, watcher
 from lodtensor.core.context import within
 from lodtensor.core.lazy import lazy
 from lodtensor.core.lod import LoD
-from lodtensor.core.op import Op, Trace, Tracer, listed, open_tapes, user_line, watcher
+from lodtensor.core.op import Op
+from lodtensor.core.operands import listed
 from lodtensor.core.snapshots import Snapshots
-from lodtensor.core.tensor import LoDTensor, Spec, operators
-
-T = TypeVar("T")
+from lodtensor.core.tensor import LoDTensor, Spec, is_float
+from lodtensor.core.tracer import Tracer
 
 
 class Record(NamedTuple):
@@ -29,14 +29,6 @@ class Record(NamedTuple):
     input_keys: Sequence[Hashable]
     out: Any
     output_keys: Sequence[Hashable]
-
-
-def is_float(value: LoDTensor) -> bool:
-    return value.dtype.kind == "f"
-
-
-def accumulate(gradients: dict[Any, LoDTensor], key: Hashable, term: LoDTensor) -> None:
-    gradients[key] = operators["accumulate"](gradients[key], term) if key in gradients else term
 
 
 def backpropagate(records: Sequence[Record], gradients: dict[Any, LoDTensor]) -> None:
@@ -89,7 +81,7 @@ class Watched(Tracer):
         return bool(self.value)
 
 
-class Tape(Trace):
+class Tape(Watching):
     """The ops that ran on watched values."""
 
     def __init__(self, snapshots: bool = False) -> None:
@@ -100,46 +92,6 @@ class Tape(Trace):
         self.snapshots = Snapshots() if snapshots else None
         self.versions: dict[LoDTensor, int] = {}
         self.cut_by: Op | None = None  # the last op that made whole numbers of watched values
-        self.aliases: dict[LoDTensor, LoDTensor] = {}  # parameters, and what stands for them
-        self.outer, self.thread = watcher.get(), get_ident()
-        self.strays: dict[int, weakref.ref[LoDTensor]] = {}  # by id; see `note_strays`
-
-    def standing_in(
-        self, watched: Mapping[LoDTensor, LoDTensor], function: Callable[..., T], *arguments: object
-    ) -> T:
-        """Call a function in which ops on these parameters see their watched values."""
-        outer = self.outer.aliases if self.outer else {}
-        self.aliases = {raw: watched.get(own, own) for raw, own in outer.items()} | dict(watched)
-        reference = weakref.ref(self, open_tapes.discard)
-        try:
-            if self.aliases:
-                open_tapes.add(reference)
-            return within(watcher, self, function, *arguments)
-        finally:
-            open_tapes.discard(reference)
-            self.aliases = {}  # they refer back to the tape, which would keep every activation
-
-    def note_strays(self, op: Op, inputs: Sequence[LoDTensor], result: Any) -> None:
-        """Mark what another thread computes from our parameters, in case it ends up here."""
-        aliases = self.aliases if get_ident() != self.thread else ()
-        strays = self.strays
-        if not (aliases or strays):
-            return
-        for at, value in enumerate(inputs):
-            if (value in aliases or id(value) in strays) and op.passes_gradient(at):
-                for y in listed(result):
-                    if y.trace is not self and is_float(y) and y not in aliases:
-                        strays[id(y)] = weakref.ref(y, functools.partial(strays.pop, id(y)))
-                return
-
-    def refuse_strays(self, values: Iterable[LoDTensor]) -> None:
-        if found := [value.spec for value in values if id(value) in self.strays]:
-            raise RuntimeError(
-                f"{user_line()}: a value of {found[0]} was computed on another thread from a "
-                "parameter that it reached through a closure, so its gradient was not recorded. "
-                "Hand that thread the model that the differentiated function receives as its "
-                "argument, or use lt.stop_gradient on the value."
-            )
 
     def beneath(self, op: Op, values: Iterable[LoDTensor]) -> Any:
         """Run an op on unwrapped values, which this tape must not see again."""
@@ -213,4 +165,4 @@ class Tape(Trace):
 
 def snapshot(value: LoDTensor) -> LoDTensor:
     """A copy of a tensor whose owner could change it unseen."""
-    return operators["copy"](value) if type(value) is LoDTensor else value
+    return value.copy() if type(value) is LoDTensor else value

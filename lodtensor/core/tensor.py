@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Union
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from lodtensor.core import lod as lods
 from lodtensor.core import nested
 from lodtensor.core.lod import LoD, Offsets
+from lodtensor.core.trace import Trace
 from lodtensor.jit import arrays, sizes
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.sizes import Dim, Size
 
-if TYPE_CHECKING:
-    from lodtensor.core.op import Trace
-
 # None stands for a ragged axis. A shape rule may also give it for a size that only data can tell.
 Shape = tuple[Dim | None, ...]
 
-# The functions behind LoDTensor's operators. `lodtensor.ops` fills this in.
-operators: dict[str, Callable[..., Any]] = {}
+# What functions take for a tensor: one, an array of either device, a number or nested lists.
+TensorLike = Union["LoDTensor", ArrayLike, Size]
+
+Unary = Callable[["LoDTensor"], "LoDTensor"]
+Binary = Callable[["LoDTensor", TensorLike], "LoDTensor"]
 
 
 class Spec(NamedTuple):
@@ -39,12 +41,6 @@ class Spec(NamedTuple):
     def resized(self, resize: Callable[[Size], Dim | None]) -> Spec:
         """With each size that is a symbol replaced."""
         return self._replace(shape=tuple(resize(n) if type(n) is Size else n for n in self.shape))
-
-
-def _operator(name: str, reflected: bool = False) -> Callable[..., LoDTensor]:
-    if reflected:
-        return lambda self, other: operators[name](other, self)
-    return lambda self, *others: operators[name](self, *others)
 
 
 def _converter(module: str, name: str) -> Callable[..., Any]:
@@ -100,7 +96,7 @@ class LoDTensor:
 
     def __new__(cls, data: Any, lod: Iterable[Any] = ()) -> LoDTensor:
         if isinstance(data, LoDTensor):
-            return operators["with_lod"](data, lod)
+            return data._with_lod(lod)
         array = as_array(data)
         levels = list(lod)
         if levels and array.ndim == 0:
@@ -229,10 +225,6 @@ class LoDTensor:
         """A (B, longest, ...) array filled up with `value`; every level is padded."""
         return nested.pad(self.data, self.lod, value)
 
-    def rows(self) -> LoDTensor:
-        """The rows as a dense tensor. Unlike `.data`, this can be traced and differentiated."""
-        return operators["rows"](self)
-
     def item(self) -> Any:
         """The only element, as a Python number."""
         return np.asarray(self.to("cpu")).item()
@@ -296,26 +288,43 @@ class LoDTensor:
     to_arrow, to_awkward = _converter("arrow", "to_arrow"), _converter("awkward", "to_awkward")
     to_jagged, to_packed = _converter("torch", "to_jagged"), _converter("torch", "to_packed")
 
-    astype = _operator("cast")
-    reshape = _operator("reshape")
-    T = property(_operator("transpose"))
-    __getitem__ = _operator("index")
-    __neg__, __abs__ = _operator("negative"), _operator("absolute")
-    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
-    __floordiv__ = _operator("floor_divide")
-    __rfloordiv__ = _operator("floor_divide", reflected=True)
-    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", reflected=True)
-    __pow__, __rpow__ = _operator("power"), _operator("power", reflected=True)
-    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
-    __lt__, __gt__ = _operator("less"), _operator("less", reflected=True)
-    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", reflected=True)
-    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
-    __and__ = __rand__ = _operator("logical_and")
-    __or__ = __ror__ = _operator("logical_or")
-    __invert__ = _operator("logical_not")
+    # These run ops, which are built on this class, so `lodtensor.ops.methods` defines them.
+    T: LoDTensor
+    astype: ClassVar[Callable[[LoDTensor, DTypeLike], LoDTensor]]
+    copy: ClassVar[Unary]
+    reshape: ClassVar[Callable[..., LoDTensor]]
+    rows: ClassVar[Unary]
+    _with_lod: ClassVar[Callable[[LoDTensor, Iterable[Any]], LoDTensor]]
+    __getitem__: ClassVar[Callable[[LoDTensor, object], LoDTensor]]
+    __neg__: ClassVar[Unary]
+    __abs__: ClassVar[Unary]
+    __invert__: ClassVar[Unary]
+    __add__: ClassVar[Binary]
+    __radd__: ClassVar[Binary]
+    __sub__: ClassVar[Binary]
+    __rsub__: ClassVar[Binary]
+    __mul__: ClassVar[Binary]
+    __rmul__: ClassVar[Binary]
+    __truediv__: ClassVar[Binary]
+    __rtruediv__: ClassVar[Binary]
+    __floordiv__: ClassVar[Binary]
+    __rfloordiv__: ClassVar[Binary]
+    __mod__: ClassVar[Binary]
+    __rmod__: ClassVar[Binary]
+    __pow__: ClassVar[Binary]
+    __rpow__: ClassVar[Binary]
+    __matmul__: ClassVar[Binary]
+    __rmatmul__: ClassVar[Binary]
+    __and__: ClassVar[Binary]
+    __rand__: ClassVar[Binary]
+    __or__: ClassVar[Binary]
+    __ror__: ClassVar[Binary]
+    __lt__: ClassVar[Binary]
+    __le__: ClassVar[Binary]
+    __gt__: ClassVar[Binary]
+    __ge__: ClassVar[Binary]
+    __eq__: ClassVar[Binary]  # type: ignore[assignment]
+    __ne__: ClassVar[Binary]  # type: ignore[assignment]
 
 
 def _brief(array: Array) -> str:
@@ -346,3 +355,7 @@ class Opaque(LoDTensor):
 def as_tensor(value: Any) -> LoDTensor:
     """A tensor as it is, or an array as a dense one."""
     return value if isinstance(value, LoDTensor) else wrap(as_array(value))
+
+
+def is_float(value: LoDTensor) -> bool:
+    return value.dtype.kind == "f"

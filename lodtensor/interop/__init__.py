@@ -3,14 +3,9 @@
 import importlib
 from typing import Any
 
-from lodtensor.core.tensor import operators
-
 
 def __getattr__(name: str) -> Any:
     """A format is imported when it is first used, to keep start-up short."""
     if name in ("onnx", "paddle", "torch"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-operators["layer_from_onnx"] = lambda *arguments: __getattr__("onnx").layer_from_onnx(*arguments)

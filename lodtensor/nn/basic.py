@@ -10,8 +10,9 @@ from lodtensor.core.parameter import Parameter
 from lodtensor.core.tensor import LoDTensor, as_tensor
 from lodtensor.nn.functions import layer_norm
 from lodtensor.nn.module import Module, require_dtype, require_size, uniform
-from lodtensor.ops import sequence
 from lodtensor.ops.matmul import linear
+from lodtensor.ops.sequence.crf import crf_decode, crf_loss
+from lodtensor.ops.sequence.lookup import EmbeddingOp
 from lodtensor.ops.values import cast
 
 
@@ -64,7 +65,7 @@ class Embedding(Module):
         self.padding_idx, self.sparse = padding_idx, sparse
 
     def __call__(self, ids: Any) -> LoDTensor:
-        op = common(sequence.EmbeddingOp, self.padding_idx, bool(self.sparse), True)
+        op = common(EmbeddingOp, self.padding_idx, bool(self.sparse), True)
         return op(as_tensor(ids), as_tensor(self.weight))
 
 
@@ -94,8 +95,8 @@ class CRF(Module):
 
     def __call__(self, emissions: Any, tags: Any) -> LoDTensor:
         """The negative log-likelihood of each sequence's tags."""
-        return sequence.crf_loss(cast(emissions, self.transitions.dtype), self.transitions, tags)
+        return crf_loss(cast(emissions, self.transitions.dtype), self.transitions, tags)
 
     def decode(self, emissions: Any) -> LoDTensor:
         """The best tags."""
-        return sequence.crf_decode(cast(emissions, self.transitions.dtype), self.transitions)
+        return crf_decode(cast(emissions, self.transitions.dtype), self.transitions)

@@ -13,7 +13,7 @@ from lodtensor.jit import arrays
 from lodtensor.jit.planner import Planner
 from lodtensor.jit.sizes import Dim, may_hold
 from lodtensor.ops import reduce
-from lodtensor.ops.elementwise import sqrt, where
+from lodtensor.ops.elementwise import shares, sqrt, where
 from lodtensor.ops.levels import lod_reset
 from lodtensor.ops.rowwise import (
     RowWiseOp,
@@ -23,7 +23,7 @@ from lodtensor.ops.rowwise import (
     row_axis,
     shapes_agree,
 )
-from lodtensor.ops.sequence import sequence_softmax
+from lodtensor.ops.sequence.softmax import sequence_softmax
 from lodtensor.ops.shape import insert_axis
 from lodtensor.ops.values import as_floats, stop_gradient
 
@@ -44,7 +44,7 @@ def _softmax(x: LoDTensor, axis: int) -> LoDTensor:
         return sequence_softmax(x)
     axis = _feature_axis(x, axis, "softmax")
     peak = reduce.amax(stop_gradient(x), axis, keepdims=True)
-    return reduce.shares(x, peak, lambda weights: reduce.sum(weights, axis, keepdims=True))
+    return shares(x, peak, lambda weights: reduce.sum(weights, axis, keepdims=True))
 
 
 @Compiled

@@ -13,7 +13,7 @@ from lodtensor.compiler.dispatch import Dispatcher
 from lodtensor.core import tree
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.stepping import PerSequence
-from lodtensor.core.tensor import LoDTensor, as_tensor, operators
+from lodtensor.core.tensor import LoDTensor, as_tensor
 from lodtensor.nn.module import Module, require_dtype, require_size, uniform, weights_of
 from lodtensor.ops.broadcast import RepeatOp
 from lodtensor.ops.dropout import bernoulli, dropout, require_rate
@@ -148,7 +148,10 @@ class RecurrentLayer(Module):
     @classmethod
     def from_onnx(cls, model: Any, node: str | int | None = None) -> Self:
         """A recurrent node of a path or `ModelProto`; `node` is its name or position if needed."""
-        return operators["layer_from_onnx"](cls, model, node)
+        # The one import from a layer above. It is late, since it needs the onnx package.
+        from lodtensor.interop.onnx import layer_from_onnx
+
+        return layer_from_onnx(cls, model, node)
 
     def __call__(self, x: Any, state: Any = None, *, rng: Any = None) -> tuple[LoDTensor, Any]:
         """The output of the last layer, cut like x, and the last state of every layer.

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from lodtensor.core.accumulation import accumulate
 from lodtensor.core.op import Op, as_operand, listed
 from lodtensor.core.program import Program
 from lodtensor.core.scope import Scope
-from lodtensor.core.tape import Record, Tape, accumulate, backpropagate, is_float
-from lodtensor.core.tensor import LoDTensor, Opaque, Spec, operators, wrap
+from lodtensor.core.tape import Record, Tape, backpropagate
+from lodtensor.core.tensor import LoDTensor, Opaque, Spec, is_float, wrap
 from lodtensor.jit import arrays
 from lodtensor.ops.broadcast import unbroadcast
 from lodtensor.ops.recurrent.forward import RecurrentOp
@@ -153,13 +154,10 @@ def _records(net: Program, scope: Scope, watched: set[str]) -> list[Record]:
     return records
 
 
-def _gradients(
+def recurrent_gradients(
     op: RecurrentOp, wanted: Sequence[bool], d_out: list[Any], scopes: LoDTensor, inputs: Any
 ) -> list[LoDTensor | None]:
     chosen = tuple(np.flatnonzero(wanted).tolist())
     given = tuple(at for at, d in enumerate(d_out) if d is not None)
     results = RecurrentGradientOp(op, chosen, given)(scopes, *inputs, *(d_out[at] for at in given))
     return list(map(dict(zip(chosen, results, strict=True)).get, range(len(inputs))))
-
-
-operators["recurrent_gradients"] = _gradients

@@ -13,7 +13,7 @@ from lodtensor.core.op import Op
 from lodtensor.core.program import Program
 from lodtensor.core.scope import Scope, StepScopes
 from lodtensor.core.stepping import LIVE, batched_spec
-from lodtensor.core.tensor import LoDTensor, Opaque, Spec, operators, wrap
+from lodtensor.core.tensor import LoDTensor, Opaque, Spec, wrap
 from lodtensor.jit.arrays import filled
 from lodtensor.ops.recurrent.layout import Layout
 from lodtensor.ops.recurrent.schedule import Schedule, entries, join
@@ -248,7 +248,10 @@ class RecurrentOp(Op):
         return dataclasses.replace(self, keep_scopes=True)(*inputs)[:-1]
 
     def gradients(self, wanted: Sequence[bool], d_out: Any, out: Any, *inputs: Any) -> Any:
-        return operators["recurrent_gradients"](self, wanted, d_out[:-1], out[-1], inputs)
+        # Imported late, since the gradient is built on this class.
+        from lodtensor.ops.recurrent.backward import recurrent_gradients
+
+        return recurrent_gradients(self, wanted, d_out[:-1], out[-1], inputs)
 
     def __repr__(self) -> str:
         counts = f"inlinks={self.inlinks}, memories={self.memories}, contexts={self.contexts}"

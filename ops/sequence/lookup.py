@@ -8,30 +8,15 @@ import numpy as np
 from lodtensor.core import lod as lods
 from lodtensor.core.op import Op, common
 from lodtensor.core.sparse import SparseRows
-from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, operators, wrap
+from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
 from lodtensor.jit import arrays
-from lodtensor.jit.arrays import Array
 from lodtensor.jit.planned import CannotLower
 from lodtensor.jit.planner import Planner
 from lodtensor.jit.sequence import lookup
-from lodtensor.jit.sequence.layout import as_matrix, as_words, part_count
-from lodtensor.jit.sizes import never_negative
+from lodtensor.jit.sequence.layout import as_matrix, as_words
 from lodtensor.ops.rowwise import shapes_agree
 from lodtensor.ops.sequence import checks
-from lodtensor.ops.values import float_type, promoted
-
-# Every thread reads all the ids, which on the CPU pays only if the rows are at least this wide.
-SHARED_WIDTH = 64
-
-
-def sum_rows_by_id(ids: Array, values: Array, height: int) -> Array:
-    """`height` rows of zeros, with `values[k]` added to row `ids[k]`."""
-    out = arrays.zeros(values, (height, *values.shape[1:]), float_type(values.dtype))
-    terms = as_matrix(values).astype(out.dtype, copy=False)
-    is_shared = never_negative(terms.shape[1] - SHARED_WIDTH) or arrays.on_gpu(terms)
-    parts = part_count(height, terms) if is_shared else 1
-    lookup.add_rows(parts, parts, ids.astype(np.int64, copy=False), terms, as_matrix(out))
-    return out.astype(values.dtype, copy=False)
+from lodtensor.ops.values import promoted
 
 
 class EmbeddingOp(Op):
@@ -109,7 +94,7 @@ class EmbeddingGradientOp(Op):
         if self.sparse:  # picking rows copies them, so the gradient shares nothing with the caller
             read = np.flatnonzero(flat != padding)
             return SparseRows(flat[read], values.take(read, axis=0), height)
-        out = sum_rows_by_id(flat, values, height)
+        out = lookup.sum_rows_by_id(flat, values, height)
         if padding >= 0:
             out[padding] = 0
         return wrap(out)
@@ -203,6 +188,3 @@ def sequence_scatter(x: Any, ids: Any, updates: Any) -> LoDTensor:
     if x.dtype != updates.dtype:
         x, updates = promoted(x, updates)
     return common(SequenceScatterOp)(x, as_tensor(ids), updates)
-
-
-operators.update(embedding=embedding, sum_rows_by_id=sum_rows_by_id)

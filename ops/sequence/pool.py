@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from lodtensor.core.op import Op, common
-from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, operators, wrap
+from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.planned import CannotLower
@@ -218,6 +218,3 @@ def expand_to(x: LoDTensor, like: LoDTensor) -> LoDTensor:
     for level in range(like.levels - 1):
         x = SequenceExpandAsOp(level)(x, like)
     return common(SequenceExpandAsOp)(x, like)
-
-
-operators.update(sequence_pool=sequence_pool, expand_to=expand_to)

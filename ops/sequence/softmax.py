@@ -11,7 +11,7 @@ from lodtensor.jit.kernel import Kernel
 from lodtensor.jit.planner import Planner
 from lodtensor.jit.sequence import softmax
 from lodtensor.jit.sequence.layout import as_matrix
-from lodtensor.ops.reduce import shares
+from lodtensor.ops.elementwise import shares
 from lodtensor.ops.sequence import checks
 from lodtensor.ops.values import require_floats
 

@@ -30,7 +30,7 @@ from lodtensor.ops.join import SplitOp
 from lodtensor.ops.matmul import MatMulOp
 from lodtensor.ops.recurrent import RecurrentOp
 from lodtensor.ops.reduce import ReduceOp
-from lodtensor.ops.sequence import SequencePoolOp, sequence_pool
+from lodtensor.ops.sequence.pool import SequencePoolOp, sequence_pool
 from lodtensor.ops.values import constant, zeros_like
 
 

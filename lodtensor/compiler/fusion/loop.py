@@ -15,7 +15,7 @@ from lodtensor.core.graph import Recorder, record
 from lodtensor.core.lazy import lazy
 from lodtensor.core.op import Op
 from lodtensor.core.program import Program
-from lodtensor.core.tensor import LoDTensor, Spec, operators, wrap
+from lodtensor.core.tensor import LoDTensor, Spec, wrap
 from lodtensor.jit import arrays, scans, sizes
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.plan import Place
@@ -89,7 +89,10 @@ class FusedRecurrentOp(RecurrentOp):
     def expand(self, *inputs: LoDTensor) -> Any:
         if self.totals:
             raise TypeError("The gradient of a fused recurrence has no gradient of its own.")
-        return operators["differentiable_loop"](self, inputs)
+        # Imported late, since the loop that saves values is a subclass of this one.
+        from lodtensor.compiler.fusion.training import differentiable_loop
+
+        return differentiable_loop(self, inputs)
 
 
 @functools.lru_cache(maxsize=256)

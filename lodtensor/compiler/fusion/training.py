@@ -13,7 +13,7 @@ from lodtensor.core.graph import record
 from lodtensor.core.lazy import lazy
 from lodtensor.core.program import Program
 from lodtensor.core.tape import Watched
-from lodtensor.core.tensor import LoDTensor, operators
+from lodtensor.core.tensor import LoDTensor
 from lodtensor.ops.broadcast import unbroadcast
 from lodtensor.ops.recurrent import RecurrentOp
 from lodtensor.ops.values import zeros_like
@@ -114,6 +114,3 @@ def differentiable_loop(op: FusedRecurrentOp, inputs: Sequence[LoDTensor]) -> li
     saving = _saving(op, tuple([isinstance(x, Watched) for x in inputs]))
     results = saving(*inputs)
     return [*results[: op.outlinks], *results[saving.outlinks :]]
-
-
-operators["differentiable_loop"] = differentiable_loop

@@ -13,7 +13,8 @@ from lodtensor.core.graph import Recorder, between
 from lodtensor.ops.join import concat
 from lodtensor.ops.matmul import MatMulOp
 from lodtensor.ops.recurrent import RecurrentOp
-from lodtensor.ops.sequence import SequenceExpandAsOp, SequencePoolOp, SequenceSoftmaxOp
+from lodtensor.ops.sequence.pool import SequenceExpandAsOp, SequencePoolOp
+from lodtensor.ops.sequence.softmax import SequenceSoftmaxOp
 from lodtensor.ops.shape import ReshapeOp, transpose
 
 GATES = ("forget", "input", "output", "candidate")  # in the fused op's order

@@ -7,7 +7,6 @@ from lodtensor.compiler.rewriting import Graph
 from lodtensor.core.context import isolated
 from lodtensor.core.graph import Recorder, Variable, between, crossing, dependants
 from lodtensor.core.program import Program
-from lodtensor.core.tensor import operators
 from lodtensor.jit.sizes import is_static
 
 
@@ -40,7 +39,7 @@ def fold_constants(program: Program, kinds: list[int]) -> Program:
             return is_derived and is_plain and not graph.kind(x)
 
         # An output is the caller's to change, so it is never one of the kept values.
-        outputs: list[Any] = [operators["copy"](y) if is_constant(y) else y for y in graph.outputs]
+        outputs: list[Any] = [y.copy() if is_constant(y) else y for y in graph.outputs]
         copies = set(outputs) - set(graph.outputs)
         roots = [*graph.draws, *outputs]
         replaced: dict[Variable, Variable] = {}

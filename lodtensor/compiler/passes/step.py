@@ -11,7 +11,7 @@ from lodtensor.ops import reduce
 from lodtensor.ops.join import ConcatOp, SplitOp, concat, split
 from lodtensor.ops.matmul import MatMulOp
 from lodtensor.ops.recurrent import RecurrentOp
-from lodtensor.ops.sequence import SequenceExpandAsOp
+from lodtensor.ops.sequence.pool import SequenceExpandAsOp
 from lodtensor.ops.shape import ReshapeOp, TransposeOp
 from lodtensor.ops.values import constant
 

@@ -10,7 +10,7 @@ from lodtensor.compiler.rewriting import Graph, apply_rules, rewrite
 from lodtensor.core.context import isolated
 from lodtensor.core.graph import Recorder, Variable, between
 from lodtensor.ops.matmul import MatMulOp
-from lodtensor.ops.sequence import EmbeddingOp
+from lodtensor.ops.sequence.lookup import EmbeddingOp
 
 # The wider table is kept for as long as the parameters are, and takes a moment to compute.
 MOST_TABLE_BYTES = 96 * 2**20

@@ -17,7 +17,7 @@ from lodtensor.jit.sizes import Dim, product
 from lodtensor.ops.elementwise import where
 from lodtensor.ops.index import TakeOp
 from lodtensor.ops.rowwise import RowWiseOp
-from lodtensor.ops.sequence import embedding
+from lodtensor.ops.sequence.lookup import embedding
 from lodtensor.ops.shape import transpose
 from lodtensor.ops.values import ConstantOp, cast, constant, zeros_like
 

@@ -14,7 +14,7 @@ from lodtensor.interop.onnx.shapes import sizes
 from lodtensor.interop.onnx.table import translates
 from lodtensor.jit.plan import Dims
 from lodtensor.ops.join import concat, split, stack
-from lodtensor.ops.sequence import sequence_pad, sequence_unpad
+from lodtensor.ops.sequence.pad import sequence_pad, sequence_unpad
 from lodtensor.ops.shape import transpose
 from lodtensor.ops.values import constant
 

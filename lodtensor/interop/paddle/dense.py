@@ -11,7 +11,7 @@ from lodtensor.interop.paddle.vocabulary import translates
 from lodtensor.nn import functions
 from lodtensor.ops import elementwise, join, reduce
 from lodtensor.ops.rowwise import shapes_agree
-from lodtensor.ops.sequence import embedding
+from lodtensor.ops.sequence.lookup import embedding
 from lodtensor.ops.shape import ReshapeOp, TransposeOp
 from lodtensor.ops.values import cast
 

@@ -9,7 +9,7 @@ from lodtensor.core.tensor import LoDTensor, Shape
 from lodtensor.ops.levels import lod_reset
 from lodtensor.ops.recurrent import RecurrentOp
 from lodtensor.ops.rowwise import RowWiseOp, shapes_agree
-from lodtensor.ops.sequence import EmbeddingOp
+from lodtensor.ops.sequence.lookup import EmbeddingOp
 from lodtensor.ops.shape import drop_axis, insert_axis
 
 DTYPE_NAMES = {

@@ -7,9 +7,20 @@ from lodtensor.core.tensor import LoDTensor
 from lodtensor.interop.paddle.layout import column, dtype_of, matrix_dims, require_dims, scalars
 from lodtensor.interop.paddle.vocabulary import Integers, translates
 from lodtensor.ops import levels
-from lodtensor.ops import sequence as ops
 from lodtensor.ops.broadcast import RepeatOp
+from lodtensor.ops.sequence import (
+    concat,
+    expand,
+    lookup,
+    pad,
+    pool,
+    rearrange,
+    softmax,
+    window,
+)
 from lodtensor.ops.sequence.checks import require_ragged
+from lodtensor.ops.sequence.pad import sequence_lengths
+from lodtensor.ops.sequence.tokens import sequence_erase as erased
 from lodtensor.ops.values import zeros_like
 
 POOLS = {
@@ -33,77 +44,77 @@ def _length(size: int) -> int | None:
 
 @translates("sequence_concat")
 def sequence_concat(X: list[LoDTensor], *, axis: int = 0, level: int = 0) -> LoDTensor:
-    return ops.sequence_concat(X, axis, level)
+    return concat.sequence_concat(X, axis, level)
 
 
 @translates("sequence_pool")
 def sequence_pool(X: LoDTensor, *, pooltype: str = "AVERAGE", pad_value: float = 0) -> LoDTensor:
     if pooltype not in POOLS:
         raise ValueError(f"pooltype is {pooltype!r}, but must be one of {list(POOLS)}.")
-    return ops.sequence_pool(X, POOLS[pooltype], pad_value)
+    return pool.sequence_pool(X, POOLS[pooltype], pad_value)
 
 
 @translates("sequence_softmax")
 def sequence_softmax(X: LoDTensor) -> LoDTensor:
-    return ops.sequence_softmax(X)
+    return softmax.sequence_softmax(X)
 
 
 @translates("sequence_expand")
 def sequence_expand(X: LoDTensor, Y: LoDTensor, *, ref_level: int = -1) -> LoDTensor:
-    expanded = ops.sequence_expand(X, Y, ref_level)
+    expanded = expand.sequence_expand(X, Y, ref_level)
     return expanded if X.levels else expanded.rows()
 
 
 @translates("sequence_expand_as")
 def sequence_expand_as(X: LoDTensor, Y: LoDTensor) -> LoDTensor:
-    return ops.sequence_expand_as(X.rows(), Y)
+    return pool.sequence_expand_as(X.rows(), Y)
 
 
 @translates("sequence_reverse", "Y")
 def sequence_reverse(X: LoDTensor) -> LoDTensor:
-    return ops.sequence_reverse(X)
+    return rearrange.sequence_reverse(X)
 
 
 @translates("sequence_slice")
 def sequence_slice(X: LoDTensor, Offset: LoDTensor, Length: LoDTensor) -> LoDTensor:
-    return ops.sequence_slice(X, scalars(Offset.rows()), scalars(Length.rows()))
+    return rearrange.sequence_slice(X, scalars(Offset.rows()), scalars(Length.rows()))
 
 
 @translates("sequence_pad", "Out", "Length")
 def sequence_pad(X: LoDTensor, PadValue: LoDTensor, *, padded_length: int = -1) -> list[LoDTensor]:
     filler = PadValue.reshape(()) if PadValue.shape == (1,) else PadValue
-    return [ops.sequence_pad(X, filler, _length(padded_length)), ops.sequence_lengths(X)]
+    return [pad.sequence_pad(X, filler, _length(padded_length)), sequence_lengths(X)]
 
 
 @translates("sequence_unpad")
 def sequence_unpad(X: LoDTensor, Length: LoDTensor) -> LoDTensor:
-    unpadded = ops.sequence_unpad(X.rows(), scalars(Length.rows()))
+    unpadded = pad.sequence_unpad(X.rows(), scalars(Length.rows()))
     return unpadded if unpadded.row_shape else column(unpadded)
 
 
 @translates("sequence_reshape")
 def sequence_reshape(X: LoDTensor, *, new_dim: int) -> LoDTensor:
-    return ops.sequence_reshape(X, new_dim)
+    return rearrange.sequence_reshape(X, new_dim)
 
 
 @translates("sequence_mask", "Y")
 def sequence_mask(X: LoDTensor, *, maxlen: int = -1, out_dtype: int | str = "int64") -> LoDTensor:
-    return ops.sequence_mask(X.rows(), _length(maxlen), dtype_of(out_dtype))
+    return pad.sequence_mask(X.rows(), _length(maxlen), dtype_of(out_dtype))
 
 
 @translates("sequence_enumerate")
 def sequence_enumerate(X: LoDTensor, *, win_size: int, pad_value: int = 0) -> LoDTensor:
-    return ops.sequence_enumerate(scalars(X), win_size, pad_value)
+    return window.sequence_enumerate(scalars(X), win_size, pad_value)
 
 
 @translates("sequence_erase")
 def sequence_erase(X: LoDTensor, *, tokens: Integers = ()) -> LoDTensor:
-    return column(ops.sequence_erase(scalars(X), _fixed(tokens)))
+    return column(erased(scalars(X), _fixed(tokens)))
 
 
 @translates("sequence_scatter")
 def sequence_scatter(X: LoDTensor, Ids: LoDTensor, Updates: LoDTensor) -> LoDTensor:
-    return ops.sequence_scatter(X.rows(), scalars(Ids), scalars(Updates))
+    return lookup.sequence_scatter(X.rows(), scalars(Ids), scalars(Updates))
 
 
 @translates("sequence_conv")
@@ -127,26 +138,26 @@ def sequence_conv(
     require_dims("X", X, (None, width), "Filter and contextLength need")
     weight = Filter.reshape(contextLength, width, filters)
     if not paddingTrainable:
-        return ops.sequence_conv(X, weight, contextStart)
+        return window.sequence_conv(X, weight, contextStart)
 
     if PaddingData is None:
         raise ValueError("paddingTrainable needs the input slot 'PaddingData'.")
     before, after = max(0, -contextStart), max(0, contextStart + contextLength - 1)
     require_dims("PaddingData", PaddingData, (before + after, width), "the window needs")
     x = levels.drop_levels(X, depth - 1)
-    lengths = ops.sequence_lengths(x)
+    lengths = sequence_lengths(x)
 
     def for_each_sequence(rows: LoDTensor) -> LoDTensor:
-        return ops.sequence_unpad(RepeatOp()(rows, lengths), zeros_like(lengths) + len(rows))
+        return pad.sequence_unpad(RepeatOp()(rows, lengths), zeros_like(lengths) + len(rows))
 
     parts = for_each_sequence(PaddingData[:before]), x, for_each_sequence(PaddingData[before:])
-    convolved = ops.sequence_conv(ops.sequence_concat(parts), weight, contextStart)
-    return levels.lod_reset(ops.sequence_slice(convolved, before, lengths), X)
+    convolved = window.sequence_conv(concat.sequence_concat(parts), weight, contextStart)
+    return levels.lod_reset(rearrange.sequence_slice(convolved, before, lengths), X)
 
 
 @translates("row_conv")
 def row_conv(X: LoDTensor, Filter: LoDTensor) -> LoDTensor:
-    return ops.row_conv(X, Filter)
+    return window.row_conv(X, Filter)
 
 
 @translates("lod_reset")

@@ -9,8 +9,10 @@ from lodtensor.core import lod as lods
 from lodtensor.core.gradients import handed_over
 from lodtensor.core.op import as_operand
 from lodtensor.core.shapes import shapes_agree
-from lodtensor.core.tape import Tape, is_float, snapshot
-from lodtensor.core.tensor import LoDTensor, as_tensor, operators
+from lodtensor.core.tape import Tape, snapshot
+from lodtensor.core.tensor import LoDTensor, as_tensor, is_float
+from lodtensor.ops.levels import lod_reset
+from lodtensor.ops.values import constant, zeros_like
 
 
 class _Differentiation:
@@ -62,7 +64,7 @@ class _Differentiation:
         variables = list(map(tape.unwrap, inputs.values()))
         found = tape.pull_back(outputs, d_outputs, list(inputs.values()))
         pairs = zip(found, variables, strict=True)
-        whole = [operators["zeros_like"](x) if d_x is None else d_x for d_x, x in pairs]
+        whole = [zeros_like(x) if d_x is None else d_x for d_x, x in pairs]
         gradients = dict(zip(inputs, handed_over(whole, variables), strict=True))
         return tree.unflatten(
             self.structure, [gradients.get(_key_of(tape, x)) for x in self.inputs]
@@ -114,7 +116,7 @@ def _fitted(given: Any, output: LoDTensor) -> LoDTensor:
     """A user's gradient of an output, checked, with that output's dtype and LoD."""
     d_output = as_tensor(given)
     if output.levels and not d_output.levels:
-        d_output = operators["with_lod"](d_output, output)
+        d_output = lod_reset(d_output, output)
     if not shapes_agree(d_output.shape, output.shape):
         raise ValueError(
             f"The pullback got shape {d_output.shape} for a result of shape {output.shape}."
@@ -158,7 +160,7 @@ def value_and_grad(
                 f"A gradient needs a floating-point scalar tensor, but the function returned "
                 f"{found}. Reduce it with lt.sum or lt.mean, or see has_aux and lt.vjp."
             )
-        gradients = run.gradients([loss], [operators["constant"](1.0, loss.dtype)])
+        gradients = run.gradients([loss], [constant(1.0, loss.dtype)])
         value = (run.released(loss), run.aux) if has_aux else run.released(loss)
         return value, gradients[0] if isinstance(argnums, int) else gradients
 

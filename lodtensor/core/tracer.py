@@ -1,0 +1,83 @@
+"""What a function gets in place of a tensor while it is traced or differentiated."""
+
+from collections.abc import Hashable
+from typing import Self
+
+import numpy as np
+
+from lodtensor.core.lod import LoD
+from lodtensor.core.tensor import LoDTensor, Shape, Spec
+from lodtensor.core.trace import Trace
+from lodtensor.jit import sizes
+from lodtensor.jit.arrays import Array
+from lodtensor.jit.sizes import user_line
+
+
+class Tracer(LoDTensor):
+    """Stands in for a tensor while a function is traced or differentiated."""
+
+    spec: Spec = None  # type: ignore[assignment]  # an attribute here, and not a property
+
+    # No subclass may have an __init__: Python would call it on what LoDTensor(rows, lod) returns.
+    def __new__(cls, trace: Trace, spec: Spec) -> Self:
+        self = object.__new__(cls)
+        self.trace, self.spec = trace, spec
+        return self
+
+    @property
+    def data(self) -> Array:
+        raise TypeError(
+            f"{user_line()}: this value is being traced or differentiated, and NumPy would cut it "
+            "off. Use lodtensor's functions on it; .rows() drops a LoD, and lt.stop_gradient "
+            "cuts a gradient on purpose."
+        )
+
+    @property
+    def lod(self) -> LoD:
+        if self.levels:
+            raise TypeError(
+                f"{user_line()}: a trace serves all lengths, so a traced value has no offsets. "
+                "Use lt.lod_reset(rows, like) to attach a LoD, and lt.sequence_lengths(x)."
+            )
+        return ()
+
+    @property
+    def shape(self) -> Shape:
+        return self.spec.shape
+
+    @property
+    def row_shape(self) -> Shape:
+        return self.spec.shape[self.spec.levels + 1 :]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.spec.dtype
+
+    @property
+    def levels(self) -> int:
+        return self.spec.levels
+
+    @property
+    def ndim(self) -> int:
+        return len(self.spec.shape)
+
+    @property
+    def outline(self) -> Hashable:
+        return None, self.spec
+
+    def __len__(self) -> int:
+        if self.ndim and not sizes.is_static([sizes.fixed(self.shape[0])]):
+            raise TypeError(
+                f"{user_line()}: a trace serves all batches, so this value has no len(). "
+                "To average, use lt.mean or lt.sequence_pool."
+            )
+        return super().__len__()
+
+    def __bool__(self) -> bool:
+        raise TypeError(
+            f"{user_line()}: Python cannot branch on a traced value, because one trace serves "
+            "every step and sequence. Use lt.where(condition, a, b)."
+        )
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.spec})"
