@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,15 @@ def are_equal(beside: Array, a: Dim, b: Dim) -> bool:
     if type(beside) is not Planned:
         return a == b
     beside.planner.check(a - b)
+    return True
+
+
+def all_hold(test: Callable[[Array], Array], x: Array) -> bool:
+    """Whether all elements pass a test. A plan goes on as if they did, and checks when it runs."""
+    if type(x) is not Planned:
+        return bool(test(x).all())
+    if not (type(number := x.where.buffer.number) is int and test(number)):
+        x.planner.require(test(x))
     return True
 
 

@@ -128,6 +128,46 @@ class Lanes:
     def fma(self, factor: Lanes | float, term: Lanes | float) -> Lanes:
         return self._call("fmuladd", factor, term)
 
+    def exact_fma(self, factor: Lanes | float, term: Lanes | float) -> Lanes:
+        """Rounded once, even on a processor that has to do that in software."""
+        return self._call("fma", factor, term)
+
+    def converted(self, bits: int) -> Lanes:
+        """As floats of the other precision."""
+        kind: Any = ir.DoubleType() if bits == 64 else ir.FloatType()
+        if isinstance(self.value.type, ir.VectorType):
+            kind = ir.VectorType(kind, self.value.type.count)
+        convert = self.builder.fpext if bits == 64 else self.builder.fptrunc
+        return self._wrap(convert(self.value, kind))
+
+    def library(self, name: str, *others: Lanes) -> Lanes:
+        """A function of the device's C library, a lane at a time."""
+        builder, values = self.builder, [each.value for each in (self, *others)]
+        prefix = "__nv_" if builder.module.triple.startswith("nvptx") else ""
+        name = prefix + name + ("f" if self.info.bits == 32 else "")
+        if not isinstance(own := self.value.type, ir.VectorType):
+            return self._wrap(call_llvm(builder, name, own, *values))
+        result = own(ir.Undefined)
+        for lane in map(ir.IntType(32), range(own.count)):
+            scalars = [builder.extract_element(each, lane) for each in values]
+            value = call_llvm(builder, name, own.element, *scalars)
+            result = builder.insert_element(result, value, lane)
+        return self._wrap(result)
+
+    def rarely(self, if_set: Callable[[], Lanes], if_zero: Lanes) -> Lanes:
+        """Like `select`, but `if_set` costs nothing unless a lane needs it."""
+        builder, before = self.builder, self.builder.block
+        is_needed = builder.fcmp_unordered("!=", self.value, self.of(0).value)
+        if isinstance(is_needed.type, ir.VectorType):
+            mask = builder.bitcast(is_needed, ir.IntType(is_needed.type.count))
+            is_needed = builder.icmp_unsigned("!=", mask, mask.type(0))
+        with builder.if_then(is_needed, likely=False):
+            mended, inside = self.select(if_set(), if_zero), builder.block
+        result = builder.phi(self.value.type)
+        result.add_incoming(if_zero.value, before)
+        result.add_incoming(mended.value, inside)
+        return self._wrap(result)
+
     def sqrt(self) -> Lanes:
         return self._call("sqrt")
 

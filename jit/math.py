@@ -25,6 +25,13 @@ EXP_SERIES = {
 TANH_NUMERATOR = [1.0, 0.133839805, 3.49899632e-3, 2.06612668e-5, 1.34198281e-8]
 TANH_DENOMINATOR = [1.0, 0.46717302, 2.58902073e-2, 3.29103878e-4, 7.80473183e-7]
 
+# pi / 2 in three parts, and the angle up to which they reduce it to full precision.
+HALF_PI = {
+    32: (1.5707962512969971, 7.5497894158615964e-8, 5.3903029534742384e-15),
+    64: (1.5707963267948966, 6.123233995736757e-17, 8.478427660368898e-32),
+}
+LARGEST_ANGLE = {32: 105615.0, 64: 2.0**31}
+
 add = formula(lambda a, b: a + b)
 subtract = formula(lambda a, b: a - b)
 gap = formula(lambda a, b: a.equals(b).select(0, a - b))  # 0 for equal infinities too
@@ -154,3 +161,112 @@ def erf(x: Lanes) -> Lanes:
     t = (clamp(abs(x), 1, limit) - 1).fma(2 / (limit - 1), -1)
     large = (x.of(1) - exp(polynomial(t, far))).with_sign_of(x)
     return (abs(x) < 1).select(x * polynomial(x * x, near), large)
+
+
+@formula
+def rint(x: Lanes) -> Lanes:
+    whole = 2.0**x.info.nmant  # from here on, a float has no fraction
+    return (abs(x) < whole).select((abs(x) + whole - whole).with_sign_of(x), x)
+
+
+@formula
+def floor(x: Lanes) -> Lanes:
+    nearest = rint(x)
+    return nearest - (nearest > x)
+
+
+ceil = formula(lambda x: -floor(-x))
+
+
+def is_odd(whole: Lanes) -> Lanes:
+    return not_equal(rint(whole * 0.5) * 2, whole)
+
+
+def has_minus(x: Lanes) -> Lanes:
+    """Like x < 0, but true of -0.0."""
+    return x.of(1).with_sign_of(x) < 0
+
+
+def truncated_remainder(a: Lanes, b: Lanes) -> Lanes:
+    """C's fmod, which is exact."""
+    top, bottom = abs(a), abs(b)
+    times = floor(top / bottom)  # one too many if the division rounded up to a whole number
+    times = times - ((-times).exact_fma(bottom, top) < 0)
+    rest = (-times).exact_fma(bottom, top).with_sign_of(a)
+    is_ordinary = (times < 2.0**a.info.nmant) * (bottom < math.inf)
+    return logical_not(is_ordinary).rarely(lambda: a.library("fmod", b), rest)
+
+
+@formula
+def remainder(a: Lanes, b: Lanes) -> Lanes:
+    rest = truncated_remainder(a, b)
+    return rest.select((rest < 0).equals(b < 0).select(rest, rest + b), rest.with_sign_of(b))
+
+
+@formula
+def floor_divide(a: Lanes, b: Lanes) -> Lanes:
+    rest = truncated_remainder(a, b)
+    times = rint((a - rest) / b) - rest.select(not_equal(rest < 0, b < 0), 0)
+    return b.select(times.with_sign_of(a / b), a / b)
+
+
+@formula
+def power(a: Lanes, b: Lanes) -> Lanes:
+    if a.info.bits == 64:  # the logarithm needs more precision than the result
+        return a.library("pow", b)
+    size = exp(log(abs(a).converted(64)) * b.converted(64)).converted(32)
+    size = (b.equals(0) + (abs(a).equals(1) * b.equals(b)) + a.equals(1)).select(1, size)
+    is_whole = rint(b).equals(b)
+    signed = (is_whole * is_odd(b)).select(size.with_sign_of(a), size)
+    return ((a < 0) * (a > -math.inf) * logical_not(is_whole)).select(math.nan, signed)
+
+
+def quarter_turns(x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+    """(n, sin(r), cos(r)) with x == n * pi / 2 + r and |r| <= pi / 4."""
+    n, r = rint(x * (2 / math.pi)), x
+    for part in HALF_PI[x.info.bits]:
+        r = n.exact_fma(-part, r)
+    terms, square = range(1, 5 if x.info.bits == 32 else 9), r * r
+    odd = polynomial(square, [(-1) ** k / math.factorial(2 * k + 1) for k in terms])
+    even = polynomial(square, [(-1) ** k / math.factorial(2 * k) for k in (0, *terms, terms.stop)])
+    return n, x.select(odd.fma(square * r, r), x), even
+
+
+def sine_of_turns(n: Lanes, sine: Lanes, cosine: Lanes) -> Lanes:
+    quadrant = floor(n * 0.25).fma(-4, n)
+    size = (quadrant.equals(1) + quadrant.equals(3)).select(cosine, sine)
+    return (quadrant > 1).select(-size, size)
+
+
+def unless_huge(name: str, x: Lanes, result: Lanes) -> Lanes:
+    return (abs(x) > LARGEST_ANGLE[x.info.bits]).rarely(lambda: x.library(name), result)
+
+
+@formula
+def sin(x: Lanes) -> Lanes:
+    return unless_huge("sin", x, sine_of_turns(*quarter_turns(x)))
+
+
+@formula
+def cos(x: Lanes) -> Lanes:
+    n, sine, cosine = quarter_turns(x)
+    return unless_huge("cos", x, sine_of_turns(n + 1, sine, cosine))
+
+
+@formula
+def tan(x: Lanes) -> Lanes:
+    n, sine, cosine = quarter_turns(x)
+    odd = is_odd(n)
+    return unless_huge("tan", x, odd.select(-cosine, sine) / odd.select(sine, cosine))
+
+
+@formula
+def arctan2(y: Lanes, x: Lanes) -> Lanes:
+    low, high = minimum(abs(x), abs(y)), maximum(abs(x), abs(y))
+    t = low.equals(high).select(low > 0, low / high)  # also for two zeros or two infinities
+    is_large = t > math.tan(math.pi / 8)
+    t = is_large.select((t - 1) / (t + 1), t)
+    series = [(-1) ** k / (2 * k + 1) for k in range(1, 10 if x.info.bits == 32 else 21)]
+    angle = polynomial(t * t, series).fma(t * t * t, t) + is_large.select(math.pi / 4, 0)
+    angle = (abs(y) > abs(x)).select(x.of(math.pi / 2) - angle, angle)
+    return has_minus(x).select(x.of(math.pi) - angle, angle).with_sign_of(y)

@@ -20,12 +20,13 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+NUMPY = os.path.dirname(np.__file__) + os.sep
 
 
 def user_line() -> str:
-    """File and line of the innermost caller outside this library."""
+    """File and line of the innermost caller outside this library and NumPy."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
+    while frame.f_back and frame.f_code.co_filename.startswith((PACKAGE, NUMPY)):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}, line {frame.f_lineno}"
 

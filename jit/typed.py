@@ -74,12 +74,48 @@ def _sign(builder: Any, dtype: DType, x: Any) -> Any:
     )
 
 
+def _divmod(builder: Any, dtype: DType, a: Any, b: Any) -> tuple[Any, Any]:
+    """Python's. Ops refuse a divisor of 0, but idle lanes hold it, and the processor would trap."""
+    zero, one = a.type(0), a.type(1)
+    divisor = builder.select(compare(builder, dtype, "==", b, zero), one, b)
+    if dtype.kind == "u":
+        return builder.udiv(a, divisor), builder.urem(a, divisor)
+    negates = compare(builder, dtype, "==", b, a.type(-1))  # which traps for the lowest integer
+    a, divisor = (
+        builder.select(negates, builder.sub(zero, a), a),
+        builder.select(negates, one, divisor),
+    )
+    times, rest = builder.sdiv(a, divisor), builder.srem(a, divisor)
+    is_over = builder.and_(
+        compare(builder, dtype, "!=", rest, zero),
+        compare(builder, dtype, "<", builder.xor(rest, divisor), zero),
+    )
+    return (
+        builder.select(is_over, builder.sub(times, one), times),
+        builder.select(is_over, builder.add(rest, divisor), rest),
+    )
+
+
+def _power(builder: Any, dtype: DType, base: Any, exponent: Any) -> Any:
+    result = one = base.type(1)
+    for bit in range(8 * dtype.itemsize):
+        digit = builder.and_(builder.lshr(exponent, base.type(bit)), one)
+        result = builder.select(
+            compare(builder, dtype, "==", digit, one), builder.mul(result, base), result
+        )
+        base = builder.mul(base, base)
+    return result
+
+
 ON_INTEGERS: dict[str, Callable[..., Any]] = {
     "add": lambda builder, _, a, b: builder.add(a, b),
     "subtract": lambda builder, _, a, b: builder.sub(a, b),
     "multiply": lambda builder, _, a, b: builder.mul(a, b),
     "negative": lambda builder, _, x: builder.sub(x.type(0), x),
     "absolute": lambda builder, dtype, x: builder.mul(x, _sign(builder, dtype, x)),
+    "floor_divide": lambda *arguments: _divmod(*arguments)[0],
+    "remainder": lambda *arguments: _divmod(*arguments)[1],
+    "power": _power,
     "sign": _sign,
     "minimum": _smaller,
     "maximum": _larger,

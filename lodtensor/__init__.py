@@ -17,13 +17,20 @@ from lodtensor.jit.cpu.threads import get_num_threads, set_num_threads
 from lodtensor.nn.functions import cross_entropy, layer_norm, log_softmax, softmax, squared_error
 from lodtensor.ops import methods as _methods
 from lodtensor.ops.autodiff import grad, value_and_grad, vjp
+from lodtensor.ops.diagonals import diag, diagonal, trace
 from lodtensor.ops.dropout import bernoulli, dropout
+from lodtensor.ops.einsum import einsum, outer
 from lodtensor.ops.elementwise import (
     ElementwiseOp,
+    arctan,
+    arctan2,
+    ceil,
     clip,
+    cos,
     erf,
     exp,
     expm1,
+    floor,
     floor_divide,
     gelu,
     log,
@@ -34,22 +41,28 @@ from lodtensor.ops.elementwise import (
     power,
     relu,
     remainder,
+    rsqrt,
     sigmoid,
     sign,
     silu,
+    sin,
     softplus,
     sqrt,
+    tan,
     tanh,
     where,
 )
 from lodtensor.ops.elementwise import absolute as abs
+from lodtensor.ops.elementwise import around as round
 from lodtensor.ops.join import ConcatOp, SplitOp, concat, split, stack
 from lodtensor.ops.levels import lod_reset
 from lodtensor.ops.matmul import MatMulOp, linear, matmul
 from lodtensor.ops.recurrent import Link, Memory, RecurrentGradientOp, RecurrentOp
 from lodtensor.ops.reduce import amax as max
 from lodtensor.ops.reduce import amin as min
-from lodtensor.ops.reduce import argmax, argmin, logsumexp, mean, sum
+from lodtensor.ops.reduce import argmax, argmin, logsumexp, mean, std, sum, var
+from lodtensor.ops.reduce import every as all
+from lodtensor.ops.reduce import some as any
 from lodtensor.ops.sequence.concat import SequenceConcatOp, sequence_concat
 from lodtensor.ops.sequence.crf import CRFDecodeOp, CRFLossOp, crf_decode, crf_loss
 from lodtensor.ops.sequence.ctc import CTCLossOp, ctc_loss
@@ -100,5 +113,5 @@ from lodtensor.ops.sequence.window import (
     sequence_conv,
     sequence_enumerate,
 )
-from lodtensor.ops.shape import reshape, transpose
+from lodtensor.ops.shape import reshape, squeeze, swapaxes, transpose
 from lodtensor.ops.values import stop_gradient, zeros_like

@@ -1,6 +1,7 @@
 """Arithmetic, comparisons and activations, with broadcasting."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,9 +10,9 @@ import numpy as np
 from lodtensor.core.op import common, user_line
 from lodtensor.core.shapes import broadcast_size
 from lodtensor.core.stepping import Stepping
-from lodtensor.core.tensor import LoDTensor, Shape, as_tensor
+from lodtensor.core.tensor import LoDTensor, Shape, TensorLike, as_tensor
 from lodtensor.jit import elementwise
-from lodtensor.jit.arrays import Array
+from lodtensor.jit.arrays import Array, all_hold
 from lodtensor.ops.broadcast import unbroadcast
 from lodtensor.ops.chain import in_one_pass
 from lodtensor.ops.rowwise import RowWiseOp, own_axes
@@ -22,6 +23,8 @@ from lodtensor.ops.values import as_floats, cast, promoted, require_floats
 LOGIC = {"logical_and": 2, "logical_or": 2, "logical_not": 1}
 PREDICATES = {"less": 2, "less_equal": 2, "equal": 2, "not_equal": 2, **LOGIC}
 DIVISIONS = {"floor_divide", "remainder"}
+ON_FLOATS = {*elementwise.ACTIVATIONS, "divide", "sqrt", "gap", "sin", "cos", "tan", "arctan2"}
+ON_FLOATS |= {"floor", "ceil", "rint"}
 BOOL = np.dtype(bool)
 
 
@@ -64,7 +67,7 @@ class ElementwiseOp(RowWiseOp):
             raise ValueError(f"There is no function {self.function!r} of {len(inputs)} arguments.")
         if self.function in PREDICATES:
             return BOOL
-        if self.function in elementwise.ACTIVATIONS or self.function in ("divide", "sqrt", "gap"):
+        if self.function in ON_FLOATS:
             return require_floats(self, *inputs)
         dtype = np.result_type(*[each.dtype for each in inputs[-2:]])
         if dtype == BOOL and self.function in (*DIVISIONS, "power"):
@@ -72,8 +75,13 @@ class ElementwiseOp(RowWiseOp):
         return dtype
 
     def compute(self, *arrays: Array) -> Array:
-        if self.function in DIVISIONS and arrays[1].dtype.kind != "f" and not arrays[1].all():
-            raise ZeroDivisionError(f"{user_line()}: {self}: an integer divisor is 0.")
+        if arrays[-1].dtype.kind != "f":
+            if self.function in DIVISIONS and not all_hold(lambda b: b != 0, arrays[1]):
+                raise ZeroDivisionError(f"{user_line()}: {self}: an integer divisor is 0.")
+            if self.function == "power" and not all_hold(lambda b: b >= 0, arrays[1]):
+                raise ValueError(
+                    f"{user_line()}: power: an integer has no negative integer power. Use .astype."
+                )
         return elementwise.apply(self.function, *arrays)
 
     def gradient(self, index: int, d_out: LoDTensor, out: LoDTensor, *inputs: Any) -> LoDTensor:
@@ -145,6 +153,9 @@ sigmoid = _activation("sigmoid", "1 / (1 + exp(-x)).")
 softplus = _activation("softplus", "log(1 + exp(x)), without overflow.")
 sqrt = _activation("sqrt", "The square root.")
 tanh = _activation("tanh", "The hyperbolic tangent.")
+sin = _activation("sin", "The sine of an angle in radians.")
+cos = _activation("cos", "The cosine of an angle in radians.")
+tan = _activation("tan", "The tangent of an angle in radians.")
 
 
 ACTIVATIONS: dict[str, Callable[[Any], LoDTensor]] = {
@@ -165,8 +176,53 @@ def divide(a: Any, b: Any) -> LoDTensor:
     return _apply("divide", *as_floats(*promoted(a, b)))
 
 
+def arctan2(y: TensorLike, x: TensorLike) -> LoDTensor:
+    """The angle of the point (x, y), from -pi to pi."""
+    return _apply("arctan2", *as_floats(*promoted(y, x)))
+
+
+def arctan(x: TensorLike) -> LoDTensor:
+    """The angle whose tangent is x."""
+    return arctan2(x, 1.0)
+
+
+def rsqrt(x: TensorLike) -> LoDTensor:
+    """1 / sqrt(x)."""
+    return in_one_pass(_rsqrt, *as_floats(x))
+
+
+def _rsqrt(x: LoDTensor) -> LoDTensor:
+    return 1 / sqrt(x)
+
+
+def _whole(function: str, x: TensorLike) -> LoDTensor:
+    x = as_tensor(x)
+    return _apply(function, *as_floats(x)) if x.dtype.kind == "f" else x
+
+
+def floor(x: TensorLike) -> LoDTensor:
+    """The largest whole number that is not above x, in the dtype of x."""
+    return _whole("floor", x)
+
+
+def ceil(x: TensorLike) -> LoDTensor:
+    """The smallest whole number that is not below x, in the dtype of x."""
+    return _whole("ceil", x)
+
+
+def around(x: TensorLike, decimals: int = 0) -> LoDTensor:
+    """The nearest number with so many decimals. A half goes to the even one, as in NumPy."""
+    x, scale = as_tensor(x), 10 ** abs(operator.index(decimals))
+    if x.dtype.kind != "f" and decimals < 0:
+        times, twice_rest = x // scale, x % scale * 2
+        return (times + (twice_rest + times % 2 > scale)) * scale
+    if x.dtype.kind != "f" or not decimals:
+        return _whole("rint", x)
+    return _whole("rint", x * scale) / scale if decimals > 0 else _whole("rint", x / scale) * scale
+
+
 def power(base: Any, exponent: Any) -> LoDTensor:
-    """base ** exponent. Small whole and half exponents become products and roots, which fuse."""
+    """base ** exponent. Small whole and half exponents become products and roots."""
     if type(exponent) in (int, float) and exponent in (0.5, 1, 2, 3, 4, -0.5, -1, -2):
         result = base = as_tensor(base) if exponent in (1, 2, 3, 4) else as_floats(base)[0]
         if type(exponent) is float:
@@ -252,6 +308,13 @@ def _product_over(a: LoDTensor, b: LoDTensor, divisor: LoDTensor) -> LoDTensor:
     return where(a_first, a, b) / divisor * where(a_first, b, a)
 
 
+def _turning(d: LoDTensor, a: LoDTensor, b: LoDTensor) -> LoDTensor:
+    """d * a / (a**2 + b**2), scaled so that the squares neither overflow nor vanish."""
+    size = maximum(abs(a), abs(b))
+    a, b = a / size, b / size
+    return d * a / ((a * a + b * b) * size)
+
+
 # For each function, one rule per argument: (d_out, out, *arguments) -> gradient.
 GRADIENTS: dict[str, list[Callable[..., LoDTensor] | None]] = {
     "add": [lambda d, y, a, b: d, lambda d, y, a, b: d],
@@ -280,6 +343,11 @@ GRADIENTS: dict[str, list[Callable[..., LoDTensor] | None]] = {
     "relu": [lambda d, y, x: where(y > 0, d, 0.0)],
     "sigmoid": [lambda d, y, x: d * (y * (1 - y))],
     "softplus": [lambda d, y, x: d * sigmoid(x)],
+    "sin": [lambda d, y, x: d * cos(x)],
+    "cos": [lambda d, y, x: -d * sin(x)],
+    "tan": [lambda d, y, x: d * (1 + y * y)],
+    "arctan2": [lambda d, y, a, b: _turning(d, b, a), lambda d, y, a, b: -_turning(d, a, b)],
+    **{name: [lambda d, y, x: d * 0.0] for name in ("floor", "ceil", "rint")},
     "tanh": [lambda d, y, x: d * (1 - y * y)],
 }
 

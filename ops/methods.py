@@ -1,14 +1,16 @@
 """The operators and methods of LoDTensor that run ops. The class declares their types."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import NotImplementedType
 
-from lodtensor.core.tensor import Binary, LoDTensor, TensorLike
+from lodtensor.core.tensor import Binary, LoDTensor, Method, TensorLike
 from lodtensor.ops import elementwise as each
+from lodtensor.ops import reduce
+from lodtensor.ops.diagonals import diagonal
 from lodtensor.ops.index import index
 from lodtensor.ops.levels import lod_reset, rows
 from lodtensor.ops.matmul import matmul
-from lodtensor.ops.shape import reshape, transpose
+from lodtensor.ops.shape import ravel, reshape, squeeze, swapaxes, transpose
 from lodtensor.ops.values import cast, copy
 
 Function = Callable[[TensorLike, TensorLike], LoDTensor]
@@ -25,9 +27,32 @@ def _equality(compare: Function) -> Binary:
     return method
 
 
+def _transpose(self: LoDTensor, *axes: int | Sequence[int] | None) -> LoDTensor:
+    """The axes come in one argument or in several."""
+    is_one = len(axes) == 1 and not isinstance(axes[0], int)
+    return transpose(self, axes[0] if is_one else axes or None)  # type: ignore[arg-type]
+
+
+def _matrix_transpose(self: LoDTensor) -> LoDTensor:
+    return self.T if self.ndim == 2 else swapaxes(self, -1, -2)
+
+
+def _flat_index(kind: str) -> Method:
+    return lambda self, axis=None, keepdims=False: reduce.flat_index(kind, self, axis, keepdims)
+
+
+LoDTensor.mT = property(_matrix_transpose)  # type: ignore[assignment]
 LoDTensor.T = property(transpose)  # type: ignore[assignment]
 LoDTensor.astype, LoDTensor.copy, LoDTensor.reshape = cast, copy, reshape
 LoDTensor.rows, LoDTensor._with_lod, LoDTensor.__getitem__ = rows, lod_reset, index
+LoDTensor.transpose, LoDTensor.swapaxes, LoDTensor.squeeze = _transpose, swapaxes, squeeze
+LoDTensor.ravel, LoDTensor.flatten, LoDTensor.diagonal = ravel, ravel, diagonal
+LoDTensor.clip, LoDTensor.round = each.clip, each.around
+LoDTensor.sum, LoDTensor.mean = reduce.sum, reduce.mean
+LoDTensor.max, LoDTensor.min = reduce.amax, reduce.amin
+LoDTensor.var, LoDTensor.std = reduce.var, reduce.std
+LoDTensor.any, LoDTensor.all = reduce.some, reduce.every
+LoDTensor.argmax, LoDTensor.argmin = _flat_index("argmax"), _flat_index("argmin")
 LoDTensor.__neg__, LoDTensor.__abs__ = each.negative, each.absolute
 LoDTensor.__invert__ = each.logical_not
 LoDTensor.__add__, LoDTensor.__radd__ = each.add, _reflected(each.add)

@@ -8,17 +8,17 @@ import numpy as np
 
 from lodtensor.core.op import Op, common
 from lodtensor.core.stepping import PerSequence
-from lodtensor.core.tensor import LoDTensor, Shape, Spec, as_tensor, wrap
+from lodtensor.core.tensor import LoDTensor, Shape, Spec, TensorLike, as_tensor, wrap
 from lodtensor.jit import reductions, sizes
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.planner import Planner
 from lodtensor.jit.sizes import Dim
 from lodtensor.ops.broadcast import SumToOp, broadcast
-from lodtensor.ops.elementwise import exp, log1p, lowered_by, where
+from lodtensor.ops.elementwise import exp, log1p, lowered_by, sqrt, where
 from lodtensor.ops.rowwise import RowWiseOp, from_end, is_position_axis, own_axes, row_axis
 from lodtensor.ops.sequence.pool import sequence_pool
-from lodtensor.ops.shape import drop_axis
-from lodtensor.ops.values import as_floats, cast, constant, stop_gradient
+from lodtensor.ops.shape import drop_axis, ravel
+from lodtensor.ops.values import as_floats, cast, constant, stop_gradient, zeros_like
 
 Axes = int | Sequence[int] | None
 KINDS = ("sum", "max", "min", "argmax", "argmin")
@@ -149,6 +149,40 @@ def argmax(x: Any, axis: int = -1, keepdims: bool = False) -> LoDTensor:
 def argmin(x: Any, axis: int = -1, keepdims: bool = False) -> LoDTensor:
     """The index of the first smallest element along an axis, by default the last."""
     return _reduce("argmin", x, axis, keepdims)
+
+
+def flat_index(kind: str, x: LoDTensor, axis: int | None, keepdims: bool) -> LoDTensor:
+    """The methods count through all elements by default, as NumPy's do."""
+    if axis is not None:
+        return _reduce(kind, x, axis, keepdims)
+    index = _reduce(kind, ravel(x), -1, False)
+    return index.reshape((1,) * x.ndim) if keepdims else index
+
+
+def var(x: TensorLike, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> LoDTensor:
+    """The variance over some axes, or over everything. The divisor is the count less `ddof`."""
+    (x,) = as_floats(x)
+    if axis is None and x.levels and not isinstance(x, PerSequence):
+        x = x.rows()
+    away = x - mean(x, axis, keepdims=True)
+    if not ddof:
+        return mean(away * away, axis, keepdims)
+    return sum(away * away, axis, keepdims) / (sum(zeros_like(x) + 1, axis, keepdims) - ddof)
+
+
+def std(x: TensorLike, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> LoDTensor:
+    """The square root of `var`."""
+    return sqrt(var(x, axis, ddof=ddof, keepdims=keepdims))
+
+
+def some(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
+    """Whether any element is true."""
+    return sum(cast(cast(x, bool), np.float32), axis, keepdims) > 0
+
+
+def every(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
+    """Whether all elements are true."""
+    return ~some(~cast(x, bool), axis, keepdims)
 
 
 def below_peak(x: LoDTensor, axis: Axes) -> tuple[LoDTensor, LoDTensor]:

@@ -8,11 +8,11 @@ import numpy as np
 from lodtensor.core.op import common, user_line
 from lodtensor.core.shapes import agree, as_size
 from lodtensor.core.stepping import PerSequence
-from lodtensor.core.tensor import LoDTensor, Shape, as_tensor
+from lodtensor.core.tensor import LoDTensor, Shape, TensorLike, as_tensor
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.plan import Dims
-from lodtensor.jit.sizes import is_unknown, least, may_hold, product, settled
-from lodtensor.ops.rowwise import RowWiseOp, own_axes, row_axis
+from lodtensor.jit.sizes import equal, is_unknown, least, may_hold, product, settled
+from lodtensor.ops.rowwise import RowWiseOp, from_end, own_axes, row_axis
 
 
 class ReshapeOp(RowWiseOp):
@@ -151,3 +151,31 @@ def transpose(x: Any, axes: Sequence[int] | None = None) -> Any:
     staying = next((at for at, axis in enumerate(axes) if axis % x.ndim != at), x.ndim)
     order = tuple(row_axis(x, axis, "transpose", "sequence_pad first") for axis in axes[staying:])
     return TransposeOp(order)(x) if order else x
+
+
+def swapaxes(x: TensorLike, axis1: int, axis2: int) -> LoDTensor:
+    """Exchange two axes that are not ragged."""
+    x = as_tensor(x)
+    order, (a, b) = list(range(x.ndim)), (from_end(x, at, "swapaxes") for at in (axis1, axis2))
+    order[a], order[b] = order[b], order[a]
+    return transpose(x, order)
+
+
+def squeeze(x: TensorLike, axis: int | Sequence[int] | None = None) -> LoDTensor:
+    """Drop some axes of size 1, by default all that are not ragged."""
+    x = as_tensor(x)
+    if axis is None:
+        axes = [at for at in range(-own_axes(x), 0) if equal(x.shape[at], 1)]
+    else:
+        chosen = axis if isinstance(axis, Sequence) else [axis]
+        axes = sorted({row_axis(x, each, "squeeze", "sequence_pool") for each in chosen})
+    if not all(agree(x.shape[at], 1) for at in axes):
+        raise ValueError(
+            f"{user_line()}: squeeze: axis {axis} of shape {x.shape} is not of size 1."
+        )
+    return drop_axis(x, *axes) if axes else x
+
+
+def ravel(x: LoDTensor) -> LoDTensor:
+    """All elements on one axis, whatever their sequence."""
+    return reshape(x.rows() if x.levels else x, -1)

@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from lodtensor.core.op import Op, common, recorder
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
@@ -12,7 +13,7 @@ from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.plan import Dims
 from lodtensor.jit.planner import Planner
-from lodtensor.jit.sizes import Size
+from lodtensor.jit.sizes import Dim, Size
 from lodtensor.ops.rowwise import RowWiseOp
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -44,6 +45,24 @@ class ConstantOp(Op):
 
     def lower(self, planner: Planner, *inputs: LoDTensor) -> LoDTensor:
         return wrap(planner.full(self.shape, self.value, self.dtype))
+
+
+class ClassesOp(Op):
+    """0, 1, 2..."""
+
+    count: Dim
+    dtype: str
+
+    is_cheap = True
+
+    def infer(self) -> Spec:
+        return Spec((self.count,), np.dtype(self.dtype))
+
+    def forward(self) -> LoDTensor:
+        return wrap(np.arange(self.count, dtype=self.dtype))
+
+    def lower(self, planner: Planner, *inputs: LoDTensor) -> LoDTensor:
+        return wrap(planner.arange(self.count).astype(self.dtype, copy=False))
 
 
 class ZerosLikeOp(RowWiseOp):
@@ -82,6 +101,10 @@ def constant(value: float, dtype: Any, shape: tuple[int, ...] = ()) -> LoDTensor
     if recorder.get() is None and not arrays.gpu_in_use:  # nothing watches an op with no inputs
         return _filled(value, dtype, shape)
     return ConstantOp(value, np.dtype(dtype).name, shape)()
+
+
+def arange(count: Dim, dtype: DTypeLike = np.int64) -> LoDTensor:
+    return ClassesOp(count, np.dtype(dtype).name)()
 
 
 def zeros_like(x: Any) -> LoDTensor:

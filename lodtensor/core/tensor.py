@@ -23,8 +23,12 @@ Shape = tuple[Dim | None, ...]
 # What functions take for a tensor: one, an array of either device, a number or nested lists.
 TensorLike = Union["LoDTensor", ArrayLike, Size]
 
+Method = Callable[..., "LoDTensor"]
 Unary = Callable[["LoDTensor"], "LoDTensor"]
 Binary = Callable[["LoDTensor", TensorLike], "LoDTensor"]
+
+
+_OF_SPECS = np.ndim, np.shape, np.result_type, np.iscomplexobj
 
 
 class Spec(NamedTuple):
@@ -58,6 +62,11 @@ def _converter(module: str, name: str) -> Callable[..., Any]:
 def as_array(data: Any) -> Array:
     """Users' data as an array of numbers that kernels can read, shared where possible."""
     array = data if type(data) is np.ndarray else _shared(data)
+    if array.dtype.kind == "c":
+        raise TypeError(
+            f"lodtensor computes on real numbers, but got dtype {array.dtype}. Keep the two parts "
+            "on an axis of their own, as np.stack([z.real, z.imag], -1) does."
+        )
     if array.dtype.kind not in "biuf":
         raise TypeError(
             f"lodtensor computes on real numbers and booleans, but got dtype {array.dtype}. "
@@ -251,6 +260,14 @@ class LoDTensor:
             )
         return np.array(data, dtype, copy=copy)
 
+    def __array_function__(
+        self, function: Any, types: object, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
+        """NumPy's functions see an array, or they would call our methods of the same names."""
+        if args and isinstance(args[0], LoDTensor) and function not in _OF_SPECS:
+            args = np.asarray(args[0]), *args[1:]
+        return getattr(function, "_implementation", function)(*args, **kwargs)
+
     def __bool__(self) -> bool:
         return bool(np.asarray(self.to("cpu")))
 
@@ -290,10 +307,31 @@ class LoDTensor:
 
     # These run ops, which are built on this class, so `lodtensor.ops.methods` defines them.
     T: LoDTensor
+    mT: LoDTensor
     astype: ClassVar[Callable[[LoDTensor, DTypeLike], LoDTensor]]
     copy: ClassVar[Unary]
-    reshape: ClassVar[Callable[..., LoDTensor]]
+    reshape: ClassVar[Method]
     rows: ClassVar[Unary]
+    transpose: ClassVar[Method]
+    swapaxes: ClassVar[Method]
+    squeeze: ClassVar[Method]
+    ravel: ClassVar[Method]
+    flatten: ClassVar[Method]
+    diagonal: ClassVar[Method]
+    clip: ClassVar[Method]
+    round: ClassVar[Method]
+    sum: ClassVar[Method]
+    mean: ClassVar[Method]
+    max: ClassVar[Method]
+    min: ClassVar[Method]
+    prod: ClassVar[Method]
+    var: ClassVar[Method]
+    std: ClassVar[Method]
+    any: ClassVar[Method]
+    all: ClassVar[Method]
+    argmax: ClassVar[Method]
+    argmin: ClassVar[Method]
+    cumsum: ClassVar[Method]
     _with_lod: ClassVar[Callable[[LoDTensor, Iterable[Any]], LoDTensor]]
     __getitem__: ClassVar[Callable[[LoDTensor, object], LoDTensor]]
     __neg__: ClassVar[Unary]

@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 
 from lodtensor.compiler.compiled import Compiled
-from lodtensor.core.op import Op
-from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
+from lodtensor.core.tensor import LoDTensor, as_tensor
 from lodtensor.jit import arrays
-from lodtensor.jit.planner import Planner
-from lodtensor.jit.sizes import Dim, may_hold
+from lodtensor.jit.sizes import may_hold
 from lodtensor.ops import reduce
 from lodtensor.ops.elementwise import shares, sqrt, where
 from lodtensor.ops.levels import lod_reset
@@ -25,7 +23,7 @@ from lodtensor.ops.rowwise import (
 )
 from lodtensor.ops.sequence.softmax import sequence_softmax
 from lodtensor.ops.shape import insert_axis
-from lodtensor.ops.values import as_floats, stop_gradient
+from lodtensor.ops.values import arange, as_floats, stop_gradient
 
 
 def _feature_axis(x: LoDTensor, axis: int, who: str) -> int:
@@ -128,30 +126,12 @@ class LabelsOp(RowWiseOp):
         return False
 
 
-class ClassesOp(Op):
-    """0, 1, 2..."""
-
-    count: Dim
-    dtype: str
-
-    is_cheap = True
-
-    def infer(self) -> Spec:
-        return Spec((self.count,), np.dtype(self.dtype))
-
-    def forward(self) -> LoDTensor:
-        return wrap(np.arange(self.count, dtype=self.dtype))
-
-    def lower(self, planner: Planner, *inputs: LoDTensor) -> LoDTensor:
-        return wrap(planner.arange(self.count).astype(self.dtype, copy=False))
-
-
 @Compiled
 def _cross_entropy(logits: LoDTensor, labels: LoDTensor, reduction: str) -> LoDTensor:
     (logits,) = as_floats(logits)
     label = LabelsOp()(_cut_like(labels, logits), logits)
     shifted, peak = reduce.below_peak(logits, -1)
-    is_label = ClassesOp(logits.shape[-1], logits.dtype.name)() == insert_axis(label, -1)
+    is_label = arange(logits.shape[-1], logits.dtype) == insert_axis(label, -1)
     picked = reduce.sum(where(is_label, shifted, 0.0), -1)
     return _reduced(reduce.log_total(shifted, peak, -1)[..., 0] - picked, reduction)
 
