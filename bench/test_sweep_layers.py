@@ -1,6 +1,5 @@
 """Layers on shapes that nothing was tuned for, and one layer through every interface."""
 
-import itertools
 import subprocess
 import sys
 
@@ -16,14 +15,12 @@ from bench.peers import (
     flops,
     forward_peers,
     onnx_model,
-    onnx_session,
     torch_inputs,
     training_peers,
     twins,
 )
 from bench.test_training import training_step
 from lodtensor.interop import torch as modules
-from tests.onnx_models import Tagger, export, words_and_lengths
 
 pytestmark = pytest.mark.usefixtures("short_turns")
 
@@ -135,28 +132,6 @@ def test_a_compiled_gradient(race, batch, hidden, threads):
     for name, prepare in (("lt.grad", lambda f: f), ("lt.compile", lt.compile)):
         step, case = training_step(layer, x, prepare=prepare), f"{name}, {batch} x {hidden}"
         race(group("interfaces", True, threads), case, step, training_peers(theirs, x))
-
-
-@pytest.mark.parametrize("hidden", [16, 256])
-@pytest.mark.parametrize("shapes", ["known", "new"])
-def test_an_exported_tagger(race, shapes, hidden, threads, tmp_path):
-    """Batches of 12 shapes take turns, as in a service; or each has a shape not yet traced."""
-    tagger = Tagger("LSTM", hidden, hidden, num_layers=2, bidirectional=True)
-    path = export(tagger, tmp_path / "model.onnx")
-    model, session = lt.load_model(path), onnx_session(onnx.load(path), threads)
-    known = [words_and_lengths(each) for each in np.array_split(RAGGED, 12)]
-    for feeds in known:
-        assert_allclose(model.run(feeds)[0].data, session.run(None, feeds)[0], atol=1e-4)
-
-    def calls(run):
-        lengths = range(20 + threads, 40, 2)  # the passes would remember the other run's shapes
-        sizes = ((batch, length) for batch in itertools.count(6) for length in lengths)
-        new = (words_and_lengths([length] * batch) for batch, length in sizes)
-        return lambda: [*map(run, known)] if shapes == "known" else run(next(new))
-
-    peers = {"ONNX Runtime": calls(lambda feeds: session.run(None, feeds))}
-    title = group(f"an exported tagger, {shapes} shapes", False, threads)
-    race(title, f"hidden {hidden}", calls(model.run), peers)
 
 
 IN_ONNX_RUNTIME = """

@@ -58,6 +58,19 @@ class LastStep(torch.nn.Module):
         return torch.nn.functional.gelu(indexed), torch.nn.functional.silu(gathered)
 
 
+DYNAMIC = torch.export.Dim.DYNAMIC
+DYNAMO = {"dynamo": True, "dynamic_shapes": ({0: DYNAMIC, 1: DYNAMIC}, {0: DYNAMIC})}
+EXPORTS = [
+    (lambda: Tagger("LSTM", num_layers=2, bidirectional=True), {}),
+    (lambda: Tagger("GRU"), {"opset_version": 11}),
+    (lambda: Tagger("RNN", nonlinearity="relu"), {"do_constant_folding": False}),
+    (lambda: Classifier("GRU"), {"opset_version": 14}),
+    (lambda: Classifier("LSTM"), DYNAMO),
+    (LastStep, {"opset_version": 14}),
+    (LastStep, DYNAMO),
+]
+
+
 def words_and_lengths(lengths):
     words = np.random.default_rng(0).integers(11, size=(len(lengths), max(lengths)))
     return {"words": words, "lengths": np.array(lengths)}

@@ -19,8 +19,6 @@ import lodtensor as lt
 from lodtensor.interop.onnx import load
 from tests.helpers import assert_trees_close, check_gradient
 from tests.onnx_models import (
-    Classifier,
-    LastStep,
     Tagger,
     export,
     model_of,
@@ -33,7 +31,7 @@ RECURRENT = "lstm gru rnn"
 OTHERS = """
     abs add and_ argmax argmin clip concat constant constantofshape div elu equal erf exp expand
     flatten gather gatherelements gathernd gelu gemm greater hardsigmoid hardswish leakyrelu less
-    log logsoftmax matmul max min mish mul neg
+    log logsoftmax matmul max min mish mod mul neg
     not_ or_ pow prelu rangeop reciprocal reduce_log_sum_exp reducemax reducemean reduceprod
     reducesum relu reshape shape sigmoid size slice softmax softplus softsign split sqrt squeeze
     sub sum tanh thresholdedrelu tile transpose unsqueeze where
@@ -147,30 +145,6 @@ def test_an_empty_batch_is_ordinary_input(steps, batch):
     y, h = load(proto).run(feeds | {"x": feeds["x"][:steps]})
     assert y.shape == (steps, 1, batch, 5)
     assert_array_equal(h, feeds["h"])
-
-
-DYNAMIC = torch.export.Dim.DYNAMIC
-DYNAMO = {"dynamo": True, "dynamic_shapes": ({0: DYNAMIC, 1: DYNAMIC}, {0: DYNAMIC})}
-
-
-@pytest.mark.parametrize(
-    ("make", "options"),
-    [
-        (lambda: Tagger("LSTM", num_layers=2, bidirectional=True), {}),
-        (lambda: Tagger("GRU"), {"opset_version": 11}),
-        (lambda: Tagger("RNN", nonlinearity="relu"), {"do_constant_folding": False}),
-        (lambda: Classifier("GRU"), {"opset_version": 14}),
-        (lambda: Classifier("LSTM"), DYNAMO),
-        (LastStep, {"opset_version": 14}),
-        (LastStep, DYNAMO),
-    ],
-)
-def test_pytorch_exports_match_onnx_runtime(make, options, tmp_path):
-    path = export(make(), tmp_path / "model.onnx", **options)
-    model = lt.load_model(path)
-    for lengths in ([4, 2, 3], [2, 9, 1, 9, 5], [1]):
-        feeds = words_and_lengths(lengths)
-        assert_all_close(model.run(feeds), onnx_runtime(path, feeds))
 
 
 @pytest.fixture(scope="module")

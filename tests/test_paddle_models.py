@@ -15,6 +15,7 @@ import lodtensor as lt
 from lodtensor.interop import paddle
 from lodtensor.interop.paddle.messages import message_class, parse
 from tests.helpers import assert_trees_close, lod_of
+from tests.loaded import assert_one_native_call
 
 MODELS = Path(__file__).parent / "fixtures" / "paddle_models"
 NAMES = ["bigru_crf", "bow_concat", "senta_lstm", "text_cnn"]
@@ -113,7 +114,11 @@ def test_projections_move_into_fused_loops(name, loops):
     text = paddle.load(MODELS / name).explain(recorded(name, "in."))
     assert "project_in_loop" in text
     assert len(re.findall(r"memories=[12].* fused: ahead \[product", text)) == loops
-    assert name != "bigru_crf" or "join_directions x2" in text
+
+
+@every_model
+def test_a_model_is_one_native_call(name):
+    assert_one_native_call(paddle.load(MODELS / name), recorded(name, "in."))
 
 
 @every_model

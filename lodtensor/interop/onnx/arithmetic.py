@@ -12,7 +12,7 @@ from lodtensor.core.tensor import LoDTensor
 from lodtensor.interop.onnx import integers
 from lodtensor.interop.onnx.activations import ACTIVATIONS
 from lodtensor.interop.onnx.reading import Node, dtype_of
-from lodtensor.interop.onnx.shapes import axis_of, flatten, sizes
+from lodtensor.interop.onnx.shapes import axis_of, flatten, number_in, sizes
 from lodtensor.interop.onnx.table import translates
 from lodtensor.nn import functions
 from lodtensor.ops import elementwise, reduce
@@ -96,7 +96,8 @@ def modulo(a: LoDTensor, b: LoDTensor, *, fmod: int = 0) -> LoDTensor:
 def power(base: LoDTensor, exponent: LoDTensor) -> LoDTensor:
     if base.dtype.kind != "f":
         return integers.power(base, exponent)
-    return cast(elementwise.power(base, exponent), base.dtype)
+    number = number_in(exponent)
+    return cast(elementwise.power(base, exponent if number is None else number), base.dtype)
 
 
 @translates("Clip")

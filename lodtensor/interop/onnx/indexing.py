@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from lodtensor.core.graph import Variable
 from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.tensor import LoDTensor
-from lodtensor.interop.onnx.shapes import axis_of, count_up, sizes
+from lodtensor.interop.onnx.shapes import axis_of, count_up, number_in, sizes
 from lodtensor.interop.onnx.table import translates
 from lodtensor.jit import arrays, ordering
 from lodtensor.jit.arrays import Array
@@ -19,7 +18,7 @@ from lodtensor.ops.index import TakeOp
 from lodtensor.ops.rowwise import RowWiseOp
 from lodtensor.ops.sequence.lookup import embedding
 from lodtensor.ops.shape import transpose
-from lodtensor.ops.values import ConstantOp, cast, constant, zeros_like
+from lodtensor.ops.values import cast, constant, zeros_like
 
 
 class OrderOp(RowWiseOp):
@@ -70,8 +69,8 @@ def _integers(indices: LoDTensor) -> LoDTensor:
 @translates("Gather")
 def gather(x: LoDTensor, indices: LoDTensor, *, axis: int = 0) -> LoDTensor:
     axis, indices = axis_of(axis, x.ndim), _integers(indices)
-    if isinstance(indices, Variable) and isinstance(indices.op, ConstantOp) and not indices.ndim:
-        return x[*[slice(None)] * axis, indices.op.value]
+    if (index := number_in(indices)) is not None:
+        return x[*[slice(None)] * axis, index]
     if (axis, x.ndim) == (0, 2):
         return embedding(_from_start(indices, sizes(x)[0]), x)
     return TakeOp(axis - x.ndim)(x, indices)

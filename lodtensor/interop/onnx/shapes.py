@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
+from lodtensor.core.graph import Variable
 from lodtensor.core.shapes import agree, broadcast_size
 from lodtensor.core.tensor import LoDTensor, wrap
 from lodtensor.interop.onnx.known import Known, Sizes, in_numbers
@@ -18,7 +19,7 @@ from lodtensor.nn.functions import ClassesOp
 from lodtensor.ops import join
 from lodtensor.ops.broadcast import broadcast
 from lodtensor.ops.shape import transpose
-from lodtensor.ops.values import constant
+from lodtensor.ops.values import ConstantOp, constant
 
 LARGEST_INT32 = 2**31 - 1  # as a bound, some exporters' way to say "the end"
 
@@ -26,6 +27,12 @@ LARGEST_INT32 = 2**31 - 1  # as a bound, some exporters' way to say "the end"
 def sizes(x: LoDTensor) -> Dims:
     """The shape, with numbers for the sizes that the trace has fixed."""
     return tuple(map(settled, x.shape))  # type: ignore[arg-type]
+
+
+def number_in(x: LoDTensor) -> float | Size | None:
+    """The value of a scalar, if the trace has it as a constant."""
+    is_constant = isinstance(x, Variable) and isinstance(x.op, ConstantOp) and not x.ndim
+    return x.op.value if is_constant else None  # type: ignore[attr-defined]
 
 
 def broadcast_shapes(a: Sequence[Dim], b: Sequence[Dim]) -> Dims:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lodtensor.core.tensor import LoDTensor
-from lodtensor.interop.paddle.layout import dims, dtype_of, scalars, show, with_lod_of
+from lodtensor.interop.paddle.layout import dims, dtype_of, is_column, scalars, show, with_lod_of
 from lodtensor.interop.paddle.vocabulary import translates
 from lodtensor.nn import functions
 from lodtensor.ops import elementwise, join, reduce
@@ -36,7 +36,7 @@ def lookup_table_v2(W: LoDTensor, Ids: LoDTensor, *, padding_idx: int = -1) -> L
 
 @translates("lookup_table")
 def lookup_table(W: LoDTensor, Ids: LoDTensor, *, padding_idx: int = -1) -> LoDTensor:
-    if Ids.row_shape[-1:] not in ((), (1,)):
+    if Ids.row_shape and not is_column(Ids):
         raise ValueError(f"Ids has shape {show(dims(Ids))}, but its last size must be 1.")
     return lookup_table_v2(W, scalars(Ids), padding_idx=padding_idx)
 

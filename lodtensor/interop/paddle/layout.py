@@ -6,6 +6,7 @@ import numpy as np
 
 from lodtensor.core.graph import Variable
 from lodtensor.core.tensor import LoDTensor, Shape
+from lodtensor.jit.sizes import Dim, equal, fixed, has_example
 from lodtensor.ops.levels import lod_reset
 from lodtensor.ops.recurrent import RecurrentOp
 from lodtensor.ops.rowwise import RowWiseOp, shapes_agree
@@ -41,17 +42,26 @@ def show(shape: Shape) -> str:
     return f"[{', '.join('-1' if size is None else str(size) for size in shape)}]"
 
 
-def matrix_dims(slot: str, x: LoDTensor) -> tuple[int, int]:
+def matrix_dims(slot: str, x: LoDTensor) -> tuple[Dim, Dim]:
     """The sizes of a weight matrix."""
     shape: Any = dims(x)
     if len(shape) != 2 or not all(shape):
         raise ValueError(f"{slot} has shape {show(shape)}, but must be a dense matrix.")
-    return shape
+    return fixed(shape[0]), fixed(shape[1])
+
+
+def is_one(size: Dim | None) -> bool:
+    """For a trace, this becomes a condition."""
+    return size is not None and has_example(size) and equal(size, 1)
+
+
+def is_column(x: LoDTensor) -> bool:
+    return bool(x.row_shape) and is_one(x.row_shape[-1])
 
 
 def scalars(x: LoDTensor) -> LoDTensor:
     """A column [N, 1] as [N]. Scalar rows pass as they are."""
-    return drop_axis(x, -1) if x.row_shape[-1:] == (1,) else x
+    return drop_axis(x, -1) if is_column(x) else x
 
 
 def column(x: LoDTensor) -> LoDTensor:

@@ -8,6 +8,7 @@ from lodtensor.compiler.cell import Cell
 from lodtensor.core.tensor import LoDTensor
 from lodtensor.interop.paddle.layout import matrix_dims, require_dims
 from lodtensor.interop.paddle.vocabulary import translates
+from lodtensor.jit.sizes import Dim
 from lodtensor.ops.broadcast import RepeatOp
 from lodtensor.ops.elementwise import activation, clip
 from lodtensor.ops.join import split
@@ -49,14 +50,14 @@ def gru_cell(p: Any, x: Any, h: Any) -> Any:
     return h, h
 
 
-def _check_gates(x: LoDTensor, weight: LoDTensor, height: int, width: int) -> None:
+def _check_gates(x: LoDTensor, weight: LoDTensor, height: Dim, width: Dim) -> None:
     require_dims("the recurrent weight", weight, (height, width), "the gates need")
     require_ragged(x, "the recurrence", "its input")
     require_dims("the projected input", x, (None, width), "the recurrent weight needs")
 
 
 def _start(
-    x: LoDTensor, given: Sequence[LoDTensor | None], sizes: Sequence[int]
+    x: LoDTensor, given: Sequence[LoDTensor | None], sizes: Sequence[Dim]
 ) -> tuple[str, list[LoDTensor]]:
     """A cell's `init` or `state`, from H0 and C0. An absent one is zero."""
     zeros = [constant(0, float_type(x.dtype), (size,)) for size in sizes]

@@ -4,7 +4,14 @@ import numpy as np
 
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.tensor import LoDTensor
-from lodtensor.interop.paddle.layout import column, dtype_of, matrix_dims, require_dims, scalars
+from lodtensor.interop.paddle.layout import (
+    column,
+    dtype_of,
+    is_one,
+    matrix_dims,
+    require_dims,
+    scalars,
+)
 from lodtensor.interop.paddle.vocabulary import Integers, translates
 from lodtensor.ops import levels
 from lodtensor.ops.broadcast import RepeatOp
@@ -82,7 +89,7 @@ def sequence_slice(X: LoDTensor, Offset: LoDTensor, Length: LoDTensor) -> LoDTen
 
 @translates("sequence_pad", "Out", "Length")
 def sequence_pad(X: LoDTensor, PadValue: LoDTensor, *, padded_length: int = -1) -> list[LoDTensor]:
-    filler = PadValue.reshape(()) if PadValue.shape == (1,) else PadValue
+    filler = PadValue.reshape(()) if PadValue.ndim == 1 and is_one(PadValue.shape[0]) else PadValue
     return [pad.sequence_pad(X, filler, _length(padded_length)), sequence_lengths(X)]
 
 
