@@ -12,7 +12,7 @@ from lodtensor.core.tensor import LoDTensor, Shape, Spec, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.plan import Dims
-from lodtensor.jit.sizes import is_static, is_unknown, least, may_hold
+from lodtensor.jit.sizes import Dim, is_static, is_unknown, least, may_hold
 from lodtensor.ops.rowwise import RowWiseOp, own_axes, row_axis, shapes_agree
 from lodtensor.ops.shape import insert_axis
 from lodtensor.ops.values import promoted, zeros_like
@@ -113,7 +113,7 @@ def _at_least_one(tensors: Iterable[Any], who: str) -> list[Any]:
     return parts
 
 
-def split(x: Any, pieces: int | Sequence[int], axis: int = -1) -> list[LoDTensor]:
+def split(x: Any, pieces: int | Sequence[Dim], axis: int = -1) -> list[LoDTensor]:
     """Cut an axis, by default the last, into a number of equal pieces or into given sizes.
 
     >>> [piece.shape for piece in split(np.zeros((5, 6)), [4, 2])]

@@ -22,7 +22,7 @@ FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 default_float: ContextVar[np.dtype[Any]] = ContextVar("default_float", default=FLOAT64)
 
 
-def _filled(value: float, dtype: Any, shape: tuple[int, ...]) -> LoDTensor:
+def _filled(value: float | Size, dtype: Any, shape: Dims) -> LoDTensor:
     array = np.empty(shape, dtype)
     array[...] = value  # in a third of the time of np.full
     return wrap(array)
@@ -97,7 +97,7 @@ class StopGradientOp(RowWiseOp):
         return False
 
 
-def constant(value: float, dtype: Any, shape: tuple[int, ...] = ()) -> LoDTensor:
+def constant(value: float | Size, dtype: Any, shape: Dims = ()) -> LoDTensor:
     if recorder.get() is None and not arrays.gpu_in_use:  # nothing watches an op with no inputs
         return _filled(value, dtype, shape)
     return ConstantOp(value, np.dtype(dtype).name, shape)()

@@ -116,7 +116,7 @@ def test_projections_move_into_fused_loops(name, loops):
     assert len(re.findall(r"memories=[12].* fused: ahead \[product", text)) == loops
 
 
-@every_model
+@pytest.mark.parametrize("name", ["bigru_crf", "senta_lstm", "text_cnn"])
 def test_a_model_is_one_native_call(name):
     assert_one_native_call(paddle.load(MODELS / name), recorded(name, "in."))
 

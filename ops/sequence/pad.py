@@ -187,7 +187,7 @@ def sequence_lengths(x: Any) -> LoDTensor:
     return common(SequenceLengthsOp)(as_tensor(x))
 
 
-def sequence_pad(x: Any, pad_value: Any = 0, length: int | None = None) -> LoDTensor:
+def sequence_pad(x: Any, pad_value: Any = 0, length: Dim | None = None) -> LoDTensor:
     """Fill each innermost sequence up at its end: (B, None, D) -> (B, length, D).
 
     `pad_value` is a number or one row. `length` is by default the longest; a shorter one raises.

@@ -82,7 +82,7 @@ class Exported(Network):
     ) -> None:
         self.examples = {name: tuple(shape) for name, shape in examples.items()}
         self.program, self.feeds, self.fetches = program, tuple(feeds), tuple(fetches)
-        self.specs = dict(zip(feeds, program.input_outlines, strict=False))
+        self.specs = dict(zip(feeds, filter(None, program.input_outlines), strict=False))
         self.variables = {name: name for name in program.specs}
         self.variables |= zip(fetches, program.outputs, strict=True)
 

@@ -115,7 +115,7 @@ class Evaluation:
             results = None if is_avoidable else symbolic.computed(node, inputs)
             if results is not None or not decides:
                 return results
-            inputs = list(map(in_numbers, inputs))
+            inputs = [x if x is None else in_numbers(x) for x in inputs]
         operands = [translation.operand(at, each) for at, each in enumerate(inputs)]
         return {name: y.data for name, y in translation(node, operands).items()}
 

@@ -15,7 +15,7 @@ from lodtensor.jit.sizes import Dim
 class Sizes:
     """An array of integers, of which some are symbols."""
 
-    items: NDArray[np.object_]
+    items: Array  # of objects
     dtype: DType
 
     @property

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
+from lodtensor.core.active import Recording
 from lodtensor.core.graph import Recorder
 from lodtensor.core.op import Op, listed, recorder
 from lodtensor.core.tensor import LoDTensor, Spec
@@ -50,7 +51,7 @@ class Limit:
 
 
 @contextlib.contextmanager
-def recording(trace: Recorder | None) -> Iterator[None]:
+def recording(trace: Recording | None) -> Iterator[None]:
     token = recorder.set(trace)
     try:
         yield
@@ -61,7 +62,7 @@ def recording(trace: Recorder | None) -> Iterator[None]:
 class Bounded(Recorder):
     """Passes each op on to another trace, or runs it, once its results are of a credible size."""
 
-    def __init__(self, limit: Limit, outer: Recorder | None) -> None:
+    def __init__(self, limit: Limit, outer: Recording | None) -> None:
         super().__init__()
         self.limit, self.outer = limit, outer
 

@@ -1,5 +1,6 @@
 """Translations of the nodes that make, reshape and slice values. All tensors here are dense."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -36,8 +37,8 @@ def number_in(x: LoDTensor) -> float | Size | None:
 
 
 def broadcast_shapes(a: Sequence[Dim], b: Sequence[Dim]) -> Dims:
-    rank = max(len(a), len(b))
-    shape = tuple(map(broadcast_size, *([1] * (rank - len(x)) + list(x) for x in (a, b))))
+    pairs = itertools.zip_longest(a[::-1], b[::-1], fillvalue=1)
+    shape = tuple(itertools.starmap(broadcast_size, pairs))[::-1]
     if -1 in shape:
         raise ValueError(f"the shapes {tuple(a)} and {tuple(b)} do not broadcast.")
     return shape  # type: ignore[return-value]
@@ -93,7 +94,7 @@ def constant_of_shape(shape: list[Dim], *, value: Array | None = None) -> LoDTen
 def steps(start: Known, limit: Known, delta: Known) -> LoDTensor:
     first, stop, step = map(only_item, (start, limit, delta))
     if start.dtype.kind == "f":
-        count = math.ceil((stop - first) / step)
+        count: Dim = math.ceil(float(stop - first) / float(step))
     else:
         count = (
             stop - first if step == 1 else (stop - first + step - (1 if step > 0 else -1)) // step

@@ -7,7 +7,6 @@ import operator
 from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lodtensor.core.tensor import LoDTensor, wrap
 from lodtensor.interop.onnx.known import Known, Sizes, in_numbers
@@ -15,6 +14,7 @@ from lodtensor.interop.onnx.reading import Node, dtype_of
 from lodtensor.interop.onnx.shapes import axes_of
 from lodtensor.interop.onnx.table import TRANSLATIONS, translates
 from lodtensor.jit import sizes
+from lodtensor.jit.arrays import Array
 from lodtensor.jit.plan import DType
 from lodtensor.jit.planner import INT64
 from lodtensor.jit.sizes import Dim, Size
@@ -72,7 +72,7 @@ class _NotSymbolic(Exception):
     """The node needs numbers."""
 
 
-def _objects(items: object) -> NDArray[np.object_]:
+def _objects(items: object) -> Array:
     """`np.array` would ask each symbol for its value."""
     if isinstance(items, np.ndarray):
         return items
@@ -98,7 +98,7 @@ def _known(items: object, dtype: DType) -> Known:
     return Sizes(array, dtype) if Size in map(type, settled) else array.astype(dtype)
 
 
-def _items(value: Known) -> NDArray[np.object_]:
+def _items(value: Known) -> Array:
     if isinstance(value, Sizes):
         return value.items
     if value.dtype.kind == "f" or value.size > MOST_ELEMENTS:
@@ -120,7 +120,7 @@ def shape_of(x: LoDTensor | Known, *, start: int = 0, end: int | None = None) ->
 
 @translates("Size")
 def size_of(x: LoDTensor | Known) -> Known:
-    return _measured(sizes.product(x.shape))
+    return _measured(sizes.product(x.shape))  # type: ignore[arg-type]
 
 
 def computed(node: Node, inputs: list[Known | None]) -> dict[str, Known] | None:
@@ -128,7 +128,7 @@ def computed(node: Node, inputs: list[Known | None]) -> dict[str, Known] | None:
     try:
         if node.kind in MOVES:
             return _moved(node, inputs)
-        return {node.outputs[0]: _result(node, *inputs)}
+        return {node.outputs[0]: _result(node, *(each for each in inputs if each is not None))}
     except _NotSymbolic:
         return None
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from lodtensor.core.op import listed
-from lodtensor.core.tensor import LoDTensor, wrap
+from lodtensor.core.tensor import wrap
 from lodtensor.interop.onnx.known import Known, in_numbers
 from lodtensor.interop.onnx.reading import Node
 
@@ -45,7 +45,8 @@ class Translation:
         except TypeError as error:
             raise ValueError(f"The {node} is not supported: {error}.") from error
 
-    def __call__(self, node: Node, inputs: Sequence[Any]) -> dict[str, LoDTensor]:
+    def __call__(self, node: Node, inputs: Sequence[Any]) -> dict[str, Any]:
+        """The results by name: tensors, or known arrays if the node measures its input."""
         results = listed(self.function(*inputs, **self.keywords(node)))
         if any(node.outputs[len(results) :]):
             raise ValueError(f"only its first {len(results)} outputs are supported.")
