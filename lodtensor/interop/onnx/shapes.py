@@ -16,11 +16,10 @@ from lodtensor.interop.onnx.table import translates
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.plan import Dims
 from lodtensor.jit.sizes import Dim, Size, equal, most, product, settled
-from lodtensor.nn.functions import ClassesOp
 from lodtensor.ops import join
 from lodtensor.ops.broadcast import broadcast
 from lodtensor.ops.shape import transpose
-from lodtensor.ops.values import ConstantOp, constant
+from lodtensor.ops.values import ClassesOp, ConstantOp, constant
 
 LARGEST_INT32 = 2**31 - 1  # as a bound, some exporters' way to say "the end"
 
