@@ -159,3 +159,8 @@ def contiguous(array: Array, dtype: Any = None) -> Array:
 def take_rows(array: Array, rows: Array) -> Array:
     """A copy of the rows at indices that are known to be in range, and may be on the host."""
     return array.take(beside(array, rows), axis=0)
+
+
+def add_at(out: Array, key: tuple[object, ...], values: Array) -> None:
+    """`np.add.at`, which does not dispatch to CuPy for a key that is a tuple."""
+    (gpu().add_at if on_gpu(out) else np.add.at)(out, key, values)  # type: ignore[arg-type]

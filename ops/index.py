@@ -114,7 +114,7 @@ class UntakeOp(RowWiseOp):
     def compute(self, x: Array, like: Array, indices: Array) -> Array:
         out = arrays.zeros(x, like.shape)
         key: Any = ..., arrays.beside(x, indices), *[slice(None)] * (-self.axis - 1)
-        np.add.at(out, key, x)
+        arrays.add_at(out, key, x)
         return out
 
     def reads(self, index: int) -> bool:

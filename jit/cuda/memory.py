@@ -2,6 +2,8 @@
 
 import functools
 import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import cupy
@@ -10,6 +12,7 @@ import numpy as np
 from lodtensor.jit.arrays import Array
 
 empty, zeros, contiguous, upload = cupy.empty, cupy.zeros, cupy.ascontiguousarray, cupy.asarray
+add_at = cupy.add.at
 
 
 class Card(NamedTuple):
@@ -73,8 +76,27 @@ def using_stream(handle: int) -> Any:
     return cupy.cuda.Stream.from_external(_Handle(handle)) if handle else cupy.cuda.Stream.null
 
 
+def using_memory(allocate: Callable[[int], tuple[int, object]]) -> AbstractContextManager[None]:
+    """A context in which new arrays lie in another library's memory.
+
+    `allocate(bytes)` gives an address and its owner, which is kept for as long as the array is.
+    """
+
+    def allocator(size: int) -> Any:
+        start, owner = allocate(size)
+        lent = cupy.cuda.UnownedMemory(start, size, owner, card().number)
+        return cupy.cuda.MemoryPointer(lent, 0)
+
+    return cupy.cuda.using_allocator(allocator)
+
+
+def owner_of(array: Array) -> object:
+    """The owner of an array's memory, if that was lent to CuPy."""
+    return getattr(array.data.mem, "_owner", None)
+
+
 def multiply(a: Array, b: Array, start: Array | None = None) -> Array:
-    """start + a @ b by cuBLAS, for matrices in any layout."""
+    """start + a @ b by cuBLAS, for matrices or stacks of them in any layout."""
     out = cupy.matmul(a, b)
     if start is not None:
         out += start

@@ -14,9 +14,9 @@ from lodtensor.jit.plan import DType
 from lodtensor.jit.sizes import Size
 
 BOOL, BYTE, INT64 = map(np.dtype, (bool, np.uint8, np.int64))
+DTYPES = [np.dtype(np.dtype(code).name) for code in "?bhiqBHIQfd"]
 # What literals and casts are spelt with.
-VOCABULARY = {np.dtype(code).name: np.dtype(code).type for code in "?bhiqBHIQfd"}
-VOCABULARY |= {"int64": np.int64, "uint64": np.uint64, "inf": np.inf, "nan": np.nan}
+VOCABULARY = {"inf": np.inf, "nan": np.nan, **{each.name: each.type for each in DTYPES}}
 
 
 def stored(dtype: DType) -> DType:

@@ -92,6 +92,8 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) 
 class LabelsOp(RowWiseOp):
     """Labels, checked against the logits and converted to their dtype."""
 
+    is_cheap = False  # on a GPU, the check waits
+
     def shape(self, labels: LoDTensor, logits: LoDTensor) -> Any:
         if not logits.ndim or not shapes_agree(labels.shape, logits.shape[:-1]):
             raise ValueError(

@@ -66,9 +66,12 @@ def check(kernel, *configuration):
     # A Python integer goes as a pointer.
     sizes = [{int: 8, bool: 1}.get(type(v)) or ctypes.sizeof(v) for v in start.call_args.args[3:]]
     assert sizes == [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+) ", ptx)]
+    assert_lean(kernel, ptx, [assemble(ptx, target) for target in TARGETS])
+    checked.add(kernel)
+
+
+def assert_lean(kernel, ptx, reports):
     if numba.types.CPointer(numba.float64) not in kernel.signature:
         assert not re.findall(r".*\.f64.*", ptx), "float64 in a kernel that has no such array"
-    for target in TARGETS:
-        report = assemble(ptx, target)
+    for report in reports:
         assert set(re.findall(r"(\d+) bytes (?:stack|spill)", report)) == {"0"}, report
-    checked.add(kernel)

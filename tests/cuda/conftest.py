@@ -4,6 +4,7 @@ In the simulator, every kernel that is launched is also compiled and assembled f
 """
 
 import sys
+from unittest import mock
 
 import pytest
 
@@ -54,3 +55,14 @@ def simulated(is_simulated):
     stand_in.reads.clear()
     stand_in.writes.clear()
     return stand_in
+
+
+@pytest.fixture
+def loops():
+    """Lists the time loops that have been launched."""
+    from lodtensor.jit.cuda.time_loop import TimeLoop
+
+    with mock.patch.object(
+        TimeLoop, "__call__", autospec=True, side_effect=TimeLoop.__call__
+    ) as spy:
+        yield lambda: [each.args[0] for each in spy.call_args_list if each.args[0].carries]

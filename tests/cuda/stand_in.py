@@ -6,12 +6,15 @@ and every copy to it in `writes`.
 """
 
 import contextlib
+import ctypes
+import numbers
 from types import SimpleNamespace
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 reads, writes = [], []  # sizes, in elements
+allocators = []
 
 FUNCTIONS = {np.argsort, np.concatenate, np.einsum, np.may_share_memory, np.ndim, np.sort, np.where}
 SIZED_BY_VALUES = {np.flatnonzero, np.unique}
@@ -36,12 +39,24 @@ def call(function, *args, **options):
         return wrapped(function(*unwrapped(args), **{k: unwrapped(v) for k, v in options.items()}))
 
 
+def allocated(values):
+    """A copy in the memory of the current allocator, and that memory."""
+    pointer = allocators[-1](values.nbytes)
+    raw = (ctypes.c_byte * values.nbytes).from_address(pointer.ptr) if values.size else bytearray()
+    copy = np.ndarray(values.shape, values.dtype, raw, strides=np.empty_like(values).strides)
+    copy[...] = values
+    return copy, pointer.mem
+
+
 class ndarray(NDArrayOperatorsMixin):
     device = SimpleNamespace(id=0)
     __cuda_array_interface__ = None
     __hash__ = None
 
     def __init__(self, memory, base=None):
+        self.mem = getattr(base, "mem", None)
+        if base is None and allocators:
+            memory, self.mem = allocated(memory)
         self.memory, self.base = memory, base
         self.shape, self.dtype, self.strides = memory.shape, memory.dtype, memory.strides
         self.ndim, self.size, self.itemsize = memory.ndim, memory.size, memory.itemsize
@@ -55,10 +70,12 @@ class ndarray(NDArrayOperatorsMixin):
         raise TypeError("Implicit conversion to a NumPy array is not allowed.")
 
     def __array_ufunc__(self, ufunc, method, *inputs, **options):
-        if any(getattr(each, "__array_ufunc__", 0) is None for each in inputs):
+        if not all(
+            isinstance(x, ndarray | np.ndarray | np.generic | numbers.Number) for x in inputs
+        ):
             return NotImplemented
-        assert method == "__call__" or (ufunc, method) == (np.add, "at")
-        result = call(getattr(ufunc, method), *inputs, **options)
+        assert method == "__call__"
+        result = call(ufunc, *inputs, **options)
         return options["out"][0] if "out" in options else result
 
     def __array_function__(self, function, types, args, options):
@@ -103,7 +120,7 @@ class ndarray(NDArrayOperatorsMixin):
 
     @property
     def data(self):
-        return SimpleNamespace(ptr=self.memory.ctypes.data)
+        return SimpleNamespace(ptr=self.memory.ctypes.data, mem=self.mem)
 
     @property
     def T(self):
@@ -160,8 +177,20 @@ def ascontiguousarray(array, dtype=None):
 
 
 def matmul(a, b):
-    assert a.ndim == b.ndim == 2
+    assert a.ndim == b.ndim >= 2
     return call(np.matmul, a, b)
+
+
+add = SimpleNamespace(at=lambda out, key, values: call(np.add.at, out, key, values))
+
+
+@contextlib.contextmanager
+def _using_allocator(allocator):
+    allocators.append(allocator)
+    try:
+        yield
+    finally:
+        allocators.pop()
 
 
 # Two processors, so that a handful of sequences already have to share blocks.
@@ -169,5 +198,8 @@ _limits = {"MultiProcessorCount": 2, "MaxSharedMemoryPerBlockOptin": 163 * 1024}
 cuda = SimpleNamespace(
     Device=lambda: SimpleNamespace(id=0, compute_capability="80", attributes=_limits),
     Stream=SimpleNamespace(null=contextlib.nullcontext()),
+    MemoryPointer=lambda mem, offset: SimpleNamespace(ptr=mem.ptr + offset, mem=mem),
+    UnownedMemory=lambda ptr, size, owner, device_id: SimpleNamespace(ptr=ptr, _owner=owner),
+    using_allocator=_using_allocator,
     get_current_stream=lambda: SimpleNamespace(ptr=0),
 )

@@ -10,8 +10,8 @@ import pytest
 
 import lodtensor as lt
 from lodtensor import jit
+from lodtensor.jit.elementwise import ACTIVATIONS
 from lodtensor.jit.kernel import Kernel
-from lodtensor.ops.elementwise import KERNELS
 from lodtensor.ops.sequence.pool import KINDS
 from tests.cuda.compare import assert_same_on_gpu
 from tests.helpers import ragged
@@ -92,7 +92,7 @@ CASES = {
     "crf_loss, huge scores": case(lt.crf_loss, X * 1e3, dense(7, 5) * 1e3, TAGS, waits=2),
     "crf_decode": forward(lt.crf_decode, X, dense(7, 5)),
     "ctc_loss": case(lt.ctc_loss, X, ids(1, 5, [1, 0, 3, 2, 1]), waits=4),
-    **{name: case(getattr(lt, name), abs(X) + 0.1) for name in sorted(KERNELS)},
+    **{name: case(getattr(lt, name), abs(X) + 0.1) for name in sorted(ACTIVATIONS)},
     "tanh, float64": case(lt.tanh, floats(2, dtype=np.float64), tolerance=1e-12),
     "tanh, several chunks": forward(lt.tanh, dense(4100)),
     "arithmetic": case(lambda x, b: (2 - x) * b / (abs(x) + 1) + abs(x) ** 1.5, X, dense(5)),
@@ -101,6 +101,7 @@ CASES = {
     "reductions": case(lambda x: [lt.mean(x), lt.max(x, -1), lt.logsumexp(x, -1), lt.min(x)], X),
     "argmax": forward(lambda x: [lt.argmax(x), lt.argmin(x), lt.sum(x > 0)], X),
     "products": case(lambda x, w, b: lt.linear(x @ w, w, b), X, dense(5, 3), dense(5)),
+    "products, batched": case(lt.matmul, dense(2, 1, 3, 4), dense(3, 4, 2)),
     "products, no rows": case(lt.matmul, floats(5, lengths=[0]), dense(5, 3)),
     "join": case(lambda x: lt.stack(lt.split(lt.concat([x, x * x]), 5), -1), X),
     "shapes": case(lambda x: lt.transpose(x.reshape(3, 4)), dense(2, 6)),
@@ -137,6 +138,16 @@ def test_the_cases_reach_every_sequence_kernel():
     for name in CASES:
         missing -= kernels_of(name) if missing else set()
     assert not [each.body for each in missing]
+
+
+def test_softmax_needs_no_new_kernel_for_a_new_width(simulated):
+    from tests.cuda import assembly
+
+    counts = []
+    for width in (5, 2, 37, 300):
+        assert_same_on_gpu(lambda x: [lt.softmax(x), lt.log_softmax(x)], dense(2, width))
+        counts.append(len(assembly.checked))
+    assert len(set(counts)) == 1
 
 
 @pytest.mark.parametrize("rate", [0.25, 1.0])

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import lodtensor as lt
 from lodtensor.interop import torch as modules
-from lodtensor.interop.torch import autograd
+from lodtensor.interop.torch import autograd, data
 from lodtensor.jit import arrays
 
 
@@ -19,8 +19,8 @@ def device(is_simulated, monkeypatch):
         return "cuda"
     from tests.cuda.stand_in import ndarray
 
-    monkeypatch.setattr(autograd, "array_of", lambda tensor: ndarray(tensor.numpy(force=True)))
-    monkeypatch.setattr(autograd, "tensor_of", lambda array: torch.from_numpy(array.memory))
+    monkeypatch.setattr(autograd, "array_of", lambda x: ndarray(x.numpy(force=True), base=x))
+    monkeypatch.setattr(autograd, "torch_context", lambda _: data.torch_memory(torch.device("cpu")))
     return "cpu"
 
 
@@ -60,6 +60,16 @@ def packed():
 def test_a_module_matches_pytorch(make, device):
     ours, theirs = twins()
     assert_close(results(ours.to(device), make().to(device)), results(theirs, make()))
+
+
+@pytest.mark.parametrize("records", [False, True])
+def test_results_and_gradients_have_storage_of_pytorchs_own(records, device):
+    module, x = twins()[0].to(device), packed().to(device)
+    with torch.set_grad_enabled(records):
+        y, states = module(x)
+    gradients = torch.autograd.grad(y.data.sum(), list(module.parameters())) if records else ()
+    # Borrowed memory, such as DLPack's, cannot be resized.
+    assert all(each.untyped_storage().resizable() for each in (y.data, *states, *gradients))
 
 
 def test_a_module_runs_on_the_callers_stream(side_stream):

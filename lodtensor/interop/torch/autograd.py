@@ -14,7 +14,7 @@ from lodtensor.core import tree
 from lodtensor.core.tape import Record, Tape, Watched
 from lodtensor.core.tensor import LoDTensor, wrap
 from lodtensor.interop.torch import saving
-from lodtensor.interop.torch.data import Packing, array_of, tensor_of, torch_stream
+from lodtensor.interop.torch.data import Packing, array_of, tensor_of, torch_context
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 
@@ -120,11 +120,11 @@ class Pullback:
 class LoDTensorFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        with torch_stream(tensors):
+        with torch_context(tensors):
             results, ctx.pullback = call.run(ctx.needs_input_grad[1:])
         if ctx.pullback:
             ctx.set_materialize_grads(False)
-            with torch_stream(tensors):
+            with torch_context(tensors):
                 saved = ctx.pullback.give_up_tensors() if saving.hooks_are_set() else tensors
             ctx.save_for_backward(*saved)
         return tuple(results)
@@ -139,7 +139,7 @@ class LoDTensorFunction(torch.autograd.Function):
             )
         refuse_tracers()
         saved = ctx.saved_tensors  # raises if one has changed, or if the graph has been freed
-        with torch_stream(d_outputs):
+        with torch_context(d_outputs):
             gradients = ctx.pullback(d_outputs, saved)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             del ctx.pullback  # or else a loss that is kept would keep every activation

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -33,15 +33,43 @@ def tensor_of(array: Array) -> torch.Tensor:
     """Shared, unless the array is read-only or runs backwards, which a tensor cannot express."""
     runs_forwards = min(array.strides, default=0) >= 0
     if arrays.on_gpu(array):
-        return torch.from_dlpack(array if runs_forwards else array.copy())
+        return _tensor_on_gpu(array if runs_forwards else array.copy())
     return torch.from_numpy(array if array.flags.writeable and runs_forwards else array.copy())
 
 
-def torch_stream(tensors: Iterable[Any]) -> AbstractContextManager[Any]:
-    """A context in which work on these tensors goes to PyTorch's current stream."""
+def _tensor_on_gpu(array: Array) -> torch.Tensor:
+    """`record_stream` protects only a tensor with PyTorch's own storage, not one from DLPack."""
+    storage = arrays.gpu().owner_of(array)
+    if not isinstance(storage, torch.UntypedStorage):
+        return torch.from_dlpack(array)
+    offset = (arrays.gpu().address(array) - storage.data_ptr()) // array.itemsize
+    strides = [step // array.itemsize for step in array.strides]
+    tensor = torch.empty(0, dtype=getattr(torch, array.dtype.name), device=storage.device)
+    return tensor.set_(storage, offset, array.shape, strides)
+
+
+def torch_memory(device: torch.device) -> AbstractContextManager[None]:
+    """A context in which new arrays on the GPU come from PyTorch's pool."""
+
+    def allocate(size: int) -> tuple[int, torch.UntypedStorage]:
+        storage = torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
+        return storage.data_ptr(), storage
+
+    return arrays.gpu().using_memory(allocate)
+
+
+@contextmanager
+def _on_card(device: torch.device) -> Iterator[None]:
+    stream = torch.cuda.current_stream(device).cuda_stream
+    with arrays.gpu().using_stream(stream), torch_memory(device):
+        yield
+
+
+def torch_context(tensors: Iterable[Any]) -> AbstractContextManager[None]:
+    """A context in which work on these tensors uses PyTorch's current stream, and its memory."""
     for tensor in tensors:
         if isinstance(tensor, torch.Tensor) and tensor.is_cuda:
-            return arrays.gpu().using_stream(torch.cuda.current_stream(tensor.device).cuda_stream)
+            return _on_card(tensor.device)
     return nullcontext()
 
 
