@@ -183,12 +183,22 @@ class Product:
 
     The others are (batch, rows, columns), and `weights` has a packed matrix for each of the batch.
     In a scan, they are (live, columns), with one matrix for all.
+    Weights that are packed as integers make it an int8 product.
     """
 
     out: View
     x: View
     weights: View
     start: View | None
+
+    @property
+    def is_int8(self) -> bool:
+        return self.weights.dtype.kind == "i"
+
+    @property
+    def cost(self) -> Dim:
+        """For one row, in multiply-adds of floats."""
+        return self.x.shape[-1] * self.out.shape[-1] // (4 if self.is_int8 else 1)
 
     @property
     def reads(self) -> list[View]:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from lodtensor.jit import fusion, sizes, typed, views
+from lodtensor.jit.cpu import int8
 from lodtensor.jit.plan import (
     LIVE,
     Buffer,
@@ -213,7 +214,10 @@ class Planner:
     ) -> Planned:
         """start + x @ weights. `packed` is one matrix, or has one for x's first axes."""
         batch, out = packed.shape[:-2], self.empty((*x.shape[:-1], width), x.dtype)
-        self.check(x.shape[-1] - packed.shape[-2])
+        depth = x.shape[-1]
+        if packed.dtype == int8.PACKED:
+            x, depth = self.with_rows(x), int8.packed_depth(depth)
+        self.check(depth - packed.shape[-2])
         if start is not None:
             start = self.with_rows(start.broadcast(out.shape))
         weights = packed.contiguous().reshape(

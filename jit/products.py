@@ -4,8 +4,8 @@ import numpy as np
 
 from lodtensor.jit import arrays, native, sizes
 from lodtensor.jit.arrays import Array
+from lodtensor.jit.cpu import int8, packing
 from lodtensor.jit.cpu import outer as cpu_outer
-from lodtensor.jit.cpu import packing
 from lodtensor.jit.planned import Planned
 
 
@@ -27,6 +27,11 @@ def pack(weights: Array) -> Array:
         return arrays.contiguous(weights)
     is_transposed = not arrays.is_contiguous(weights) and arrays.is_contiguous(swapped(weights))
     return packing.pack(swapped(weights) if is_transposed else weights, is_transposed)
+
+
+def pack_int8(matrix: Array) -> Array:
+    """A (depth, width) matrix of float32, with a scale for each column."""
+    return pack(int8.as_words(matrix).view(np.float32).T).view(int8.PACKED)
 
 
 def outer(x: Array, d: Array) -> Array:

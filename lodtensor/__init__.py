@@ -13,6 +13,7 @@ from lodtensor.core.slow import PerformanceWarning
 from lodtensor.core.tensor import LoDTensor
 from lodtensor.interop.files import export, load, save
 from lodtensor.interop.loading import load_model
+from lodtensor.interop.quantization import quantize
 from lodtensor.jit.cpu.threads import get_num_threads, set_num_threads
 from lodtensor.nn.functions import cross_entropy, layer_norm, log_softmax, softmax, squared_error
 from lodtensor.ops import methods as _methods

@@ -30,6 +30,8 @@ class IndexOp(RowWiseOp):
 
     index: Key
 
+    only_moves = True
+
     def shape(self, x: LoDTensor) -> Shape:
         count = len(self.index) - self.index.count(None)
         self.require_axes(x, count)

@@ -25,6 +25,8 @@ def resized(shape: Shape, axis: int, size: int | None) -> Shape:
 class ConcatOp(RowWiseOp):
     axis: int = -1
 
+    only_moves = True
+
     def shape(self, *inputs: LoDTensor) -> Shape:
         first = inputs[0]
         for each in inputs:
@@ -58,6 +60,7 @@ class SplitOp(Op):
     axis: int = -1
 
     is_native, is_cheap, lower_positions = True, True, Op.lower
+    only_moves = True
 
     def infer(self, x: LoDTensor, *likes: LoDTensor) -> list[Spec]:
         sizes: Any = self.sizes or [like.shape[self.axis] for like in likes]

@@ -7,13 +7,17 @@ import numpy as np
 
 from lodtensor.core.op import Op, common, user_line
 from lodtensor.core.parameter import derived
+from lodtensor.core.quantized import NO_GRADIENT
 from lodtensor.core.shapes import broadcast_size
 from lodtensor.core.stepping import PerSequence
 from lodtensor.core.tensor import LoDTensor, Shape, Spec, wrap
 from lodtensor.jit import arrays, products
 from lodtensor.jit.arrays import Array, filled
+from lodtensor.jit.cpu.int8 import MOST_DEPTH, PACKED, packed_depth
 from lodtensor.jit.cpu.packing import padded_width
-from lodtensor.jit.planner import broadcast_shape
+from lodtensor.jit.planned import CannotLower
+from lodtensor.jit.planner import Planner, broadcast_shape
+from lodtensor.jit.sizes import Dim
 from lodtensor.ops import reduce
 from lodtensor.ops.broadcast import unbroadcast
 from lodtensor.ops.levels import rows
@@ -21,12 +25,23 @@ from lodtensor.ops.rowwise import RowWiseOp, agree, common_lod, own_axes, shapes
 from lodtensor.ops.shape import Transposed, TransposeOp, drop_axis, insert_axis, transpose
 from lodtensor.ops.values import as_floats, require_floats
 
+# Below these, turning each row into integers costs about what the product would save.
+LEAST_INT8_DEPTH, LEAST_INT8_WIDTH, LEAST_INT8_SIZE = 32, 32, 4096
 
-def _pack(weights: Array, transposed: bool) -> Array:
-    return products.pack(products.swapped(weights) if transposed else weights)
+
+def gains_from_int8(depth: Dim | None, width: Dim | None) -> bool:
+    if not (isinstance(depth, int) and isinstance(width, int)):
+        return False
+    is_large = width >= LEAST_INT8_WIDTH and depth * width >= LEAST_INT8_SIZE
+    return is_large and LEAST_INT8_DEPTH <= depth <= MOST_DEPTH
 
 
-def packed(weights: LoDTensor, transposed: bool) -> Array:
+def _pack(weights: Array, transposed: bool, int8: bool) -> Array:
+    matrix = products.swapped(weights) if transposed else weights
+    return products.pack_int8(matrix) if int8 else products.pack(matrix)
+
+
+def packed(weights: LoDTensor, transposed: bool, int8: bool = False) -> Array:
     """A matrix, or a stack of them as one, in the layout that products read.
 
     A parameter is packed only once.
@@ -34,24 +49,29 @@ def packed(weights: LoDTensor, transposed: bool) -> Array:
 
     def pack(weights: LoDTensor) -> Array:
         data = weights.data
-        return _pack(data if data.ndim == 2 else products.as_rows(data), transposed)
+        return _pack(data if data.ndim == 2 else products.as_rows(data), transposed, int8)
 
-    return derived(("packed", transposed), [weights], pack)
+    return derived(("packed", transposed, int8), [weights], pack)
 
 
 class PackOp(Op):
     """A matrix in the layout that products read. As an op of its own, it can be folded."""
 
     transposed: bool = False
-
-    is_native = True
+    int8: bool = False
 
     def infer(self, w: LoDTensor) -> Spec:
         depth, width = w.shape[::-1] if self.transposed else w.shape
-        return Spec((depth, padded_width(width, w.dtype)), w.dtype)
+        depth, dtype = (packed_depth(depth), PACKED) if self.int8 else (depth, w.dtype)
+        return Spec((depth, padded_width(width, dtype)), dtype)
+
+    def lower(self, planner: Planner, *inputs: LoDTensor) -> LoDTensor:
+        if self.int8:
+            raise CannotLower("NumPy rounds its weights")
+        return self.forward(*inputs)
 
     def forward(self, w: LoDTensor) -> LoDTensor:
-        return wrap(_pack(w.data, self.transposed))
+        return wrap(_pack(w.data, self.transposed, self.int8))
 
 
 class ProductOp(RowWiseOp):
@@ -70,6 +90,7 @@ class MatMulOp(RowWiseOp):
     """x @ w, or x @ w.T, added to an optional third input: a bias, or a tensor like the result."""
 
     transposed: bool = False
+    int8: bool = False
 
     is_cheap = False
 
@@ -87,7 +108,13 @@ class MatMulOp(RowWiseOp):
         return shape
 
     def dtype(self, *inputs: LoDTensor) -> np.dtype[Any]:
-        return require_floats("matmul", *inputs)
+        dtype = require_floats("matmul", *inputs)
+        if self.int8 and (dtype != np.float32 or inputs[0].shape[-1] > MOST_DEPTH):
+            raise ValueError(
+                f"An int8 product takes float32 rows of width up to {MOST_DEPTH}, not "
+                f"{inputs[0].spec}."
+            )
+        return dtype
 
     def forward(self, x: LoDTensor, w: LoDTensor, *start: LoDTensor) -> LoDTensor:
         lod = common_lod((x, *start), "matmul") if start else x.lod
@@ -95,12 +122,19 @@ class MatMulOp(RowWiseOp):
         if start and start[0].levels != x.levels and start[0].ndim > 1:
             raise ValueError("matmul: a ragged product can only be added to a ragged tensor.")
         starts = [each.data for each in start]
-        return wrap(products.multiply(x.data, packed(w, self.transposed), width, *starts), lod)
+        weights = packed(w, self.transposed, self.int8)
+        return wrap(products.multiply(x.data, weights, width, *starts), lod)
+
+    def for_quantized(self, x: LoDTensor, w: LoDTensor, *start: LoDTensor) -> Op:
+        if self.int8 or not (w.is_quantized and w.ndim == 2):
+            return self
+        gains = gains_from_int8(*(w.shape[::-1] if self.transposed else w.shape))
+        return common(MatMulOp, self.transposed, True) if gains else self
 
     def with_packing(self, x: LoDTensor, w: LoDTensor, *start: LoDTensor) -> LoDTensor:
         """The same result in two ops, of which the first needs only the weights."""
         width = w.shape[0 if self.transposed else 1]
-        return ProductOp(width)(x, PackOp(self.transposed)(w), *start)
+        return ProductOp(width)(x, PackOp(self.transposed, self.int8)(w), *start)
 
     def is_weight(self, index: int) -> bool:
         return index == 1
@@ -114,6 +148,8 @@ class MatMulOp(RowWiseOp):
 
     def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> Any:
         x, w = inputs[:2]
+        if index < 2 and (self.int8 or w.is_quantized):
+            raise TypeError(NO_GRADIENT)
         if index == 0:
             return common(MatMulOp, not self.transposed)(d_out, w)
         if index == 1:

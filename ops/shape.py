@@ -21,6 +21,8 @@ class ReshapeOp(RowWiseOp):
     axes: int
     sizes: Dims
 
+    only_moves = True
+
     def shape(self, x: LoDTensor) -> Shape:
         self.require_axes(x, self.axes)
         return self.reshaped(x.shape)
@@ -73,6 +75,8 @@ class TransposeOp(RowWiseOp):
     """Reorder the last axes; `order` holds negative axes."""
 
     order: tuple[int, ...]
+
+    only_moves = True
 
     def shape(self, x: LoDTensor) -> Shape:
         self.require_axes(x, len(self.order))

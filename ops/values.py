@@ -90,6 +90,8 @@ class CastOp(RowWiseOp):
 
 
 class StopGradientOp(RowWiseOp):
+    only_moves = True
+
     def compute(self, x: Array) -> Array:
         return x
 

@@ -147,7 +147,7 @@ class _Assembler:
         self.registers.call(stage_address(split.form), frame, shares, parts)
 
     def product(self, product: Product) -> None:
-        (batch, rows, depth), width = product.x.shape, product.out.shape[-1]
+        (batch, rows, _), width = product.x.shape, product.out.shape[-1]
         size, words, steps = product.x.dtype.itemsize, [], []
         for view in (product.out, product.x, product.weights, product.start):
             words += (
@@ -158,11 +158,11 @@ class _Assembler:
             steps.append(view.strides[0] * size if view else 0)
         blocks = batch * ((rows + matmul.BLOCK - 1) // matmul.BLOCK)
         pairs = most(1, width * size // (2 * PANEL_BYTES))
-        parts = self.parts(blocks * pairs, batch * rows * depth * width // WORK_PER_ELEMENT)
+        parts = self.parts(blocks * pairs, batch * rows * product.cost // WORK_PER_ELEMENT)
         # Too few blocks would not divide evenly, so then each thread takes some columns of each.
         are_few = least(most(4 * parts - blocks, 0), 1)
         shares = self.registers.short(1 + are_few * (least(parts, pairs) - 1))
-        task, x_step = product_address(product.x.dtype), product.x.strides[-1] * size
+        task, x_step = product_address(product.weights.dtype), product.x.strides[-1] * size
         frame = [task, rows, shares, x_step, content(vm.CANCELLED), *words, *steps]
         self.registers.call(matmul.address(), self.registers.frame(frame), blocks * shares, parts)
 

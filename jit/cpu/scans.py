@@ -31,7 +31,7 @@ def padded(size: Dim) -> Dim:
 def work_of(instruction: Product | Stage) -> Dim:
     """For one row."""
     if isinstance(instruction, Product):
-        return instruction.x.shape[-1] * instruction.out.shape[-1]
+        return instruction.cost
     return STATEMENT_WORK * sum(
         most(sizes.product(nest.shape[1:]), 8) * len(nest.statements) for nest in instruction.nests
     )
@@ -121,7 +121,7 @@ class Job:
         size = each.x.dtype.itemsize
         shares = most(1, each.out.shape[-1] * size // (2 * PANEL_BYTES))
         views, x_step = self.registers.frame(words), each.x.strides[-1] * size
-        return [product_address(each.x.dtype), views, cost, shares, x_step, 0]
+        return [product_address(each.weights.dtype), views, cost, shares, x_step, 0]
 
     def words(self, scratch: Dim) -> list[Dim]:
         scan, body = self.scan, self.scan.body

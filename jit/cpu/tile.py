@@ -2,16 +2,18 @@
 
 A panel is two vectors wide, and lies row after row of the depth. Every element is one chain of
 multiply-adds in depth order, whatever the tile's shape, so results never depend on the batch.
+In int8, a word of integers takes the place of each float.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from lodtensor.jit.cpu import target
-from lodtensor.jit.cpu.machine import I64, VOID, intrinsic, word_at
+from lodtensor.jit.cpu import int8, target
+from lodtensor.jit.cpu.machine import I32, I64, VOID, intrinsic, word_at
 from lodtensor.jit.cpu.simd import emit_load, emit_store
 from lodtensor.jit.lanes import Lanes, splat
 
@@ -37,6 +39,7 @@ def sweep(typing: Any, real: Any, arguments: Any) -> Any:
     """out = start + x @ weights for `height` rows and the columns from `first` to `stop`.
 
     `arguments` is (height, rows, x_step, weights, depth, first, stop). `first` begins a panel.
+    `real` is the dtype of the packed weights.
     """
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
@@ -55,6 +58,7 @@ def _define(module: Any, name: str, vector: Any) -> Any:
     function.attributes.add("noinline")
     builder = ir.IRBuilder(function.append_basic_block())
     height, rows, x_step, weights, depth, first, stop = function.args
+    kind = _Int8Tile if vector.element == I32 else _Tile
     for count in range(1, MOST_ROWS + 1):
         with builder.if_then(builder.icmp_signed("==", height, I64(count))):
             column = first
@@ -63,7 +67,7 @@ def _define(module: Any, name: str, vector: Any) -> Any:
                 left = builder.add(builder.sub(stop, column), I64(vector.count - 1))
                 end = builder.add(column, builder.mul(builder.udiv(left, step), step))
                 with cgutils.for_range_slice(builder, column, end, step) as (at, _):
-                    tile = _Tile(builder, vector, rows, count, width, at)
+                    tile = kind(builder, vector, rows, count, width, at)
                     tile.emit(x_step, weights, depth, stop)
                 column = end
     builder.ret_void()
@@ -101,41 +105,95 @@ class _Tile:
     def emit(self, x_step: Any, weights: Any, depth: Any, stop: Any) -> None:
         builder, vector = self.builder, self.vector
         room = builder.sub(builder.sub(stop, self.column), I64((self.width - 1) * vector.count))
-        for total in self.sums.values():
-            builder.store(vector(None), total)
-        with builder.if_then(builder.icmp_signed("!=", self.row(START, 0), I64(0))):
-            for total, cell, is_last in self.cells(START):
-                if is_last:
-                    builder.store(emit_load(builder, cell, vector, room), total)
-                else:
-                    builder.store(builder.load(cell, align=1), total)
         xs = [self.row(X, row) for row in range(self.height)]
         panels = [
             self.at(weights, builder.mul(builder.add(self.offset, I64(at)), depth), vector)
             for at in range(0, self.width * target.VECTOR_BYTES, PANEL_BYTES)
         ]
-        with cgutils.for_range(builder, depth) as loop:
-            self.add_term(xs, builder.mul(loop.index, x_step), panels, loop.index)
+        for total in self.sums.values():
+            builder.store(vector(None), total)
+        self.multiply(xs, x_step, panels, depth, room)
         for total, cell, is_last in self.cells(OUT):
             if is_last:
                 emit_store(builder, cell, builder.load(total), room)
             else:
                 builder.store(builder.load(total), cell, align=1)
 
+    def multiply(
+        self, xs: list[Any], x_step: Any, panels: list[Any], depth: Any, room: Any
+    ) -> None:
+        self.with_starts(room, lambda _, start: start)
+        self.add_terms(xs, x_step, panels, depth)
+
+    def with_starts(self, room: Any, combine: Callable[[Any, Any], Any]) -> None:
+        builder = self.builder
+        with builder.if_then(builder.icmp_signed("!=", self.row(START, 0), I64(0))):
+            for total, cell, is_last in self.cells(START):
+                start = (
+                    emit_load(builder, cell, self.vector, room)
+                    if is_last
+                    else builder.load(cell, align=1)
+                )
+                builder.store(combine(builder.load(total), start), total)
+
+    def add_terms(self, xs: list[Any], x_step: Any, panels: list[Any], count: Any) -> None:
+        with cgutils.for_range(self.builder, count) as loop:
+            self.add_term(xs, self.builder.mul(loop.index, x_step), panels, loop.index)
+
+    def value(self, x: Any, offset: Any) -> Any:
+        value = self.builder.load(self.at(x, offset, self.vector.element))
+        return splat(self.builder, value, self.vector.count)
+
+    def weight(self, panels: list[Any], term: Any, col: int) -> Any:
+        builder = self.builder
+        index = builder.add(builder.mul(term, I64(PANEL_VECTORS)), I64(col % PANEL_VECTORS))
+        return builder.load(builder.gep(panels[col // PANEL_VECTORS], [index]), align=1)
+
+    def add_product(self, total: Any, value: Any, weight: Any) -> Any:
+        a, b, c = (Lanes(self.builder, each) for each in (value, weight, total))
+        return a.fma(b, c).value
+
     def add_term(self, xs: list[Any], x_offset: Any, panels: list[Any], term: Any) -> None:
-        builder, vector = self.builder, self.vector
+        builder = self.builder
         values: dict[int, Any] = {}
         weights: dict[int, Any] = {}
         # Run along the longer side, so that only the shorter one has to stay in registers.
         by_column = self.width > self.height
         for row, col in sorted(self.sums, key=lambda cell: cell[::-1] if by_column else cell):
             if row not in values:
-                value = builder.load(self.at(xs[row], x_offset, vector.element))
-                values[row] = Lanes(builder, splat(builder, value, vector.count))
+                values[row] = self.value(xs[row], x_offset)
             if col not in weights:
-                index = builder.add(builder.mul(term, I64(PANEL_VECTORS)), I64(col % PANEL_VECTORS))
-                weight = builder.gep(panels[col // PANEL_VECTORS], [index])
-                weights[col] = Lanes(builder, builder.load(weight, align=1))
+                weights[col] = self.weight(panels, term, col)
             total = self.sums[row, col]
-            new = values[row].fma(weights[col], Lanes(builder, builder.load(total)))
-            builder.store(new.value, total)
+            builder.store(self.add_product(builder.load(total), values[row], weights[col]), total)
+
+
+class _Int8Tile(_Tile):
+    """Its sums are integers until they are scaled, and then the bits of floats."""
+
+    def add_product(self, total: Any, value: Any, weight: Any) -> Any:
+        return int8.add_products(self.builder, total, value, weight)
+
+    def real(self, bits: Any) -> Lanes:
+        return Lanes(self.builder, self.builder.bitcast(bits, int8.REALS))
+
+    def bits(self, real: Lanes) -> Any:
+        return self.builder.bitcast(real.value, self.vector)
+
+    def multiply(
+        self, xs: list[Any], x_step: Any, panels: list[Any], depth: Any, room: Any
+    ) -> None:
+        builder, terms = self.builder, self.builder.sub(depth, I64(int8.COLUMN_EXTRAS))
+
+        def extra(kind: int, col: int) -> Any:
+            return self.weight(panels, builder.add(terms, I64(kind)), col)
+
+        for (row, col), total in self.sums.items():
+            zero = self.value(xs[row], I64(int8.ZERO_AT))
+            builder.store(builder.mul(zero, extra(int8.SUM, col)), total)
+        self.add_terms(xs, I64(4), panels, terms)
+        for (row, col), total in self.sums.items():
+            whole = Lanes(builder, builder.sitofp(builder.load(total), int8.REALS))
+            step = self.real(self.value(xs[row], I64(int8.STEP_AT)))
+            builder.store(self.bits(whole * self.real(extra(int8.SCALE, col)) * step), total)
+        self.with_starts(room, lambda total, start: self.bits(self.real(total) + self.real(start)))

@@ -31,6 +31,7 @@ def parser() -> argparse.ArgumentParser:
     command.add_argument("-o", "--output", type=Path, required=True, help=".npz or .parquet")
     command.add_argument("--fetch", action="append", help="a variable to write; may be repeated")
     command.add_argument("--batch-size", type=positive, default=1024, help="sequences at a time")
+    command.add_argument("--int8", action="store_true", help="quantise the model first")
 
     command = commands.add_parser("explain", help="show a model before and after the passes")
     command.add_argument("model", type=Path)
@@ -49,7 +50,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 demo.run(options.epochs)
             case "run":
                 scoring.run(
-                    options.model, options.input, options.output, options.fetch, options.batch_size
+                    options.model,
+                    options.input,
+                    options.output,
+                    options.fetch,
+                    options.batch_size,
+                    options.int8,
                 )
             case "explain":
                 model = lt.load_model(options.model)

@@ -12,13 +12,16 @@ from lodtensor.ops.recurrent.schedule import join
 WRITERS = {".npz": npz, ".parquet": parquet, ".parq": parquet, ".pq": parquet}
 
 
-def run(model_path: Path, source: Path, target: Path, fetch: list[str] | None, size: int) -> None:
+def run(
+    model_path: Path, source: Path, target: Path, fetch: list[str] | None, size: int, int8: bool
+) -> None:
     if (writer := WRITERS.get(target.suffix.lower())) is None:
         raise ValueError(f"{target} must end in .npz or .parquet.")
     is_read = target.resolve().is_relative_to(source.resolve())
     if target.exists() and (is_read or target.resolve() == model_path.resolve()):
         raise ValueError(f"The output {target} would replace an input.")
     model = lt.load_model(model_path)
+    model = lt.quantize(model) if int8 and model.weights else model
     if not source.exists():
         raise FileNotFoundError(f"The input {source} does not exist.")
     reader = parquet if parquet.is_parquet(source) else npz

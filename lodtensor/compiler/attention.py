@@ -1,5 +1,6 @@
 """Paddle's attention LSTM, as one case of attention in a step."""
 
+from collections.abc import Callable
 from typing import Any
 
 from lodtensor.compiler.recurrence import Recurrence
@@ -89,6 +90,9 @@ class AttentionLSTMOp(Op):
 
     def forward(self, *inputs: LoDTensor) -> Any:
         return self.expand(*inputs)
+
+    def for_quantized(self, *inputs: LoDTensor) -> Callable[..., Any]:
+        return self.expand
 
     def is_weight(self, index: int) -> bool:
         return index > (0 if self.shared_boot else 2)

@@ -15,7 +15,7 @@ from lodtensor.compiler.specialisation import Specialisation
 from lodtensor.compiler.traces import reduced
 from lodtensor.core import tree
 from lodtensor.core.program import Program
-from lodtensor.jit.plan import Launch, Product, Scan, Stage
+from lodtensor.jit.plan import Instruction, Launch, Product, Scan, Stage
 
 INSTRUCTIONS = {Product: "product", Stage: "stage", Launch: "kernel", Scan: "scan"}
 
@@ -72,11 +72,16 @@ def explain(dispatcher: Dispatcher, function: Callable[..., object], *arguments:
     return "\n".join(lines + dispatcher.traces.warnings)
 
 
+def _kind(instruction: Instruction) -> str | None:
+    is_int8 = isinstance(instruction, Product) and instruction.is_int8
+    return "int8 product" if is_int8 else INSTRUCTIONS.get(type(instruction))
+
+
 def _outline(executable: Executable) -> str:
     parts = []
     for step in executable.steps:
         if isinstance(step, Run):
-            kinds = Counter(INSTRUCTIONS.get(type(each)) for each in step.plan.instructions)
+            kinds = Counter(_kind(each) for each in step.plan.instructions)
             parts.append(f"native [{', '.join(f'{k} x{n}' for k, n in kinds.items() if k)}]")
         elif not isinstance(step, FoldedOp):
             parts.append(f"{type(step).__name__} in Python")

@@ -15,7 +15,7 @@ from lodtensor.compiler.traces import Kept
 from lodtensor.core import tree
 from lodtensor.core.forms import Form, form_of
 from lodtensor.core.op import open_tapes, recorder
-from lodtensor.core.parameter import Parameter
+from lodtensor.core.parameter import Parameter, is_concrete
 from lodtensor.core.tensor import LoDTensor, Opaque, wrap
 
 MISS = object()  # what an entry returns for arguments that are not its own
@@ -37,7 +37,7 @@ def _parameter_check(parameters: Sequence[LoDTensor]) -> tuple[Callable[..., boo
     outline, passed = general_outline(parameters), list[object]([None])
 
     def fit(versions: object, *others: Parameter) -> bool:
-        if not all(type(x) is Parameter and type(x._data) is np.ndarray for x in others):
+        if not all(is_concrete(x) and type(x._data) is np.ndarray for x in others):
             return False
         passed[0] = versions if (is_alike := general_outline(others) == outline) else passed[0]
         return is_alike

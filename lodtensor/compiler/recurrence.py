@@ -145,4 +145,5 @@ class Recurrence:
             op = op.recast(CellOp if self.fuse else RecurrentOp, step_net=net.program).frozen()
             results = tuple, None, (net.output, parts[2][1])
             inputs = [*inlinks, *boots, *contexts, *shared, *starts, *captured]
+            op = op.for_quantized(*inputs) if any(x.is_quantized for x in inputs) else op
             return Application(op, inputs, results)

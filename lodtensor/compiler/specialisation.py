@@ -45,7 +45,7 @@ class Specialisation:
         for x in values:
             free = [conditions.new(x.shape[axis], is_free=x.levels > 0) for axis in free_axes(x)]
             spec = x.spec._replace(shape=(*free, *x.shape[len(free) :]))
-            inputs.append(trace.input(spec, x.is_parameter))
+            inputs.append(trace.input(spec, x.is_parameter, x.is_quantized))
             seen.setdefault(x if x.is_parameter else len(inputs), inputs[-1])
         given = [seen[x if x.is_parameter else at] for at, x in enumerate(values, 1)]
         trace.snapshots.note_arguments(inputs, values)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -82,9 +82,9 @@ class Recorder(Recording):
         if self.saw_values and (outer := recorder.get()):
             outer.saw_values = True
 
-    def input(self, spec: Spec, is_parameter: bool = False) -> Variable:
+    def input(self, spec: Spec, is_parameter: bool = False, is_quantized: bool = False) -> Variable:
         variable = Variable(self, spec)
-        variable.is_parameter = is_parameter
+        variable.is_parameter, variable.is_quantized = is_parameter, is_quantized
         return variable
 
     def own(self, value: LoDTensor) -> Variable:
@@ -93,7 +93,8 @@ class Recorder(Recording):
             self.snapshots.require_unchanged(value)
             return value  # type: ignore[return-value]
         if (value := self.snapshots.of(value)) not in self.captured:
-            self.captured.setdefault(value, self.input(general_spec(value), value.is_parameter))
+            own = self.input(general_spec(value), value.is_parameter, value.is_quantized)
+            self.captured.setdefault(value, own)
         return self.captured[value]
 
     def process(self, op: Op, inputs: Sequence[LoDTensor]) -> Any:
@@ -196,10 +197,14 @@ def between(
 
 
 @isolated
-def record(function: Callable[..., Sequence[LoDTensor]], specs: Iterable[Spec]) -> Program:
-    """Trace a function that captures no tensors."""
+def record(
+    function: Callable[..., Sequence[LoDTensor]],
+    specs: Iterable[Spec],
+    quantized: Container[int] = (),
+) -> Program:
+    """Trace a function that captures no tensors. `quantized` has the places of such weights."""
     with Recorder() as trace:
-        inputs = [trace.input(spec) for spec in specs]
+        inputs = [trace.input(spec, False, at in quantized) for at, spec in enumerate(specs)]
         return trace.program(inputs, function(*inputs))
 
 

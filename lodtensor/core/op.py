@@ -14,6 +14,7 @@ from lodtensor.core.active import open_tapes, recorder, watcher
 from lodtensor.core.lazy import lazy
 from lodtensor.core.operands import as_operand, listed
 from lodtensor.core.operands import as_operands as as_operands
+from lodtensor.core.quantized import moved
 from lodtensor.core.scope import Scope
 from lodtensor.core.tensor import LoDTensor, Opaque, Spec
 from lodtensor.core.trace import Trace
@@ -45,6 +46,7 @@ class Op:
     is_random: ClassVar[bool] = False
     is_native: ClassVar[bool] = False  # whether `forward` also works on planned arrays
     is_cheap: ClassVar[bool] = False  # whether a gradient computes it again rather than save it
+    only_moves: ClassVar[bool] = False  # whether its results are its inputs' values, rearranged
     indices: ClassVar[Container[int]] = ()  # inputs that may be on the host when the data is not
     passed: ClassVar[set[Hashable] | None] = None  # see `frozen`
     _worked_out: ClassVar[Container[str]] = ()
@@ -112,12 +114,18 @@ class Op:
         """Apply the op to every sequence's own values at once. See `core.stepping`."""
         return step.apply_batched(self, inputs)
 
+    def for_quantized(self, *inputs: Any) -> Callable[..., Any]:
+        """What to call in its place when an input is a quantised weight."""
+        return self
+
     def __call__(self, *inputs: LoDTensor) -> Any:
         trace: Trace | None = recorder.get()
         # A later recorder captures the parameter itself, and hands it to an op afterwards.
         if (tape := watcher.get()) and (trace is None or trace.depth < tape.depth):
             inputs = tuple(map(tape.aliases.get, inputs, inputs))
         for value in inputs:
+            if value.is_quantized and (other := self.for_quantized(*inputs)) is not self:
+                return other(*inputs)
             own = value.trace
             if own is not None and (trace is None or own.depth > trace.depth):
                 trace = own
@@ -137,6 +145,8 @@ class Op:
                 f"{user_line()}: this value escaped from a function that was traced or "
                 "differentiated. Return it from that function instead (see has_aux)."
             )
+        if self.only_moves and inputs[0].is_quantized and all(x.is_quantized for x in inputs):
+            result = moved(self.key, inputs, result)
         if open_tapes:
             for reference in tuple(open_tapes):
                 if tape := reference():

@@ -16,6 +16,7 @@ from lodtensor.core.lazy import lazy
 from lodtensor.core.lod import LoD
 from lodtensor.core.op import Op
 from lodtensor.core.operands import listed
+from lodtensor.core.quantized import NO_GRADIENT
 from lodtensor.core.snapshots import Snapshots
 from lodtensor.core.tensor import LoDTensor, Spec, is_float
 from lodtensor.core.tracer import Tracer
@@ -98,6 +99,8 @@ class Tape(Watching):
         return within(watcher, self.outer, op, *values)
 
     def watch(self, value: LoDTensor) -> Watched:
+        if value.is_quantized:
+            raise TypeError(NO_GRADIENT)
         watched = Watched(self, value)
         watched.is_given = True
         return watched

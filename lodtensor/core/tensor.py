@@ -102,6 +102,7 @@ class LoDTensor:
     trace: Trace | None = None  # what intercepts ops on this value
     version: int | None = None  # set where the data cannot change unseen
     is_parameter = False  # true of a parameter, and of a tracer that stands for one
+    is_quantized = False  # likewise; see `core.quantized`
 
     def __new__(cls, data: Any, lod: Iterable[Any] = ()) -> LoDTensor:
         if isinstance(data, LoDTensor):

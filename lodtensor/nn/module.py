@@ -10,6 +10,7 @@ import numpy as np
 from lodtensor.core import hidden, tree
 from lodtensor.core.forms import form_of
 from lodtensor.core.parameter import Parameter, is_concrete
+from lodtensor.core.quantized import Quantized
 from lodtensor.core.tensor import LoDTensor, as_array, as_tensor
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
@@ -36,7 +37,9 @@ class Module(tree.Node):
 
     def to(self, device: str) -> Self:
         """Move every tensor to "cpu" or "cuda", in place, and return the module."""
-        self._tensors()  # it raises if a parameter would be left behind
+        for each in self._tensors().values():  # it raises if a parameter would be left behind
+            if isinstance(each, Quantized):
+                each.to(device)  # it refuses a GPU, before anything has moved
         return _moved(self, device, {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -92,6 +95,18 @@ def named_leaves(leaves: list[Any], structure: tree.Structure, who: str) -> dict
         twice = next(name for name in names if names.count(name) > 1)
         raise ValueError(f"{who}: two tensors have the one dotted name {twice}. Rename a key.")
     return dict(zip(names, leaves, strict=True))
+
+
+def chosen_leaves(named: Mapping[str, object], frozen: object) -> set[int]:
+    """The ids of the leaves that `frozen` holds, or else names."""
+    spared, outline = tree.flatten(frozen)
+    others = list(tree.fixed_parts(outline))
+    spared += hidden.parameters(others)
+    names = [] if spared else [each for each in others if isinstance(each, str)]
+    found = {id(each) for each in spared + [named.get(name) for name in names]}
+    if found - set(map(id, named.values())):
+        raise ValueError(f"frozen must hold parameters or modules of the model, not {frozen!r}.")
+    return found
 
 
 def _moved(value: Any, device: str, seen: dict[int, object]) -> Any:

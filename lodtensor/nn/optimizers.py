@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lodtensor.core import devices, hidden, tree
+from lodtensor.core import devices, tree
 from lodtensor.core.gradients import source_of
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.sparse import SparseRows
@@ -18,7 +18,7 @@ from lodtensor.jit.arrays import Array
 from lodtensor.jit.interrupts import uninterrupted
 from lodtensor.jit.kernel import CHUNK, Kernel
 from lodtensor.nn.buckets import Bucket, Trained
-from lodtensor.nn.module import Module, named_leaves
+from lodtensor.nn.module import Module, chosen_leaves, named_leaves
 from lodtensor.nn.roster import Roster
 
 Rate = float | Callable[[int], float]
@@ -63,13 +63,7 @@ class Optimizer(Module):
     @frozen.setter
     def frozen(self, parts: object) -> None:
         named = named_leaves(*tree.flatten(self.model), type(self).__name__)
-        spared, outline = tree.flatten(parts)
-        others = list(tree.fixed_parts(outline))
-        spared += hidden.parameters(others)
-        names = [] if spared else [each for each in others if isinstance(each, str)]
-        skipped = {id(each) for each in spared + [named.get(name) for name in names]}
-        if skipped - set(map(id, named.values())):
-            raise ValueError(f"frozen must hold parameters or modules of the model, not {parts!r}.")
+        skipped = chosen_leaves(named, parts)
         vars(self)["frozen"] = tuple(name for name, leaf in named.items() if id(leaf) in skipped)
 
     def _tensors(self) -> dict[str, Any]:

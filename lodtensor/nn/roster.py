@@ -118,6 +118,11 @@ def _is_trained(name: str, leaf: object) -> bool:
             f"{name or 'The model'} is a plain array, which an optimizer cannot update. "
             "Wrap it in lt.parameter, or list it in frozen=."
         )
+    if leaf.is_quantized:
+        raise TypeError(
+            f"{name or 'The model'} is quantised, so an optimizer cannot update it. Train the "
+            "float32 model, or list it in frozen=."
+        )
     if leaf.dtype.char not in "fd":
         raise TypeError(
             f"{name or 'The model'} is {leaf.dtype}, but an optimizer needs float32 or "

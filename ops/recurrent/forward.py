@@ -47,6 +47,11 @@ def specialised(step_net: Program, specs: tuple[Spec, ...]) -> Program:
     return step_net if is_traced else record(step_net, specs)
 
 
+@functools.lru_cache(maxsize=256)
+def with_int8(step_net: Program, quantized: tuple[int, ...]) -> Program:
+    return record(step_net, step_net.input_specs, quantized)
+
+
 def _are_alike(a: Spec, b: Spec) -> bool:
     return shapes_agree(a.shape, b.shape) and a[1:] == b[1:]
 
@@ -138,6 +143,13 @@ class RecurrentOp(Op):
         ]
         specs = *map(batched_spec, own), *map(general_spec, shared)
         return specialised(self.step_net, tuple(map(without_symbols, specs)))
+
+    def for_quantized(self, *inputs: LoDTensor) -> Op:
+        if getattr(self, "is_fused", False):
+            return self
+        shared, net = self.roles(range(len(inputs)))[3], self.net_for(*inputs)
+        new = with_int8(net, tuple(at for at in shared if inputs[at].is_quantized))
+        return self if new == net else dataclasses.replace(self, step_net=new)
 
     def check_batch(self, *inputs: LoDTensor) -> None:
         """Check that all inputs have the same sequences, as far as shapes can tell."""

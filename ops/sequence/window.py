@@ -100,6 +100,9 @@ class SequenceConvOp(Op):
         windows = _windows(x.data, x.lod[-1], size, 0, self.first(size))
         return wrap(products.multiply(windows, packed(weight, False), filters), x.lod)
 
+    def for_quantized(self, *inputs: LoDTensor) -> Any:
+        return self.expand
+
     def expand(self, x: LoDTensor, weight: Any) -> LoDTensor:
         self.infer(x, weight)
         size, width, filters = without_symbols(weight.spec).shape

@@ -123,7 +123,7 @@ def _outline(op: FusedRecurrentOp) -> str:
     body = op.lowered.body
     ahead, each_step = (
         ", ".join(
-            f"product {each.x.shape[-1]}x{each.out.shape[-1]}"
+            f"{'int8 ' * each.is_int8}product {each.x.shape[-1]}x{each.out.shape[-1]}"
             if isinstance(each, Product)
             else "stage"
             for each in phase

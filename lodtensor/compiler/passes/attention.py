@@ -96,6 +96,8 @@ def fuse_attention_lstm(graph: Graph, found: Any) -> Any:
     _, boots, (source,), shared = op.roles(found.operands)
     if source is not x or x.levels != 1 or x.ndim != 3 or getattr(op, "is_fused", False):
         return None
+    if any(isinstance(each, MatMulOp) and each.int8 for each in op.step_net.ops):
+        return None
     kinds = step.input_kinds(op)
     with Recorder() as trace:
         net = Graph.of(

@@ -27,7 +27,7 @@ def input_kinds(op: RecurrentOp) -> list[int]:
 @rewrite(lambda x, w: x @ call(TransposeOp, w))
 def absorb_transpose(graph: Graph, found: Any, x: Variable, w: Variable) -> Any:
     """Packing reads a matrix either way."""
-    return MatMulOp(not found.op.transposed)(x, w)
+    return MatMulOp(not found.op.transposed, found.op.int8)(x, w)
 
 
 @rewrite(lambda joined, w: joined(ConcatOp, axis=-1) @ w)

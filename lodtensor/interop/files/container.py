@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from lodtensor.core.parameter import Parameter
+from lodtensor.core.quantized import Quantized
 from lodtensor.core.tensor import LoDTensor, as_tensor
 from lodtensor.interop.extras import require
 from lodtensor.jit.arrays import Array
@@ -64,6 +65,10 @@ class Writer:
         self.arrays |= {f"{key}:lod{depth}": offsets for depth, offsets in enumerate(tensor.lod)}
         kind = "parameter" if tensor.is_parameter else "tensor" if tensor is value else "array"
         description = {"type": kind, "key": key, "levels": tensor.levels}
+        if isinstance(tensor, Quantized):
+            description["int8_axes"] = tensor.axes
+            if stored := tensor.stored():
+                self.arrays[key], self.arrays[f"{key}:scales"] = stored
         if tensor.is_parameter:
             self._parameters[tensor] = description
         return description
@@ -129,8 +134,16 @@ class Reader:
         data = self.arrays[key]
         if kind == "parameter":
             if key not in self._parameters:
-                loaded = self._parameters[key] = Parameter(data)
+                loaded = self._parameters[key] = self._parameter(description)
                 loaded.loaded_at = loaded.version
             return self._parameters[key]
         lod = [self.arrays[f"{key}:lod{depth}"] for depth in range(description["levels"])]
         return data if kind == "array" else LoDTensor(data, lod)
+
+    def _parameter(self, description: dict[str, Any]) -> Parameter:
+        data = self.arrays[key := description["key"]]
+        if "int8_axes" not in description:
+            return Parameter(data)
+        if (axes := description["int8_axes"]) is None:
+            return Quantized(data, None)
+        return Quantized(data * self.arrays[f"{key}:scales"], tuple(axes))
