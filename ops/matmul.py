@@ -1,7 +1,7 @@
 """Matrix products. Forward ones use our own tile, so a row's result is the same in any batch."""
 
 import itertools
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from lodtensor.jit import arrays, products
 from lodtensor.jit.arrays import Array, filled
 from lodtensor.jit.cpu.int8 import MOST_DEPTH, PACKED, packed_depth
 from lodtensor.jit.cpu.packing import padded_width
+from lodtensor.jit.plan import Dims
 from lodtensor.jit.planned import CannotLower
 from lodtensor.jit.planner import Planner, broadcast_shape
 from lodtensor.jit.sizes import Dim
@@ -61,7 +62,7 @@ class PackOp(Op):
     int8: bool = False
 
     def infer(self, w: LoDTensor) -> Spec:
-        depth, width = w.shape[::-1] if self.transposed else w.shape
+        depth, width = cast(Dims, w.shape[::-1] if self.transposed else w.shape)
         depth, dtype = (packed_depth(depth), PACKED) if self.int8 else (depth, w.dtype)
         return Spec((depth, padded_width(width, dtype)), dtype)
 
@@ -109,7 +110,8 @@ class MatMulOp(RowWiseOp):
 
     def dtype(self, *inputs: LoDTensor) -> np.dtype[Any]:
         dtype = require_floats("matmul", *inputs)
-        if self.int8 and (dtype != np.float32 or inputs[0].shape[-1] > MOST_DEPTH):
+        depth = inputs[1].shape[self.transposed]
+        if self.int8 and not (dtype == np.float32 and type(depth) is int and depth <= MOST_DEPTH):
             raise ValueError(
                 f"An int8 product takes float32 rows of width up to {MOST_DEPTH}, not "
                 f"{inputs[0].spec}."

@@ -75,7 +75,7 @@ def product_address(dtype: np.dtype[Any]) -> int:
         # In int8, the rows pass through the stack, as many at a time as it holds.
         integers, pitch, group = 0, 0, max(count, 1)
         if is_int8:
-            integers, depth = reserve(INTEGER_WORDS) + CACHE_LINE, packed_depth(depth)
+            integers, depth = reserve(INTEGER_WORDS) + CACHE_LINE, int(packed_depth(depth))
             pitch = (4 * depth + CACHE_LINE - 1) // CACHE_LINE * CACHE_LINE | CACHE_LINE
             most = (INTEGER_WORDS * WORD - CACHE_LINE) // pitch
             group = most - most % MOST_ROWS if most > MOST_ROWS else most

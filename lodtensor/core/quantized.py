@@ -67,7 +67,7 @@ def moved(
     results = listed(result)
     if results[0].trace:
         for each in results:
-            each.is_quantized = True
+            vars(each)["is_quantized"] = True
         return result
     # The same objects serve the next call, and so keep their packed forms.
     kept = derived(key, inputs, lambda *_: [Quantized(each.data, None) for each in results])

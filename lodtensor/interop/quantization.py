@@ -22,7 +22,7 @@ from lodtensor.nn.module import Module, chosen_leaves, named_leaves
 from lodtensor.ops.index import TakeOp
 from lodtensor.ops.matmul import LEAST_INT8_SIZE, MatMulOp, gains_from_int8
 from lodtensor.ops.recurrent import RecurrentOp
-from lodtensor.ops.sequence import EmbeddingOp
+from lodtensor.ops.sequence.lookup import EmbeddingOp
 
 T = TypeVar("T")
 Axes = tuple[int, ...]  # those along which a product sums; none for a weight that stays as it is

@@ -112,7 +112,10 @@ def report(op: RecurrentOp, backward: bool = True) -> list[str]:
     if backward:
         specs = enumerate(parts.net.input_specs)
         wanted = [spec.dtype.kind == "f" and fused.passes_gradient(at) for at, spec in specs]
-        outcome = training.parts_of(fused, wanted)
+        try:
+            outcome = training.parts_of(fused, wanted)
+        except TypeError as error:
+            return [*lines, f"it has no gradient: {error}"]
         if isinstance(outcome, Refusal):
             return [*lines, f"its gradient runs step by step: {outcome}"]
         lines.append(f"gradient fused: {_outline(training.backward_loop(fused, outcome))}")
