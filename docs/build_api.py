@@ -30,7 +30,7 @@ def members(kind):
     for name in vars(kind):
         member = getattr(kind, name)
         is_public = name == "__call__" or not (name.startswith("_") or name in INTERNAL)
-        if is_public and (inspect.isroutine(member) or not callable(member)):
+        if is_public and (callable(member) or isinstance(member, property)):
             call = "" if isinstance(member, property) else signature(member)
             if member.__doc__:
                 summary = " ".join(prose(member).partition("```")[0].split())

@@ -289,9 +289,6 @@ class StepPlanner(Planner):
             raise CannotLower("it has no fused form")
         super().emit(instruction)
 
-    def require(self, flags: Planned) -> None:
-        raise CannotLower("it checks its values")
-
     def matrices(self, x: Planned, batch: Dims) -> Planned:
         if batch or sizes.product(x.shape[1:-1]) != 1:
             raise CannotLower("it multiplies a matrix that changes from step to step")

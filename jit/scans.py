@@ -42,7 +42,8 @@ def run(
     else:
         from lodtensor.jit.cuda import runner
 
-        runner.run(body, walk, reverse, operands, sources)
+        if not runner.run(body, walk, reverse, operands, sources):
+            raise IndexError("An id or an index in a cell's step is out of range.")
     return results
 
 

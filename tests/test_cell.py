@@ -363,3 +363,22 @@ def test_inputs_must_have_the_same_steps(fuse, rng):
     step = lt.cell(lambda p, x, h: (x[0] + x[1], h), fuse=fuse)
     with pytest.raises(ValueError, match="same LoD"):
         step(None, (ragged(rng, [2, 1], 3), ragged(rng, [1, 2], 3)), init=())
+
+
+def test_a_step_looks_up_its_own_last_choice():
+    rng = np.random.default_rng(0)
+    table, weights, rows = (rng.normal(size=shape) for shape in [(7, 5), (5, 7), (6, 5)])
+
+    @lt.cell
+    def choose(p, x, token):
+        token = lt.argmax((lt.embedding(token, table) + x) @ weights)
+        return token, token
+
+    expected = [1]
+    for row in rows:
+        expected.append(np.argmax((table[expected[-1]] + row) @ weights))
+    x = lt.LoDTensor.from_sequences([rows])
+    assert "not fused" not in choose.explain(None, x, init=1)
+    assert choose(None, x, init=1)[0].data.tolist() == expected[1:]
+    with pytest.raises(IndexError, match="holds 9"):
+        choose(None, x, init=9)

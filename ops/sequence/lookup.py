@@ -26,8 +26,6 @@ class EmbeddingOp(Op):
 
     indices = (0,)
 
-    is_native = True
-
     def infer(self, ids: LoDTensor, table: LoDTensor) -> Spec:
         checks.require_ids(ids, "embedding", "ids")
         shape = table.shape
@@ -64,6 +62,19 @@ class EmbeddingOp(Op):
             as_words(out),
         )
         return wrap(out.reshape(ids.data.shape + data.shape[1:]), ids.lod)
+
+    def lower(self, planner: Planner, *inputs: LoDTensor) -> LoDTensor:
+        """As a gather, it fuses with what reads it, in a step too."""
+        ids, table = (each.data for each in inputs)
+        ids = checks.as_int64(inputs[0], "embedding", "ids").reshape(ids.shape)
+        planner.require(ids >= 0)
+        rows = planner.take(table, ids, 0)
+        if self.padding_idx is not None and not self.reads_padding:
+            is_padding = ids == self.padding_row(table.shape[0])
+            rows = np.where(is_padding.reshape(*ids.shape, *[1] * (table.ndim - 1)), 0, rows)
+        return wrap(rows, inputs[0].lod)
+
+    lower_positions = lower
 
     def is_weight(self, index: int) -> bool:
         return index == 1
