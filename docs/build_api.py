@@ -50,7 +50,7 @@ def section_of(value):
         return "The graph interface"
     if ".ops.sequence" in value.__module__:
         return "Sequence ops"
-    is_op = ".ops." in value.__module__ or value.__module__.endswith("nn.functions")
+    is_op = ".ops." in value.__module__ or value.__module__.endswith(("nn.functions", "nn.losses"))
     return "Dense and row-wise ops" if is_op else "Tensors, cells, gradients and files"
 
 

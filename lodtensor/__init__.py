@@ -15,7 +15,8 @@ from lodtensor.interop.files import export, load, save
 from lodtensor.interop.loading import load_model
 from lodtensor.interop.quantization import quantize
 from lodtensor.jit.cpu.threads import get_num_threads, set_num_threads
-from lodtensor.nn.functions import cross_entropy, layer_norm, log_softmax, softmax, squared_error
+from lodtensor.nn.functions import layer_norm, log_softmax, softmax
+from lodtensor.nn.losses import binary_cross_entropy, cross_entropy, squared_error
 from lodtensor.ops import methods as _methods
 from lodtensor.ops.autodiff import grad, value_and_grad, vjp
 from lodtensor.ops.diagonals import diag, diagonal, trace
@@ -64,6 +65,7 @@ from lodtensor.ops.reduce import amin as min
 from lodtensor.ops.reduce import argmax, argmin, logsumexp, mean, std, sum, var
 from lodtensor.ops.reduce import every as all
 from lodtensor.ops.reduce import some as any
+from lodtensor.ops.sequence.attention import SequenceAttentionOp, sequence_attention
 from lodtensor.ops.sequence.concat import SequenceConcatOp, sequence_concat
 from lodtensor.ops.sequence.crf import CRFDecodeOp, CRFLossOp, crf_decode, crf_loss
 from lodtensor.ops.sequence.ctc import CTCLossOp, ctc_loss
@@ -97,6 +99,12 @@ from lodtensor.ops.sequence.rearrange import (
     sequence_reshape,
     sequence_reverse,
     sequence_slice,
+)
+from lodtensor.ops.sequence.running import (
+    SequenceCumsumOp,
+    SequencePositionsOp,
+    sequence_cumsum,
+    sequence_positions,
 )
 from lodtensor.ops.sequence.softmax import SequenceSoftmaxOp, sequence_softmax
 from lodtensor.ops.sequence.tokens import (

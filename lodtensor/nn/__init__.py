@@ -5,6 +5,7 @@ from lodtensor.nn.attention import AttentionLSTM
 from lodtensor.nn.basic import CRF, Embedding, LayerNorm, Linear
 from lodtensor.nn.feedback import GatedFeedbackLSTM
 from lodtensor.nn.module import Module
+from lodtensor.nn.multihead import MultiheadAttention
 from lodtensor.nn.optimizers import SGD, Adam, AdamW, Optimizer, cosine_schedule
 from lodtensor.nn.recurrent import (
     GRU,

@@ -158,7 +158,7 @@ def require_dtype(dtype: Any) -> np.dtype[Any]:
     return np.dtype(dtype)
 
 
-def uniform(rng: np.random.Generator, shape: tuple[int, ...], fan: int, dtype: Any) -> Parameter:
+def uniform(rng: np.random.Generator, shape: tuple[int, ...], fan: float, dtype: Any) -> Parameter:
     """PyTorch's default for weights: uniform within 1 / sqrt(fan)."""
     return Parameter.owning(
         rng.uniform(-(fan**-0.5), fan**-0.5, shape).astype(require_dtype(dtype))

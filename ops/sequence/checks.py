@@ -155,7 +155,7 @@ def check_one_each(x: LoDTensor, lod: LoD, who: str, name: str, other: str) -> N
 
 def check_paired(a: LoD, b: LoD, who: str, first: str, second: str) -> None:
     """Two LoDs may differ only in the lengths of their innermost sequences."""
-    if len(a[-1]) != len(b[-1]):
+    if not arrays.are_equal(a[-1], a[-1].size, b[-1].size):
         raise ValueError(
             f"{who}: {first} has {len(a[-1]) - 1} sequences and {second} has {len(b[-1]) - 1}, "
             "but they must pair up one to one."

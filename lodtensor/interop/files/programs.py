@@ -23,6 +23,7 @@ OPS = frozenset(
     SequenceReverseOp SequenceScatterOp SequenceSliceOp SequenceSoftmaxOp SequenceUnpadOp SplitOp
     SameLoDOp
     StopGradientOp HandOverOp MappedOp SumToOp TakeOp TransposeOp UnmergeAxesOp ZerosLikeOp
+    SequenceAttentionOp SequenceCumsumOp SequencePositionsOp
     """.split()  # noqa: SIM905
 )
 
