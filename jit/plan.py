@@ -214,6 +214,27 @@ class Product:
 
 
 @dataclass(eq=False)
+class Convolution(Product):
+    """A product whose rows are windows, which overlap in memory.
+
+    `out` and `start` are (*rows, groups, columns), x is (*rows, groups, *terms), and `weights` has
+    a packed matrix for each group. `picks` is a table of indices into x's first axis, one for each
+    index of the result's. In a scan, the first axis is the live sequences.
+    """
+
+    picks: View | None
+
+    ROW_AXES = 4
+
+    @property
+    def reads(self) -> list[View]:
+        return [*super().reads, *([self.picks] if self.picks else [])]
+
+    def moved(self, move: Mover) -> Convolution:
+        return Convolution(*(view and move(view) for view in vars(self).values()))
+
+
+@dataclass(eq=False)
 class Launch:
     """A kernel on `count` items. Its arrays are contiguous, and it writes those in `written`."""
 

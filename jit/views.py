@@ -48,16 +48,22 @@ def can_merge(views: Sequence[View], axis: int) -> bool:
     return all(v.strides[axis] == v.strides[axis + 1] * v.shape[axis + 1] for v in views)
 
 
-def reshaped(view: View, shape: Dims) -> View | None:
-    """The same elements in another shape, if strides can express that."""
-    if 0 in shape:
-        return view._replace(shape=shape, strides=dense_strides(shape))
-    runs: list[tuple[Dim, Dim]] = []  # the size and stride of axes that step as one
+def runs_of(view: View) -> list[tuple[Dim, Dim]]:
+    """The size and stride of each group of axes that step as one. There is at least one."""
+    runs: list[tuple[Dim, Dim]] = []
     for size, stride in zip(view.shape, view.strides, strict=True):
         if size != 1 and runs and runs[-1][1] == stride * size:
             runs[-1] = runs[-1][0] * size, stride
         elif size != 1:
             runs.append((size, stride))
+    return runs or [(1, 0)]
+
+
+def reshaped(view: View, shape: Dims) -> View | None:
+    """The same elements in another shape, if strides can express that."""
+    if 0 in shape:
+        return view._replace(shape=shape, strides=dense_strides(shape))
+    runs = [run for run in runs_of(view) if run[0] != 1]
     strides: list[Dim] = []
     for size in reversed(shape):
         if size == 1:

@@ -15,6 +15,7 @@ from lodtensor.interop.files import export, load, save
 from lodtensor.interop.loading import load_model
 from lodtensor.interop.quantization import quantize
 from lodtensor.jit.cpu.threads import get_num_threads, set_num_threads
+from lodtensor.nn.convolution import conv, conv_transpose, sequence_conv
 from lodtensor.nn.functions import layer_norm, log_softmax, softmax
 from lodtensor.nn.losses import binary_cross_entropy, cross_entropy, squared_error
 from lodtensor.ops import methods as _methods
@@ -119,7 +120,6 @@ from lodtensor.ops.sequence.window import (
     RowConvOp,
     SequenceEnumerateOp,
     row_conv,
-    sequence_conv,
     sequence_enumerate,
 )
 from lodtensor.ops.shape import reshape, squeeze, swapaxes, transpose

@@ -62,9 +62,9 @@ class PackOp(Op):
     int8: bool = False
 
     def infer(self, w: LoDTensor) -> Spec:
-        depth, width = cast(Dims, w.shape[::-1] if self.transposed else w.shape)
+        depth, width = cast(Dims, w.shape[:-3:-1] if self.transposed else w.shape[-2:])
         depth, dtype = (packed_depth(depth), PACKED) if self.int8 else (depth, w.dtype)
-        return Spec((depth, padded_width(width, dtype)), dtype)
+        return Spec((*w.shape[:-2], depth, padded_width(width, dtype)), dtype)
 
     def lower(self, planner: Planner, *inputs: LoDTensor) -> LoDTensor:
         if self.int8:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lodtensor.jit import sizes
-from lodtensor.jit.cpu import forms, matmul, threads, time_loop
+from lodtensor.jit.cpu import convolution, forms, matmul, threads, time_loop
 from lodtensor.jit.cpu import interpreter as vm
 from lodtensor.jit.cpu.arena import Arena
 from lodtensor.jit.cpu.forms import Location, Splitter, word_of
@@ -17,10 +17,11 @@ from lodtensor.jit.cpu.registers import Registers, content
 from lodtensor.jit.cpu.scans import STATEMENT_WORK, Job
 from lodtensor.jit.cpu.sharing import CHUNKS_PER_PART, WORK_PER_THREAD
 from lodtensor.jit.cpu.stages import stage_address
-from lodtensor.jit.cpu.tile import PANEL_BYTES
+from lodtensor.jit.cpu.tile import MOST_ROWS, PANEL_BYTES
 from lodtensor.jit.plan import (
     Buffer,
     Check,
+    Convolution,
     Instruction,
     Launch,
     Place,
@@ -119,6 +120,8 @@ class _Assembler:
         match turn[0]:
             case Stage() as stage:
                 self.stage(stage)
+            case Convolution() as product:
+                self.convolution(product)
             case Product() as product:
                 self.product(product)
             case Launch() as launch:
@@ -165,6 +168,17 @@ class _Assembler:
         task, x_step = product_address(product.weights.dtype), product.x.strides[-1] * size
         frame = [task, rows, shares, x_step, content(vm.CANCELLED), *words, *steps]
         self.registers.call(matmul.address(), self.registers.frame(frame), blocks * shares, parts)
+
+    def convolution(self, each: Convolution) -> None:
+        def locate(view: View) -> Location:
+            return Location(self.address(view), view.strides[0] * view.dtype.itemsize)
+
+        count, record = each.out.shape[0], self.registers.frame(convolution.record(each, locate))
+        tiles = self.registers.short(count * convolution.rows_of(each) // MOST_ROWS)
+        parts = self.parts(tiles, count * convolution.work_of(each) // WORK_PER_ELEMENT)
+        shares = self.registers.short(parts * most(1, least(tiles // (parts * 8), CHUNKS_PER_PART)))
+        frame = self.registers.frame([record, 0, count, shares])
+        self.registers.call(convolution.address(each.x.dtype), frame, shares, parts)
 
     def launch(self, launch: Launch) -> None:
         """The frame is numba's tuple of the arguments."""

@@ -1,5 +1,7 @@
 """x.T @ d, summed over all rows: the gradient of a weight matrix."""
 
+import numpy as np
+
 from lodtensor.jit import arrays, reductions
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cpu import product, target
@@ -8,7 +10,7 @@ from lodtensor.jit.cpu.packing import copy_panel
 from lodtensor.jit.cpu.product import describe, fill_frame
 from lodtensor.jit.cpu.tile import PANEL_BYTES
 from lodtensor.jit.kernel import Kernel
-from lodtensor.jit.sizes import least, most
+from lodtensor.jit.sizes import Dim, least, most
 
 CHUNK = 192  # rows summed in one pass over the result
 BLOCK_PANELS = product.BLOCK_BYTES // (CHUNK * PANEL_BYTES) // 2 * 2
@@ -17,7 +19,16 @@ WORK_PER_THREAD = 1 << 20  # multiply-adds
 
 @Kernel
 def sum_part(
-    part: int, task: int, x: Array, d: Array, rows: Array, panels: Array, out: Array
+    part: int,
+    task: int,
+    x: Array,
+    starts: Array,
+    jumps: Array,
+    run: int,
+    d: Array,
+    rows: Array,
+    panels: Array,
+    out: Array,
 ) -> None:
     """Add up one band of the rows, for one strip of the columns of d. `out` has a sum per band.
 
@@ -29,12 +40,17 @@ def sum_part(
     left = across * strip // strips * panel_width
     right = min(across * (strip + 1) // strips * panel_width, width)
     job_at, views = reserve(8), reserve(16)
-    fill_frame(job_at, views, x.shape[1], 1, rows.strides[1])
-    start, stop = len(x) * band // bands, len(x) * (band + 1) // bands
+    fill_frame(job_at, views, out.shape[1], 1, rows.strides[1])
+    start, stop = len(d) * band // bands, len(d) * (band + 1) // bands
     for first in range(start, max(stop, start + 1), CHUNK):  # no rows add up to zeros
         depth = min(CHUNK, stop - first)
         for row in range(depth):
-            copy_bytes(address_of(rows[part, row]), address_of(x[first + row]), x.shape[1] * size)
+            own = address_of(rows[part, row])
+            if not len(jumps):
+                copy_bytes(own, address_of(x[first + row]), run * size)
+            for at in range(len(jumps)):
+                source = address_of(x) + (starts[first + row] + jumps[at]) * size
+                copy_bytes(own + at * run * size, source, run * size)
         describe(views, product.X, address_of(rows[part]), size, depth)
         describe(views, product.WEIGHTS, address_of(panels[part]), 0, 0)
         for column in range(left, right, BLOCK_PANELS * panel_width):
@@ -50,9 +66,15 @@ def sum_part(
             call(task, (job_at, 0, 1))
 
 
-def outer(x: Array, d: Array) -> Array:
-    """(N, K) and (N, M) -> (K, M)."""
-    (count, depth), width, size = x.shape, d.shape[1], x.itemsize
+def outer(x: Array, d: Array, windows: tuple[Array, Array, Dim] | None = None) -> Array:
+    """(N, K) and (N, M) -> (K, M).
+
+    With `windows`, which is (starts, jumps, run), a row is the `run` elements of x from its start
+    plus each jump.
+    """
+    (count, width), size = d.shape, x.itemsize
+    depth = windows[1].size * windows[2] if windows else x.shape[1]
+    windows = windows or (*[arrays.empty(x, (0,), np.int64)] * 2, depth)
     work = count * depth * width
     parts = most(1, least(arrays.thread_count(x), work // WORK_PER_THREAD))
     # Each band costs a result of its own, and each strip a copy of x. These flags are 1 or 0.
@@ -68,5 +90,6 @@ def outer(x: Array, d: Array) -> Array:
     )
     panels = arrays.aligned(x, (parts, BLOCK_PANELS * CHUNK * PANEL_BYTES // size))
     out = arrays.aligned(x, (bands, depth, width))
-    sum_part(parts, product.product_address(x.dtype), x, d, rows, panels, out, work=work // 32)
+    task = product.product_address(x.dtype)
+    sum_part(parts, task, x, *windows, d, rows, panels, out, work=work // 32)
     return (out if bands == 1 else reductions.reduce("sum", out, (0,)))[0]

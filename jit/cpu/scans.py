@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 
 from lodtensor.jit import sizes
+from lodtensor.jit.cpu import convolution, target, time_loop
 from lodtensor.jit.cpu import interpreter as vm
-from lodtensor.jit.cpu import target, time_loop
 from lodtensor.jit.cpu.arena import whole_lines
 from lodtensor.jit.cpu.forms import Location, Splitter
 from lodtensor.jit.cpu.frame import ENTRY_BYTES
@@ -14,7 +14,7 @@ from lodtensor.jit.cpu.product import product_address
 from lodtensor.jit.cpu.registers import Registers, content
 from lodtensor.jit.cpu.stages import stage_address
 from lodtensor.jit.cpu.tile import MOST_ROWS, PANEL_BYTES
-from lodtensor.jit.plan import Buffer, Place, Product, Scan, Stage, View, views_of
+from lodtensor.jit.plan import Buffer, Convolution, Place, Product, Scan, Stage, View, views_of
 from lodtensor.jit.planner import THREADS
 from lodtensor.jit.relocation import summed_in_place
 from lodtensor.jit.sizes import Dim, least, most
@@ -30,6 +30,8 @@ def padded(size: Dim) -> Dim:
 
 def work_of(instruction: Product | Stage) -> Dim:
     """For one row."""
+    if isinstance(instruction, Convolution):
+        return convolution.work_of(instruction)
     if isinstance(instruction, Product):
         return instruction.cost
     return STATEMENT_WORK * sum(
@@ -111,6 +113,9 @@ class Job:
             failed = content(vm.BASE) + vm.FAILED * WORD
             split = Splitter(each, self.locate, failed, self.lengths)
             return [stage_address(split.form), self.registers.frame(split.words), cost, 0, 0, 0]
+        if isinstance(each, Convolution):
+            own = self.registers.frame(convolution.record(each, self.locate))
+            return [convolution.address(each.x.dtype), own, cost, 0, 0, 0]
         words: list[Dim] = []
         for view in (each.out, each.x, each.weights, each.start):
             words += (

@@ -39,25 +39,27 @@ def sweep(typing: Any, real: Any, arguments: Any) -> Any:
     """out = start + x @ weights for `height` rows and the columns from `first` to `stop`.
 
     `arguments` is (height, rows, x_step, weights, depth, first, stop). `first` begins a panel.
-    `real` is the dtype of the packed weights.
+    `real` is the dtype of the packed weights. For windows, (jumps, run) follow: the depth is then
+    runs of that many terms, and `jumps` points to their number and their offsets in a row of x.
     """
+    count = len(arguments)
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
         element = context.get_value_type(real.instance_type)
         vector = ir.VectorType(element, target.VECTOR_BYTES * 8 // real.instance_type.bitwidth)
-        name = f"lodtensor_sweep_{element}"
-        function = builder.module.globals.get(name) or _define(builder.module, name, vector)
+        name = f"lodtensor_sweep_{element}_{count}"
+        function = builder.module.globals.get(name) or _define(builder.module, name, vector, count)
         builder.call(function, cgutils.unpack_tuple(builder, values[1]))
 
-    return types.void(real, types.UniTuple(types.int64, 7)), lower
+    return types.void(real, types.UniTuple(types.int64, count)), lower
 
 
-def _define(module: Any, name: str, vector: Any) -> Any:
-    function = ir.Function(module, ir.FunctionType(VOID, [I64] * 7), name)
+def _define(module: Any, name: str, vector: Any, arity: int) -> Any:
+    function = ir.Function(module, ir.FunctionType(VOID, [I64] * arity), name)
     function.linkage = "internal"
     function.attributes.add("noinline")
     builder = ir.IRBuilder(function.append_basic_block())
-    height, rows, x_step, weights, depth, first, stop = function.args
+    height, rows, x_step, weights, depth, first, stop, *runs = function.args
     kind = _Int8Tile if vector.element == I32 else _Tile
     for count in range(1, MOST_ROWS + 1):
         with builder.if_then(builder.icmp_signed("==", height, I64(count))):
@@ -67,7 +69,7 @@ def _define(module: Any, name: str, vector: Any) -> Any:
                 left = builder.add(builder.sub(stop, column), I64(vector.count - 1))
                 end = builder.add(column, builder.mul(builder.udiv(left, step), step))
                 with cgutils.for_range_slice(builder, column, end, step) as (at, _):
-                    tile = kind(builder, vector, rows, count, width, at)
+                    tile = kind(builder, vector, rows, count, width, at, runs)
                     tile.emit(x_step, weights, depth, stop)
                 column = end
     builder.ret_void()
@@ -76,9 +78,9 @@ def _define(module: Any, name: str, vector: Any) -> Any:
 
 class _Tile:
     def __init__(
-        self, builder: Any, vector: Any, rows: Any, height: int, width: int, column: Any
+        self, builder: Any, vector: Any, rows: Any, height: int, width: int, column: Any, runs: Any
     ) -> None:
-        self.builder, self.vector, self.column = builder, vector, column
+        self.builder, self.vector, self.column, self.runs = builder, vector, column, runs
         self.rows, self.height, self.width = word_at(builder, rows), height, width
         self.offset = builder.mul(column, I64(target.VECTOR_BYTES // vector.count))
         self.sums = {
@@ -137,8 +139,17 @@ class _Tile:
                 builder.store(combine(builder.load(total), start), total)
 
     def add_terms(self, xs: list[Any], x_step: Any, panels: list[Any], count: Any) -> None:
-        with cgutils.for_range(self.builder, count) as loop:
-            self.add_term(xs, self.builder.mul(loop.index, x_step), panels, loop.index)
+        builder = self.builder
+        if not self.runs:
+            with cgutils.for_range(builder, count) as loop:
+                self.add_term(xs, builder.mul(loop.index, x_step), panels, loop.index)
+            return
+        jumps, run = word_at(builder, self.runs[0]), self.runs[1]
+        with cgutils.for_range(builder, builder.load(jumps)) as outer:
+            jump = builder.load(builder.gep(jumps, [builder.add(outer.index, I64(1))]))
+            with cgutils.for_range(builder, run) as loop:
+                term = builder.add(builder.mul(outer.index, run), loop.index)
+                self.add_term(xs, builder.add(jump, builder.mul(loop.index, x_step)), panels, term)
 
     def value(self, x: Any, offset: Any) -> Any:
         value = self.builder.load(self.at(x, offset, self.vector.element))

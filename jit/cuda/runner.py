@@ -10,7 +10,17 @@ from lodtensor.jit.cuda import memory
 from lodtensor.jit.cuda.nests import symbols_of
 from lodtensor.jit.cuda.scalars import INT64
 from lodtensor.jit.cuda.time_loop import TimeLoop
-from lodtensor.jit.plan import Body, Buffer, Place, Product, Stage, View, Walk, views_of
+from lodtensor.jit.plan import (
+    Body,
+    Buffer,
+    Convolution,
+    Place,
+    Product,
+    Stage,
+    View,
+    Walk,
+    views_of,
+)
 
 
 def is_row_wise(instruction: Product | Stage) -> bool:
@@ -41,6 +51,11 @@ def multiply(product: Product, operands: list[Array]) -> None:
 
 class Runner:
     def __init__(self, body: Body) -> None:
+        if any(isinstance(each, Convolution) for each in (*body.ahead, *body.step)):
+            raise NotImplementedError(
+                'A convolution inside a step does not run on "cuda". Convolve all rows before the '
+                'cell, or stay on "cpu".'
+            )
         count = len(list(itertools.takewhile(is_row_wise, body.ahead)))
         used = (view.buffer for each in body.ahead[:count] for view in views_of(each))
         # The window is the whole batch. Its buffers follow the operands, and count from the end.

@@ -2,9 +2,9 @@
 
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cpu.simd import fold_add, keep, lanes, load, spread, store
-from lodtensor.jit.kernel import columnwise
+from lodtensor.jit.kernel import Kernel, columnwise
 from lodtensor.jit.sequence.columns import BLOCK
-from lodtensor.jit.sequence.move import copy, repeat
+from lodtensor.jit.sequence.move import copy, fill_words, repeat
 
 
 @columnwise("x")
@@ -45,6 +45,47 @@ def fold(seq: int, offsets: Array, shift: int, size: int, windows: Array, out: A
             for k in range(low, high):
                 total += load(windows, ((row - shift - k) * size + k) * width + col, width - col)
             store(out, row * width + col, width - col, total)
+
+
+@Kernel
+def count_windows(seq: int, offsets: Array, stride: int, out: Array) -> None:
+    out[seq] = (offsets[seq + 1] - offsets[seq] + stride - 1) // stride
+
+
+@columnwise("out")
+def set_apart(
+    seq: int,
+    offsets: Array,
+    bounds: Array,
+    gap: int,
+    shift: int,
+    stride: int,
+    x: Array,
+    out: Array,
+    picks: Array,
+) -> None:
+    """Copy a sequence behind `gap` rows of zeros, and note the row where each window starts.
+
+    `bounds` are the offsets of the windows. The last sequence has zeros after it too.
+    """
+    width, first, count = x.shape[1], offsets[seq], offsets[seq + 1] - offsets[seq]
+    start = first + (seq + 1) * gap
+    fill_words(out, (start - gap) * width, gap * width, 0)
+    copy(x, first * width, count * width, out, start * width)
+    if seq == len(offsets) - 2:
+        fill_words(out, (start + count) * width, gap * width, 0)
+    for t in range(bounds[seq + 1] - bounds[seq]):
+        picks[bounds[seq] + t] = start + shift + t * stride
+
+
+@columnwise("out")
+def spread_rows(seq: int, offsets: Array, bounds: Array, stride: int, x: Array, out: Array) -> None:
+    """Fill the rows within `bounds` with those of a sequence, `stride` apart, and zeros between."""
+    width = x.shape[1]
+    for t in range(offsets[seq + 1] - offsets[seq]):
+        row = bounds[seq] + t * stride
+        copy(x, (offsets[seq] + t) * width, width, out, row * width)
+        fill_words(out, (row + 1) * width, (min(stride, bounds[seq + 1] - row) - 1) * width, 0)
 
 
 @columnwise("x")

@@ -15,9 +15,15 @@ from lodtensor.compiler.specialisation import Specialisation
 from lodtensor.compiler.traces import reduced
 from lodtensor.core import tree
 from lodtensor.core.program import Program
-from lodtensor.jit.plan import Instruction, Launch, Product, Scan, Stage
+from lodtensor.jit.plan import Convolution, Instruction, Launch, Product, Scan, Stage
 
-INSTRUCTIONS = {Product: "product", Stage: "stage", Launch: "kernel", Scan: "scan"}
+INSTRUCTIONS = {
+    Product: "product",
+    Convolution: "product",
+    Stage: "stage",
+    Launch: "kernel",
+    Scan: "scan",
+}
 
 
 class Compiled(tree.Wrapper):

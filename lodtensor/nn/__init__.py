@@ -3,6 +3,7 @@
 from lodtensor.nn import cells
 from lodtensor.nn.attention import AttentionLSTM
 from lodtensor.nn.basic import CRF, Embedding, LayerNorm, Linear
+from lodtensor.nn.convolution import Conv1d
 from lodtensor.nn.feedback import GatedFeedbackLSTM
 from lodtensor.nn.module import Module
 from lodtensor.nn.multihead import MultiheadAttention

@@ -6,27 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from lodtensor.core.graph import without_symbols
-from lodtensor.core.lod import Offsets
-from lodtensor.core.op import Op, common, recorder
+from lodtensor.core.op import Op, common
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
-from lodtensor.jit import arrays, products
-from lodtensor.jit.arrays import Array
+from lodtensor.jit import arrays
 from lodtensor.jit.sequence import window
 from lodtensor.jit.sequence.layout import as_matrix, as_words, part_count
-from lodtensor.ops.matmul import MatMulOp, packed
 from lodtensor.ops.rowwise import shapes_agree
 from lodtensor.ops.sequence import checks
-from lodtensor.ops.shape import ReshapeOp
 from lodtensor.ops.values import require_floats
-
-
-def _windows(rows: Array, offsets: Offsets, size: int, pad_value: float, start: int) -> Array:
-    """(N, D) -> (N, size * D)."""
-    out = arrays.empty(rows, (rows.shape[0], size * rows.shape[1]))
-    filler = as_words(np.array([[pad_value]], rows.dtype))
-    window.unfold(offsets.shape[0] - 1, offsets, start, size, as_words(rows), filler, as_words(out))
-    return out
 
 
 class SequenceEnumerateOp(Op):
@@ -46,9 +33,11 @@ class SequenceEnumerateOp(Op):
         return checks.per_row(x, (self.size, *x.row_shape), x.dtype)
 
     def forward(self, x: LoDTensor) -> LoDTensor:
-        data = x.data
-        rows = _windows(as_matrix(data), x.lod[-1], self.size, self.pad_value, self.start)
-        return wrap(rows.reshape(data.shape[0], self.size, *data.shape[1:]), x.lod)
+        data, offsets = x.data, x.lod[-1]
+        out = arrays.empty(data, (data.shape[0], self.size, *data.shape[1:]))
+        words = map(as_words, (data, np.array([[self.pad_value]], data.dtype), out))
+        window.unfold(offsets.shape[0] - 1, offsets, self.start, self.size, *words)
+        return wrap(out, x.lod)
 
     def gradient(self, index: int, d_out: LoDTensor, *others: Any) -> LoDTensor:
         return common(SequenceEnumerateGradientOp, self.start)(d_out)
@@ -70,45 +59,6 @@ class SequenceEnumerateGradientOp(Op):
         matrices = as_matrix(data), as_matrix(out)
         window.fold(offsets.shape[0] - 1, offsets, self.start, data.shape[1], *matrices)
         return wrap(out, d_out.lod)
-
-
-class SequenceConvOp(Op):
-    """A product of windows. It keeps a parameter packed, which reshaping it first would not."""
-
-    start: int | None = None
-
-    def infer(self, x: LoDTensor, weight: LoDTensor) -> Spec:
-        checks.require_ragged(x, "sequence_conv")
-        shape = without_symbols(weight.spec).shape
-        if (
-            len(shape) != 3
-            or None in shape
-            or not shape[0]
-            or not shapes_agree(x.row_shape, shape[1:2])
-        ):
-            raise ValueError(
-                f"sequence_conv: x has shape {x.shape} and weight {shape}, but they must be "
-                "(B, None, D) and (K, D, F). Reshape a (K * D, F) weight first."
-            )
-        return checks.per_row(x, shape[2:], require_floats("sequence_conv", x, weight))
-
-    def first(self, size: int) -> int:
-        return -(size // 2) if self.start is None else self.start
-
-    def forward(self, x: LoDTensor, weight: LoDTensor) -> LoDTensor:
-        size, _, filters = weight.data.shape
-        windows = _windows(x.data, x.lod[-1], size, 0, self.first(size))
-        return wrap(products.multiply(windows, packed(weight, False), filters), x.lod)
-
-    def for_quantized(self, *inputs: LoDTensor) -> Any:
-        return self.expand
-
-    def expand(self, x: LoDTensor, weight: Any) -> LoDTensor:
-        self.infer(x, weight)
-        size, width, filters = without_symbols(weight.spec).shape
-        windows = common(SequenceEnumerateOp, size, 0, self.first(size))(x)
-        matrix = common(ReshapeOp, 3, (size * width, filters))(weight)
-        return common(MatMulOp)(common(ReshapeOp, 2, (size * width,))(windows), matrix)
 
 
 class RowConvOp(Op):
@@ -176,21 +126,6 @@ def sequence_enumerate(x: Any, size: int, pad_value: float = 0, start: int = 0) 
     """
     pad_value = checks.as_number(pad_value, "sequence_enumerate", "pad_value")
     return SequenceEnumerateOp(operator.index(size), pad_value, operator.index(start))(as_tensor(x))
-
-
-def sequence_conv(x: Any, weight: Any, start: int | None = None) -> LoDTensor:
-    """Convolve along each sequence: (B, None, D) and a (K, D, F) weight -> (B, None, F).
-
-    out[t] is the sum over k of x[t + start + k] @ weight[k], with zeros outside the sequence.
-    The default start, -(K // 2), centres the window; 1 - K makes it causal.
-
-    >>> x = lt.LoDTensor.from_sequences([[[1.0], [2.0]], [[4.0]]])
-    >>> sequence_conv(x, np.ones((3, 1, 1))).data.tolist()
-    [[3.0], [3.0], [4.0]]
-    """
-    x, weight = checks.as_float_pair(x, weight)
-    op = common(SequenceConvOp, None if start is None else operator.index(start))
-    return op(x, weight) if recorder.get() is None else op.expand(x, weight)
 
 
 def row_conv(x: Any, weight: Any) -> LoDTensor:

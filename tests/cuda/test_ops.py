@@ -81,6 +81,10 @@ CASES = {
     "mask": forward(lt.sequence_mask, COUNTS, waits=2),
     "lengths": case(lambda x: lt.sequence_pool(x, "sum") * lt.sequence_lengths(x), floats()),
     "lod_reset": case(lambda x: lt.lod_reset(x, [[0, 5, 12]]), X),
+    "strided_conv": case(lambda x, w: lt.sequence_conv(x, w, 0, 2, 2, 5), X, dense(3, 1, 10)),
+    "dense_conv": case(
+        lambda x, w: lt.conv(x, w, 2, 1, 1, 2), dense(2, 5, 4, 4), dense(3, 2, 2, 6)
+    ),
     "conv": case(lt.sequence_conv, X, dense(3, 5, 2)),
     "scatter": case(lt.sequence_scatter, dense(5, 5, 2), TAGS, floats(2), waits=2),
     "embedding, ids on the host": case(lambda table: lt.embedding(TAGS, table), dense(5, 3)),

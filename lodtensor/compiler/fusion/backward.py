@@ -24,6 +24,7 @@ from lodtensor.core.tape import Tape
 from lodtensor.core.tensor import LoDTensor
 from lodtensor.jit.elementwise import ACTIVATIONS
 from lodtensor.ops.broadcast import RepeatOp, SumToOp
+from lodtensor.ops.convolution import ConvOp
 from lodtensor.ops.elementwise import ElementwiseOp
 from lodtensor.ops.index import IndexOp
 from lodtensor.ops.join import SplitOp
@@ -96,7 +97,7 @@ def _is_costly(variable: Variable) -> bool:
         return _is_costly(variable.operands[0])
     if isinstance(op, ElementwiseOp):
         return op.function in ACTIVATIONS or op.function == "sqrt"
-    return isinstance(op, MatMulOp | ReduceOp | SequencePoolOp)
+    return isinstance(op, MatMulOp | ConvOp | ReduceOp | SequencePoolOp)
 
 
 @functools.lru_cache(maxsize=256)

@@ -18,6 +18,7 @@ from lodtensor.jit.plan import LIVE, Body, Buffer, Carry, Dims, Place
 from lodtensor.jit.planned import CannotLower, Planned
 from lodtensor.jit.planner import StepPlanner
 from lodtensor.ops.broadcast import RepeatOp
+from lodtensor.ops.convolution import ConvOp
 from lodtensor.ops.matmul import MatMulOp
 from lodtensor.ops.recurrent import RecurrentOp
 from lodtensor.ops.values import ConstantOp
@@ -81,7 +82,7 @@ class _Lowering:
         previous = [self.array(each, Place.PREVIOUS) for each in befores]
         self.values.update(zip(befores, map(wrap, previous), strict=True))
         calls = self.needed(graph.outputs)
-        products = [c.results[0] for c in calls if isinstance(c.op, MatMulOp)]
+        products = [c.results[0] for c in calls if isinstance(c.op, MatMulOp | ConvOp)]
         for call in self.needed([each for each in products if not graph.kind(each) & STATE]):
             self.lower(call)
         ahead, planner.instructions, planner.place = planner.instructions, [], Place.SLOT
@@ -153,7 +154,7 @@ class _Lowering:
     def lower(self, call: Call) -> None:
         self.current, planner = call, self.planner
         op, operands = call.op, call.operands
-        if isinstance(op, MatMulOp):
+        if isinstance(op, MatMulOp | ConvOp):
             product = op.with_packing(*operands)
             op, operands = product.op, product.operands
         inputs = [

@@ -6,10 +6,11 @@ from lodtensor.compiler.patterns import call
 from lodtensor.compiler.rewriting import Graph, rewrite
 from lodtensor.core.graph import Variable
 from lodtensor.jit.sizes import is_static
+from lodtensor.ops.convolution import Convolving
 from lodtensor.ops.matmul import MatMulOp
 
 
-@rewrite(lambda product, x, w, b: product(x @ w) + b)
+@rewrite(lambda product, x, w, b: product(x @ w | call(Convolving, x, w)) + b)
 def fuse_bias(graph: Graph, found: Any, product: Any, x: Variable, w: Variable, b: Variable) -> Any:
     """Start the tile's sums from the bias."""
     fits = b.shape == product.shape[-1:] and b.dtype == product.dtype and is_static(b.shape)
@@ -25,7 +26,7 @@ def is_projection(product: Variable) -> bool:
     return is_known and all(start.ndim == 1 for start in others[1:])
 
 
-@rewrite(lambda: call(MatMulOp))
+@rewrite(lambda: call(MatMulOp) | call(Convolving))
 def pack_weights(graph: Graph, found: Any) -> Any:
     """Make packing an op of its own, so that it can be folded."""
     return found.op.with_packing(*found.operands)

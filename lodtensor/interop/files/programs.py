@@ -22,6 +22,7 @@ OPS = frozenset(
     SequenceExpandOp SequenceLengthsOp SequenceMaskOp SequencePadOp SequencePoolOp SequenceReshapeOp
     SequenceReverseOp SequenceScatterOp SequenceSliceOp SequenceSoftmaxOp SequenceUnpadOp SplitOp
     SameLoDOp
+    ConvOp FrameOp InterleaveOp SequenceConvOp WindowsOp
     StopGradientOp HandOverOp MappedOp SumToOp TakeOp TransposeOp UnmergeAxesOp ZerosLikeOp
     SequenceAttentionOp SequenceCumsumOp SequencePositionsOp
     """.split()  # noqa: SIM905

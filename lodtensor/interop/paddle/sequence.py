@@ -13,6 +13,7 @@ from lodtensor.interop.paddle.layout import (
     scalars,
 )
 from lodtensor.interop.paddle.vocabulary import Integers, translates
+from lodtensor.nn import convolution
 from lodtensor.ops import levels
 from lodtensor.ops.broadcast import RepeatOp
 from lodtensor.ops.sequence import (
@@ -145,7 +146,7 @@ def sequence_conv(
     require_dims("X", X, (None, width), "Filter and contextLength need")
     weight = Filter.reshape(contextLength, width, filters)
     if not paddingTrainable:
-        return window.sequence_conv(X, weight, contextStart)
+        return convolution.sequence_conv(X, weight, contextStart)
 
     if PaddingData is None:
         raise ValueError("paddingTrainable needs the input slot 'PaddingData'.")
@@ -158,7 +159,7 @@ def sequence_conv(
         return pad.sequence_unpad(RepeatOp()(rows, lengths), zeros_like(lengths) + len(rows))
 
     parts = for_each_sequence(PaddingData[:before]), x, for_each_sequence(PaddingData[before:])
-    convolved = window.sequence_conv(concat.sequence_concat(parts), weight, contextStart)
+    convolved = convolution.sequence_conv(concat.sequence_concat(parts), weight, contextStart)
     return levels.lod_reset(rearrange.sequence_slice(convolved, before, lengths), X)
 
 
