@@ -94,6 +94,9 @@ class Planned(NDArrayOperatorsMixin):
             if entry is None or isinstance(entry, slice):
                 entry = entry or slice(None)
                 first, size = sizes.slice_of(size, entry.start, entry.stop, entry.step)
+                if isinstance(size, Size) and _picks_one(entry):  # so that it can broadcast
+                    self.planner.check(size - 1)
+                    size = 1
                 kept.append((size, 0 if size == 1 else stride * (entry.step or 1)))
             elif isinstance(entry, int | Size):
                 first = entry + size if sizes.never_negative(-1 - entry) else entry
@@ -154,6 +157,12 @@ class Planned(NDArrayOperatorsMixin):
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(name)
         self._refuse()
+
+
+def _picks_one(entry: slice) -> bool:
+    """Whether a slice has one element on any axis that is long enough."""
+    bounds = (each for each in (entry.start, entry.stop) if each is not None)
+    return sizes.is_static(bounds) and len(range(2**48)[entry]) == 1
 
 
 def result_type(operands: Sequence[Operand]) -> DType:

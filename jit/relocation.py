@@ -1,6 +1,6 @@
 """Letting a temporary lie where it would be copied to: in a result, or beside its neighbours."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from lodtensor.jit import sizes, views
@@ -61,14 +61,20 @@ def _moved(instruction: Instruction, buffer: Buffer, home: View) -> Instruction 
     return instruction.moved(lambda view: homes.get(view) or view)
 
 
+def _users(instructions: list[Instruction]) -> dict[Buffer, set[int]]:
+    users: dict[Buffer, set[int]] = defaultdict(set)
+    for at, each in enumerate(instructions):
+        for view in views_of(each):
+            users[view.buffer].add(at)
+    return users
+
+
 def without_copies(instructions: list[Instruction], of_nests: bool) -> list[Instruction]:
     """Unless `of_nests`, only what a nest cannot compute in the reader's place is moved."""
     result = list(instructions)
-    users: dict[Buffer, set[int]] = defaultdict(set)
+    users = _users(result)
     movable: set[Buffer] = set()
-    for at, each in enumerate(result):
-        for view in views_of(each):
-            users[view.buffer].add(at)
+    for each in result:
         if of_nests or not isinstance(each, Nest) or isinstance(each.statements[-1], Fold):
             movable.update(view.buffer for view in each.writes)
     for at in range(len(result)):
@@ -102,14 +108,19 @@ def _without_idle_stores(nest: Nest) -> Nest:
 def summed_in_place(instructions: list[Instruction]) -> list[Instruction]:
     """A product overwrites its start if nothing else reads that, which halves the traffic."""
     result = list(instructions)
+    readings = Counter(view.buffer for each in result for view in each.reads)
+    users = _users(result)
     for at in range(len(result)):
         each = result[at]
         if not (isinstance(each, Product) and each.start):
             continue
         start, out = each.start, each.out
-        readers = [view for other in result for view in other.reads if view.buffer is start.buffer]
         are_free = all(view.buffer.is_temporary and views.is_whole(view) for view in (start, out))
-        if are_free and len(readers) == 1:
-            home = views.dense(start.buffer, (out.buffer.size,))
-            result = [_moved(other, out.buffer, home) or other for other in result]
+        if are_free and readings[start.buffer] == 1:
+            home, readings[start.buffer] = (
+                views.dense(start.buffer, (out.buffer.size,)),
+                readings[out.buffer],
+            )
+            for own in users[out.buffer]:
+                result[own] = _moved(result[own], out.buffer, home) or result[own]
     return result

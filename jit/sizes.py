@@ -14,7 +14,7 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -42,6 +42,9 @@ class Atom:
     def __init__(self, text: str, function: str = "", arguments: tuple[Dim, ...] = ()) -> None:
         self.text, self.function, self.arguments = text, function, arguments
         self.conditions: Conditions | None = None
+        # Kept here, since sizes share their parts and walking those again takes exponential time.
+        self.leaves: list[Atom] = _leaves(*arguments) if function else [self]
+        self.never_negative = (any if function == "max" else all)(map(never_negative, arguments))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Atom) and self.text == other.text
@@ -71,26 +74,36 @@ def _sum_of(terms: Iterable[tuple[tuple[Atom, ...], int]]) -> Dim:
     return Size(total) if any(total) else total.get((), 0)
 
 
-def _as_number(name: str) -> Callable[..., object]:
+def _as_number(function: Callable[..., object], is_swapped: bool = False) -> Callable[..., Any]:
     """A method that has no meaning for polynomials, and so fixes the size."""
 
     def method(self: Size, *others: object) -> object:
-        if not all(isinstance(each, numbers.Number | str) for each in others):
+        if not all(isinstance(each, numbers.Number | np.ndarray | np.generic) for each in others):
             return NotImplemented
-        kind = float if any(isinstance(each, float | np.floating) for each in others) else int
-        fixed = [int(each) if isinstance(each, numbers.Integral) else each for each in others]
-        return getattr(kind(int(self)), name)(*fixed)
+        return function(*others, int(self)) if is_swapped else function(int(self), *others)
 
     return method
 
 
-def _arithmetic(name: str, function: Callable[[Dim, Dim], Dim]) -> Callable[[Size, Dim], Dim]:
-    def method(self: Size, other: Dim) -> Dim:
-        if isinstance(other, int | Size | np.integer):
-            return function(self, other if isinstance(other, Size) else int(other))
-        return _as_number(name)(self, other)  # type: ignore[return-value]
+def _both_ways(
+    plain: Callable[..., object], symbolic: Callable[[Dim, Dim], object] | None = None
+) -> list[Callable[..., Any]]:
+    """An operator's method and its reflection. With integers, `symbolic` keeps the size free."""
 
-    return method
+    def way(is_swapped: bool) -> Callable[..., Any]:
+        def method(self: Size, other: object) -> object:
+            if symbolic is None or not isinstance(other, int | Size | np.integer):
+                return _as_number(plain, is_swapped)(self, other)
+            own = other if isinstance(other, Size) else int(other)
+            a, b = (own, self) if is_swapped else (self, own)
+            divides = plain in (operator.floordiv, operator.mod, divmod)
+            if divides and _user_asks() and has_example(b) and not b:
+                raise ZeroDivisionError("integer division or modulo by zero")
+            return symbolic(a, b)
+
+        return method
+
+    return [way(False), way(True)]
 
 
 def _add(a: Dim, b: Dim) -> Dim:
@@ -114,15 +127,6 @@ def _divide(a: Dim, b: Dim) -> Dim:
     return _of_atom(Atom(f"(({text(a)}) // (({text(b)}) or 1))", "//", (a, b)))
 
 
-def _ordering(difference: Callable[[Dim, Dim], Dim], name: str) -> Callable[[Size, Dim], bool]:
-    def method(self: Size, other: Dim) -> bool:
-        if isinstance(other, int | Size | np.integer):
-            return _decide(difference(self, other), ">=")
-        return _as_number(name)(self, other)  # type: ignore[return-value]
-
-    return method
-
-
 class Size:
     """A size that differs from call to call. It computes and compares like an integer."""
 
@@ -136,26 +140,33 @@ class Size:
             for atoms, factor in terms.items()
         )
 
-    __add__ = _arithmetic("__add__", _add)
-    __radd__ = _arithmetic("__radd__", _add)
-    __mul__ = _arithmetic("__mul__", _multiply)
-    __rmul__ = _arithmetic("__rmul__", _multiply)
-    __sub__ = _arithmetic("__sub__", lambda a, b: a + -b)
-    __rsub__ = _arithmetic("__rsub__", lambda a, b: b + -a)
-    __floordiv__ = _arithmetic("__floordiv__", _divide)
-    __rfloordiv__ = _arithmetic("__rfloordiv__", lambda a, b: _divide(b, a))
-    __mod__ = _arithmetic("__mod__", lambda a, b: a - a // b * b)
-    __rmod__ = _arithmetic("__rmod__", lambda a, b: b - b // a * a)
-    __ge__ = _ordering(lambda a, b: a - b, "__ge__")
-    __gt__ = _ordering(lambda a, b: a - b - 1, "__gt__")
-    __le__ = _ordering(lambda a, b: b - a, "__le__")
-    __lt__ = _ordering(lambda a, b: b - a - 1, "__lt__")
-    __truediv__, __rtruediv__ = _as_number("__truediv__"), _as_number("__rtruediv__")
-    __pow__, __rpow__ = _as_number("__pow__"), _as_number("__rpow__")
-    __and__, __rand__ = _as_number("__and__"), _as_number("__rand__")
-    __lshift__, __rlshift__ = _as_number("__lshift__"), _as_number("__rlshift__")
-    __rshift__, __round__ = _as_number("__rshift__"), _as_number("__round__")
-    __abs__, bit_length = _as_number("__abs__"), _as_number("bit_length")
+    __add__, __radd__ = _both_ways(operator.add, _add)
+    __mul__, __rmul__ = _both_ways(operator.mul, _multiply)
+    __sub__, __rsub__ = _both_ways(operator.sub, lambda a, b: a + -b)
+    __floordiv__, __rfloordiv__ = _both_ways(operator.floordiv, _divide)
+    __mod__, __rmod__ = _both_ways(operator.mod, lambda a, b: a - _divide(a, b) * b)
+    __divmod__, __rdivmod__ = _both_ways(divmod, lambda a, b: (a // b, a % b))
+    __ge__, __le__ = _both_ways(operator.ge, lambda a, b: _decide(a - b, ">="))
+    __gt__, __lt__ = _both_ways(operator.gt, lambda a, b: _decide(a - b - 1, ">="))
+    __truediv__, __rtruediv__ = _both_ways(operator.truediv)
+    __pow__, __rpow__ = _both_ways(operator.pow)
+    __and__, __rand__ = _both_ways(operator.and_)
+    __or__, __ror__ = _both_ways(operator.or_)
+    __xor__, __rxor__ = _both_ways(operator.xor)
+    __lshift__, __rlshift__ = _both_ways(operator.lshift)
+    __rshift__, __rrshift__ = _both_ways(operator.rshift)
+    __round__, bit_length = _as_number(round), _as_number(int.bit_length)
+
+    def __pos__(self) -> Size:
+        return self
+
+    __ceil__ = __floor__ = __trunc__ = __pos__
+
+    def __abs__(self) -> Dim:
+        return most(self, -self)
+
+    def __invert__(self) -> Dim:
+        return -1 - self
 
     def __neg__(self) -> Dim:
         return self * -1
@@ -165,7 +176,9 @@ class Size:
             return True
         if not isinstance(other, numbers.Number):
             return NotImplemented
-        return _user_asks() and _decide(self - other, "==")  # type: ignore[operator]
+        if not isinstance(other, numbers.Integral):
+            return _user_asks() and int(self) == other
+        return _user_asks() and _decide(self - other, "==")
 
     def __hash__(self) -> int:
         return hash(int(self) if _user_asks() and has_example(self) else self.text)
@@ -232,17 +245,15 @@ def text(size: Dim) -> str:
     return size.text if isinstance(size, Size) else str(int(size))
 
 
-def _leaves(size: Dim | None) -> Iterable[Atom]:
-    for atoms in size.terms if isinstance(size, Size) else ():
-        for atom in atoms:
-            if atom.function:
-                yield from itertools.chain(*map(_leaves, atom.arguments))
-            else:
-                yield atom
+def _leaves(*sizes: Dim | None) -> list[Atom]:
+    """The symbols. Two traces may each have one of the same name."""
+    terms = (atoms for size in sizes if isinstance(size, Size) for atoms in size.terms)
+    found = (leaf for atoms in terms for atom in atoms for leaf in atom.leaves)
+    return list({(leaf.text, leaf.conditions): leaf for leaf in found}.values())
 
 
 def symbols(*sizes: Dim | None) -> list[str]:
-    return list(dict.fromkeys(atom.text for size in sizes for atom in _leaves(size)))
+    return list(dict.fromkeys(atom.text for atom in _leaves(*sizes)))
 
 
 def is_static(shape: Iterable[Dim | None]) -> bool:
@@ -254,13 +265,19 @@ def substitute(size: Dim, values: Values) -> Dim:
     if not (isinstance(size, Size) and values):
         return size
 
-    def value(atom: Atom) -> Dim:
-        if atom.function:
-            return FUNCTIONS[atom.function](*(substitute(each, values) for each in atom.arguments))
-        return values[atom.text] if atom.text in values else _of_atom(atom)
+    done: dict[Atom, Dim] = {}
 
-    terms = size.terms.items()
-    return sum(math.prod(map(value, atoms), start=factor) for atoms, factor in terms)  # type: ignore[arg-type]
+    def of_atom(atom: Atom) -> Dim:
+        if not any(leaf.text in values for leaf in atom.leaves):
+            return _of_atom(atom)
+        if atom.function and atom not in done:
+            done[atom] = FUNCTIONS[atom.function](*map(of_size, atom.arguments))
+        return done[atom] if atom.function else values[atom.text]
+
+    def of_size(own: Dim) -> Dim:
+        return sum(factor * product(map(of_atom, atoms)) for atoms, factor in terms_of(own).items())
+
+    return of_size(size)
 
 
 def evaluate(size: Dim, values: Mapping[str, int]) -> int:
@@ -294,17 +311,41 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
 
 def never_negative(size: Dim) -> bool:
     """Whether that follows from no symbol being negative."""
+    terms = terms_of(size).items()
+    doubtful = [
+        (atoms, n) for atoms, n in terms if n < 0 or not all(x.never_negative for x in atoms)
+    ]
+    if len(doubtful) != 1 or len(terms) == 1:
+        return not doubtful
+    # One term may take away what the others are known to cover, as in n - n // 2.
+    ((atoms, factor),) = doubtful
+    if factor > 0 or len(atoms) != 1 or not (atom := atoms[0]).never_negative:
+        return False
+    bounds = {"min": atom.arguments, "//": atom.arguments[:1]}.get(atom.function, ())
+    rests = (terms_of(size + factor * (each - _of_atom(atom))).items() for each in bounds)
+    return any(all(n >= 0 and all(x.never_negative for x in xs) for xs, n in r) for r in rests)
 
-    def is_safe(atom: Atom) -> bool:
-        return (any if atom.function == "max" else all)(map(never_negative, atom.arguments))
 
-    return all(n >= 0 and all(map(is_safe, atoms)) for atoms, n in terms_of(size).items())
+def _choices(function: str, size: Dim) -> list[Dim]:
+    """Sizes whose "min" or "max" this one is: max(a, b) - 1 is that of a - 1 and b - 1."""
+    varying = [(atoms, factor) for atoms, factor in terms_of(size).items() if atoms]
+    match varying:
+        case [((atom,), 1)] if atom.function == function:
+            return [each + terms_of(size).get((), 0) for each in atom.arguments]
+    return [size]
 
 
 def _extreme(function: str, a: Dim, b: Dim) -> Dim:
-    for low, high in ((a, b), (b, a)):
-        if never_negative(high - low):
-            return low if function == "min" else high
+    def is_beaten(own: Dim, other: Dim) -> bool:
+        return never_negative(own - other if function == "min" else other - own)
+
+    for own, other in ((a, b), (b, a)):
+        if is_beaten(own, other):
+            return other
+    for own, other in ((a, b), (b, a)):
+        choices = _choices(function, own)
+        if len(left := [each for each in choices if not is_beaten(each, other)]) < len(choices):
+            return functools.reduce(FUNCTIONS[function], left, other)
     a, b = sorted((a, b), key=text)
     return _of_atom(Atom(f"{function}({text(a)}, {text(b)})", function, (a, b)))
 
@@ -331,30 +372,30 @@ def product(shape: Iterable[Dim]) -> Dim:
 
 
 def slice_of(size: Dim, start: Dim | None, stop: Dim | None, step: int | None) -> tuple[Dim, Dim]:
-    """The first index and the length of a slice of an axis."""
+    """The first index of a slice of an axis, which means nothing if it is empty, and its length."""
     step = 1 if step is None else step
     if is_static(each for each in (size, start, stop) if each is not None) or step == 0:
         chosen = range(size)[start:stop:step]
         return chosen.start, len(chosen)
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
-    def clipped(bound: Dim | None, default: Dim) -> Dim:
+    def places(bound: Dim | None, limit: Dim) -> list[Dim]:
+        """Where a bound points, and the end of the axis that it may lie beyond."""
         if bound is None:
-            return default
+            return [limit]
         if isinstance(bound, int) and abs(bound) >= 2**62:  # ONNX's way to say "the end"
-            return high if bound > 0 else low
-        if never_negative(-1 - bound):
-            return most(bound + size, low)
-        if never_negative(bound):
-            return least(bound, high)
-        # Such as n - 1, which counts from the end only when n is 0. `flag` is 1 or 0.
-        flag = least(most(-bound, 0), 1)
-        return least(most(bound + flag * size, low), high)
+            return [high if bound > 0 else low]
+        # The flag is 1 or 0. So n - 1 counts from the end only when n is 0.
+        flag = 1 if never_negative(-1 - bound) else least(most(-bound, 0), 1)
+        return [bound + flag * size, limit]
 
-    first, last = (low, high) if step > 0 else (high, low)
-    first, last = clipped(start, first), clipped(stop, last)
-    span = last - first if step > 0 else first - last
-    return first, (most(span, 0) + abs(step) - 1) // abs(step)
+    firsts, lasts = (
+        places(start, low if step > 0 else high),
+        places(stop, high if step > 0 else low),
+    )
+    spans = [last - first if step > 0 else first - last for first in firsts for last in lasts]
+    first = most(*firsts) if step > 0 else least(*firsts)
+    return first, (most(least(*spans), 0) + abs(step) - 1) // abs(step)
 
 
 class Conditions:

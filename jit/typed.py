@@ -48,16 +48,25 @@ def cast(builder: Any, value: Any, source: DType, target: DType) -> Any:
         return (builder.fpext if is_wider else builder.fptrunc)(value, kind)
     if target.kind == "f":
         return (builder.sitofp if is_signed else builder.uitofp)(value, kind)
-    if source.kind == "f":  # the plain conversion of a NaN would poison all that follows
-        wide = shaped_like(value, ir.IntType(64))
-        name = "fptoui" if target == np.uint64 else "fptosi"
-        whole = call_llvm(
-            builder, f"llvm.{name}.sat.{mangled(wide)}.{mangled(value.type)}", wide, value
-        )
-        return whole if kind == wide else builder.trunc(whole, kind)
+    if source.kind == "f":
+        return _truncated(builder, value, target)
     return ((builder.sext if is_signed else builder.zext) if is_wider else builder.trunc)(
         value, kind
     )
+
+
+def _truncated(builder: Any, value: Any, target: DType) -> Any:
+    """A NaN or a number out of range, which LLVM leaves undefined, gives what x86 does."""
+    bits = 32 if np.can_cast(target, np.int32) else 64
+    wide, kind = (shaped_like(value, ir.IntType(n)) for n in (bits, 8 * target.itemsize))
+    size = call_llvm(builder, f"llvm.fabs.{mangled(value.type)}", value.type, value)
+    fits = builder.fcmp_ordered("<", size, value.type(2.0 ** (bits - 1)))
+    beyond = wide(-(2 ** (bits - 1)))
+    if target == np.uint64:
+        name = f"llvm.fptoui.sat.{mangled(wide)}.{mangled(value.type)}"
+        beyond = call_llvm(builder, name, wide, value)
+    whole = builder.select(fits, builder.fptosi(value, wide), beyond)
+    return whole if kind == wide else builder.trunc(whole, kind)
 
 
 def _smaller(builder: Any, dtype: DType, a: Any, b: Any) -> Any:

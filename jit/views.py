@@ -38,6 +38,17 @@ def with_axes(view: View, axes: Iterable[int]) -> View:
     return view._replace(shape=shape, strides=strides)
 
 
+def in_memory_order(view: View) -> View:
+    """With its axes in the order that makes it contiguous, if there is one."""
+    left, order = list(range(len(view.shape))), list[int]()
+    step: Dim = 1
+    while found := [at for at in left if view.strides[at] == step or view.shape[at] == 1]:
+        at = min(found, key=lambda at: view.shape[at] != 1)
+        order, step = [at, *order], step * view.shape[at]
+        left.remove(at)
+    return view if left or is_contiguous(view) else with_axes(view, order)
+
+
 def broadcast(view: View, shape: Dims) -> View:
     """For a shape that is known to fit."""
     return view._replace(shape=shape, strides=(0,) * (len(shape) - len(view.shape)) + view.strides)

@@ -36,7 +36,8 @@ class ReduceOp(RowWiseOp):
         self.require_axes(x, -min(self.axes))
         if self.kind not in KINDS:
             raise ValueError(f"There is no reduction {self.kind!r}; choose from {KINDS}.")
-        if self.kind != "sum" and any(x.shape[axis] == 0 for axis in self.axes):
+        spanned = [size for axis in self.axes if (size := x.shape[axis]) is not None]
+        if self.kind != "sum" and not all(sizes.may_hold(size - 1, ">=") for size in spanned):
             raise ValueError(f"{self.kind} of nothing: shape {x.shape} has an empty axis.")
         return tuple(1 if at - x.ndim in self.axes else size for at, size in enumerate(x.shape))
 

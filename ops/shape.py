@@ -11,7 +11,7 @@ from lodtensor.core.stepping import PerSequence
 from lodtensor.core.tensor import LoDTensor, Shape, TensorLike, as_tensor
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.plan import Dims
-from lodtensor.jit.sizes import equal, is_unknown, least, may_hold, product, settled
+from lodtensor.jit.sizes import Dim, equal, is_unknown, least, may_hold, product, settled
 from lodtensor.ops.rowwise import RowWiseOp, from_end, own_axes, row_axis
 
 
@@ -119,6 +119,10 @@ def with_axes(x: LoDTensor, rank: int) -> LoDTensor:
     return x if own == rank else ReshapeOp(own, sizes)(x)
 
 
+def _are_telling(sizes: Sequence[Dim | None]) -> bool:
+    return not any(size == 0 or is_unknown(size) for size in sizes)
+
+
 def reshape(x: Any, *shape: int | Sequence[int]) -> LoDTensor:
     """Reshape a dense tensor, or each row of a ragged one. One size may be -1.
 
@@ -129,10 +133,14 @@ def reshape(x: Any, *shape: int | Sequence[int]) -> LoDTensor:
     sizes: Any = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
     if x.levels and None in sizes:  # the whole shape, as x.shape writes it
         sizes = sizes[x.ndim - own_axes(x) :]
-    sizes = tuple(-1 if size is None or is_unknown(size) else as_size(size) for size in sizes)
+    sizes, axes = [n if n is None or is_unknown(n) else as_size(n) for n in sizes], own_axes(x)
+    # The first axes may stay as they are, and then need be neither known nor filled to tell a -1.
+    while axes and sizes[1:] and sizes[0] == x.shape[-axes] and not _are_telling(sizes):
+        sizes, axes = sizes[1:], axes - 1
+    sizes = tuple(-1 if size is None or is_unknown(size) else size for size in sizes)
     if sizes.count(-1) > 1:
         raise ValueError(f"{user_line()}: reshape: only one of the sizes {shape} may be unknown.")
-    return ReshapeOp(own_axes(x), sizes)(x)
+    return ReshapeOp(axes, sizes)(x)
 
 
 class Transposed(NamedTuple):

@@ -13,7 +13,7 @@ from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.plan import Dims
 from lodtensor.jit.planner import Planner
-from lodtensor.jit.sizes import Dim, Size
+from lodtensor.jit.sizes import Dim, Size, has_example
 from lodtensor.ops.rowwise import RowWiseOp
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -164,6 +164,13 @@ def require_floats(who: object, *inputs: LoDTensor) -> np.dtype[Any]:
     return dtype
 
 
+def _fits(number: Dim, dtype: np.dtype[Any]) -> bool:
+    limits = np.iinfo(np.int64 if dtype.kind == "b" else dtype)
+    if type(number) is Size and (dtype == np.int64 or not has_example(number)):
+        return dtype == np.int64
+    return limits.min <= number <= limits.max
+
+
 def promoted(*values: Any) -> list[LoDTensor]:
     """The values as tensors of one dtype. Scalars and integers never widen a float."""
     own = [value.dtype for value in values if isinstance(value, LoDTensor)]
@@ -179,14 +186,9 @@ def promoted(*values: Any) -> list[LoDTensor]:
     elif any(type(value) is float for value in values):
         dtype = default_float.get()
     else:
-        numbers = [
-            2**62 if type(v) is Size else v
-            for v, x in zip(values, tensors, strict=True)
-            if x is None
-        ]
-        dtype = np.result_type(*dtypes, *numbers)
-        limits = np.iinfo(np.int64 if dtype.kind == "b" else dtype)
-        if not all(limits.min <= number <= limits.max for number in numbers):
+        numbers = [v for v, x in zip(values, tensors, strict=True) if x is None]
+        dtype = np.result_type(*dtypes, *[0 if type(v) is Size else v for v in numbers])
+        if not all(_fits(number, dtype) for number in numbers):
             dtype = np.dtype(np.int64)
     return [
         constant(value, dtype) if tensor is None else cast(tensor, dtype)

@@ -205,8 +205,8 @@ def test_vector_code_stays_inside_its_buffers():
             fence = ctypes.c_void_p(pages.ctypes.data + room)
             assert ctypes.CDLL(None).mprotect(fence, mmap.PAGESIZE, 0) == 0
             return pages[room - size : room].view(dtype).reshape(shape)
-        from lodtensor.jit import arrays
-        arrays.empty = arrays.zeros = lambda x, shape, dtype=None: fenced(shape, dtype or x.dtype)
+        from lodtensor.jit.cpu import recycling
+        recycling.LEAST_BYTES, recycling.aligned, recycling.zeros = 0, fenced, fenced
         for size in (1, 7, 19):
             layer = lt.nn.LayerNormLSTM(size, size, dtype=np.float64)
             vars(layer).update({k: fenced(v.shape) for k, v in layer.state_dict().items()})

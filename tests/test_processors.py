@@ -67,12 +67,13 @@ target.VECTOR_BYTES, target.VECTOR_REGISTERS = int(vector_bytes), 32
 
 import lodtensor as lt
 from lodtensor.jit import cache
-from lodtensor.jit.cpu import machine, product, stages, time_loop
-cache.folder = time_loop.entry = lambda: None
+from lodtensor.jit.cpu import interpreter, machine, time_loop
+cache.folder = interpreter.entry = lambda: None
+time_loop.address = lambda: 0
 lt.set_num_threads(1)  # the workers' code is lowered for this machine; its parts follow below
 try:
     lt.nn.LSTM(3, 7)(np.zeros((1, 1, 3)))
-except TypeError:  # the loop itself was not built
+except TypeError:  # the loop and the entry were not built
     pass
 
 module = ir.Module()

@@ -153,7 +153,9 @@ def persist(status: int, operands: Operands, wants_threads: bool) -> bool:
     enter, is_long = entry(), False
     while status not in (DONE, CHECK_FAILED):
         if status == IS_STRIDED:
-            operands = tuple(np.require(x, None, "CA") if np.ndim(x) else x for x in operands)
+            operands = tuple(
+                np.require(x, None, "CA") if isinstance(x, np.ndarray) else x for x in operands
+            )
         elif status == IS_LONG:
             is_long = True
         elif status > len(arena):

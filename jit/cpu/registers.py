@@ -57,8 +57,9 @@ class Registers:
         return functools.reduce(functools.partial(self.result, vm.ADD), reversed(terms))
 
     def of_atom(self, atom: Atom) -> int:
-        if atom.function:
-            return self.result(OPERATIONS[atom.function], *map(self.of, atom.arguments))
+        if atom.function and atom.text not in self.named:
+            arguments = map(self.of, atom.arguments)
+            self.named[atom.text] = self.result(OPERATIONS[atom.function], *arguments)
         return self.named.get(atom.text) or int(atom.text.removeprefix("register"))
 
     def short(self, size: Dim) -> Dim:

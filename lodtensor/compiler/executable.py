@@ -14,7 +14,8 @@ from lodtensor.core.op import Op, listed
 from lodtensor.core.parameter import Parameter, derived
 from lodtensor.core.program import Program
 from lodtensor.core.tensor import LoDTensor, Spec, wrap
-from lodtensor.jit import arrays, sizes
+from lodtensor.jit import arrays, sizes, views
+from lodtensor.jit.arrays import Array
 from lodtensor.jit.cpu import interpreter, recycling
 from lodtensor.jit.cpu.assembler import assemble
 from lodtensor.jit.sizes import Size
@@ -89,6 +90,13 @@ class FoldedOp(Op):
         return "FoldedOp()"
 
 
+def _strided(array: Array, shape: tuple[int, ...], offset: int, strides: tuple[int, ...]) -> Array:
+    """A view, by bytes, of an array as a run saw it."""
+    if 0 in shape:
+        return np.empty(shape, array.dtype)
+    return np.ndarray(shape, array.dtype, np.ascontiguousarray(array), offset, strides)
+
+
 class _Writer(Source):
     def __init__(self, executable: Executable) -> None:
         super().__init__(failure="None")
@@ -96,6 +104,7 @@ class _Writer(Source):
         self.constants |= {"new": object.__new__, "LoDTensor": LoDTensor, "listed": listed}
         self.constants |= {"wrap": wrap, "empty": np.empty, "aligned": recycling.aligned}
         self.constants |= {"enter": interpreter.entry(), "persist": interpreter.persist}
+        self.constants["strided"] = _strided
         self.tensors: dict[str, str] = {}  # the local of each variable
         self.arrays: dict[str, str] = {}
         self.trusted = set(self.program.inputs)  # whose shapes are surely those of their specs
@@ -174,10 +183,13 @@ class _Writer(Source):
             given = self.local(spelt([self.constant(words), *operands, *run.plan.symbols]))
             status = self.local(f"enter({given}, None, False)")
             self.fail_if(f"{status} and not persist({status}, {given}, {wants_threads})")
-        for name, at, shape, levels in run.results:
-            data = operands[at]
-            if shape != run.operands[at].shape:
-                data = self.local(f"{data}.reshape({spelt(list(map(sizes.text, shape)))})")
+        for name, at, view, levels in run.results:
+            data, shape = operands[at], spelt(list(map(sizes.text, view.shape)))
+            if not views.is_whole(view):
+                steps = [sizes.text(n * view.dtype.itemsize) for n in (view.offset, *view.strides)]
+                data = self.local(f"strided({data}, {shape}, {steps[0]}, {spelt(steps[1:])})")
+            elif view.shape != run.operands[at].shape:
+                data = self.local(f"{data}.reshape({shape})")
             self.arrays[name], self.tensors[name] = data, (own := self.local("new(LoDTensor)"))
             self.lines.append(
                 f"{own}._data, {own}._lod = {data}, {self.lod(run, levels, operands)}"

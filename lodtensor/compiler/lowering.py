@@ -10,8 +10,8 @@ from typing import NamedTuple
 from lodtensor.core.op import Op, listed
 from lodtensor.core.program import Program
 from lodtensor.core.tensor import LoDTensor, wrap
-from lodtensor.jit import sizes, views
-from lodtensor.jit.plan import Buffer, Dims, DType, Plan
+from lodtensor.jit import sizes, typed, views
+from lodtensor.jit.plan import Buffer, Dims, DType, Plan, View
 from lodtensor.jit.planned import CannotLower, Planned
 from lodtensor.jit.planner import INT64, Planner
 from lodtensor.jit.sizes import Dim
@@ -27,11 +27,11 @@ class Operand(NamedTuple):
 
 
 class Result(NamedTuple):
-    """A variable that is needed later: an operand in this shape, under the offsets in others."""
+    """A variable that is needed later: a view of an operand, under the offsets in others."""
 
     name: str
     operand: int
-    shape: Dims
+    view: View
     lod: tuple[int, ...]
 
 
@@ -115,6 +115,8 @@ class _Lowering:
         try:
             planner.fresh.clear()
             results = listed(op.lower(planner, *map(self.value, op.inputs)))
+            if not all(typed.is_supported("cast", y.dtype) for y in results):
+                raise CannotLower("no stage could write its result")
         except (CannotLower, sizes.UnknownSize):
             planner.undo(count)
             return False
@@ -137,12 +139,30 @@ class _Lowering:
         for symbol in sizes.symbols(*data.shape, *(level.total for level in lod)):
             if symbol in self.finders:
                 raise _SizeEscapes(self.finders[symbol])
-        # What is a view of a whole array when run op by op is one here too.
-        buffer = data.where.buffer
-        is_whole = views.is_whole(data.where) and data.dtype == buffer.dtype
-        at = homes.get(buffer, buffer.operand) if is_whole else None
-        if at is None:
+        view = data.where if self.is_view(name) else None
+        if view is None:
             at = len(self.operands)
-            self.operand(Operand(None, None, data.shape, data.dtype))[...] = data
-            homes.update({buffer: at} if is_whole else {})
-        return Result(name, at, data.shape, tuple(level.where.buffer.operand for level in lod))
+            out = self.operand(Operand(None, None, data.shape, data.dtype))
+            out[...], view = data, out.where
+        elif (at := homes.get(view.buffer, view.buffer.operand)) is None:
+            at = homes[view.buffer] = len(self.operands)
+            whole = Planned(self.planner, views.in_memory_order(view))
+            self.operand(Operand(None, None, whole.shape, whole.dtype))[...] = whole
+        return Result(name, at, view, tuple(level.where.buffer.operand for level in lod))
+
+    def is_view(self, name: str) -> bool:
+        """What is a view when run op by op is one here too, unless that would keep more alive."""
+        view = self.values[name].data.where
+        if view.dtype != view.buffer.dtype or view.buffer.is_virtual:
+            return False
+        if views.is_whole(view):
+            return True
+        # Later runs want contiguous arrays. One of a fixed size may be a weight or a kept value.
+        repeats = any(
+            step == 0 and n != 1 for n, step in zip(view.shape, view.strides, strict=True)
+        )
+        if repeats or name not in self.program.outputs:
+            return False
+        if view.buffer.operand is None:
+            return views.is_whole(views.in_memory_order(view))
+        return type(view.buffer.size) is not int

@@ -5,7 +5,7 @@ from typing import Any
 from lodtensor.compiler.patterns import call
 from lodtensor.compiler.rewriting import Graph, rewrite
 from lodtensor.core.graph import Variable
-from lodtensor.jit.sizes import is_static
+from lodtensor.jit.sizes import is_static, is_unknown
 from lodtensor.ops.convolution import Convolving
 from lodtensor.ops.matmul import MatMulOp
 
@@ -29,4 +29,5 @@ def is_projection(product: Variable) -> bool:
 @rewrite(lambda: call(MatMulOp) | call(Convolving))
 def pack_weights(graph: Graph, found: Any) -> Any:
     """Make packing an op of its own, so that it can be folded."""
-    return found.op.with_packing(*found.operands)
+    is_known = not is_unknown(found.shape[-1])
+    return found.op.with_packing(*found.operands) if is_known else None
