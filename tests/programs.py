@@ -155,6 +155,8 @@ SEQUENCE = {
     "look ahead": lambda m, a, b, k: lt.row_conv(a, b),
 }
 MOVES = COMMON | OWN | SEQUENCE
+# These compute with sizes, which a trace refuses for those that follow from a LoD.
+SIZED = {"merge", "reshape like", "roll", "size", "split"}
 
 
 def inputs_for(batch, steps, is_strided=False):
@@ -210,6 +212,8 @@ def generated(seed, length=10):
     values = [x if isinstance(x, lt.LoDTensor) else lt.LoDTensor(x) for x in inputs_for(5, 7)]
     first, names = len(values), list(MOVES if seed % 2 else COMMON | OWN)
 
+    uneven = {at for at, x in enumerate(values) if x.levels}
+
     def operand():
         recent = len(values) - int(rng.geometric(0.5))
         return recent if recent >= first and rng.random() < 0.8 else int(rng.integers(len(values)))
@@ -218,7 +222,11 @@ def generated(seed, length=10):
         name = names[rng.integers(len(names))]
         for _ in range(8):
             move = name, operand(), operand(), int(rng.integers(10**5))
+            is_uneven = not uneven.isdisjoint(move[1:3])
+            if is_uneven and name in SIZED:
+                continue
             if (y := _tried(name, values[move[1]], values[move[2]], move[3])) is not None:
+                uneven.update([len(values)] * is_uneven)
                 values.append(y)
                 moves.append(move)
                 break
