@@ -120,7 +120,9 @@ def with_axes(x: LoDTensor, rank: int) -> LoDTensor:
 
 
 def _are_telling(sizes: Sequence[Dim | None]) -> bool:
-    return not any(size == 0 or is_unknown(size) for size in sizes)
+    """Whether any size that is left open surely follows from the others."""
+    is_open = any(size in (-1, None) or is_unknown(size) for size in sizes)
+    return not is_open or all(type(size) is int and size != 0 for size in sizes)
 
 
 def reshape(x: Any, *shape: int | Sequence[int]) -> LoDTensor:
@@ -134,7 +136,7 @@ def reshape(x: Any, *shape: int | Sequence[int]) -> LoDTensor:
     if x.levels and None in sizes:  # the whole shape, as x.shape writes it
         sizes = sizes[x.ndim - own_axes(x) :]
     sizes, axes = [n if n is None or is_unknown(n) else as_size(n) for n in sizes], own_axes(x)
-    # The first axes may stay as they are, and then need be neither known nor filled to tell a -1.
+    # First axes that stay as they are may be empty or unknown, so they are left out of the count.
     while axes and sizes[1:] and sizes[0] == x.shape[-axes] and not _are_telling(sizes):
         sizes, axes = sizes[1:], axes - 1
     sizes = tuple(-1 if size is None or is_unknown(size) else size for size in sizes)

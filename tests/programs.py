@@ -155,6 +155,12 @@ SEQUENCE = {
     "look ahead": lambda m, a, b, k: lt.row_conv(a, b),
 }
 MOVES = COMMON | OWN | SEQUENCE
+# These give the most work to the passes that decide where values lie.
+LAYOUT = [
+    *("add", "tanh", "merge", "unmerge", "transpose", "slice", "index", "shift", "roll", "concat"),
+    *("concat", "stack", "split", "take", "sum", "centre", "softmax", "product", "product onto"),
+    *("gram", "linear", "recurrence"),
+]
 # These compute with sizes, which a trace refuses for those that follow from a LoD.
 SIZED = {"merge", "reshape like", "roll", "size", "split"}
 
@@ -190,15 +196,19 @@ class Program(NamedTuple):
 
     moves: list[tuple[str, int, int, int]]
     outputs: list[int]
+    fixes_sizes: bool = False
 
     def run(self, *inputs):
         values = [x if isinstance(x, lt.LoDTensor) else lt.LoDTensor(x) for x in inputs]
+        for x in values if self.fixes_sizes else ():
+            [int(size) for size in x.shape if not x.levels]
         for name, a, b, k in self.moves:
             values.append(MOVES[name](lt, values[a], values[b], k))
         return [values[at] for at in self.outputs]
 
     def loss(self, *inputs):
-        return sum(lt.sum(lt.tanh(floats(y) * 0.1 + 0.3)) for y in self.run(*inputs)) + 0.0
+        terms = [*self.run(*inputs), inputs[1]]
+        return sum(lt.sum(lt.tanh(floats(y) * 0.1 + 0.3)) for y in terms)
 
     def gradients(self, *inputs):
         wanted = tuple(at for at, x in enumerate(inputs) if x.dtype.kind == "f")
@@ -210,7 +220,7 @@ def generated(seed, length=10):
     """A program. On the way, each move that NumPy has too is held to NumPy's result."""
     rng, moves = np.random.default_rng(seed), []
     values = [x if isinstance(x, lt.LoDTensor) else lt.LoDTensor(x) for x in inputs_for(5, 7)]
-    first, names = len(values), list(MOVES if seed % 2 else COMMON | OWN)
+    first, names = len(values), pick([list(COMMON | OWN), list(MOVES), LAYOUT], seed)
 
     uneven = {at for at, x in enumerate(values) if x.levels}
 
@@ -232,7 +242,7 @@ def generated(seed, length=10):
                 break
     read = {a for _, a, _, _ in moves}
     unread = [at for at in range(first, len(values)) if at not in read]
-    return Program(moves, [*unread, operand()])
+    return Program(moves, [*unread, operand()], fixes_sizes=seed % 5 == 4)
 
 
 def _tried(name, a, b, k):
