@@ -129,6 +129,13 @@ def owned_like(array: Array) -> Array:
     return empty(array, array.shape) if on_gpu(array) else np.empty(array.shape, array.dtype)
 
 
+def memory_of(array: Array) -> int:
+    """Equal for the views of one array, for as long as that lives."""
+    while type(array.base) is type(array):
+        array = array.base
+    return id(array)
+
+
 def set_writable(array: Array, is_writable: bool) -> None:
     if isinstance(array, np.ndarray):  # arrays on a GPU have no such flag
         array.setflags(write=is_writable)

@@ -16,8 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 import lodtensor as lt
 from lodtensor.core import tree
-from lodtensor.core.tape import Tape
 from lodtensor.interop import torch as ours
+from lodtensor.interop.torch.autograd import Call
 from lodtensor.nn import cells
 from tests.helpers import assert_trees_close, ragged
 
@@ -157,18 +157,19 @@ def test_an_output_may_be_changed_in_place():
     assert_close(found, expected)
 
 
-def test_backward_frees_the_tape_unless_the_graph_is_retained():
-    def tapes():
+def test_backward_frees_the_call_unless_the_graph_is_retained():
+    def calls():
         gc.collect()
-        return sum(type(each) is Tape for each in gc.get_objects())
+        return sum(type(each) is Call for each in gc.get_objects())
 
-    module, before = ours.LSTM(5, 7), tapes()
+    module, before = ours.LSTM(5, 7), calls()
     loss = module(packed())[1][1].sum()
     loss.backward(retain_graph=True)
+    assert calls() == before + 1
     once = module.weight_ih_l0.grad.clone()
     loss.backward()
     assert_close(module.weight_ih_l0.grad, 2 * once)
-    assert tapes() == before
+    assert calls() == before
     with pytest.raises(RuntimeError, match="a second time"):
         loss.backward()
 

@@ -152,12 +152,27 @@ def _saving(program: Program, is_fixed: Flags, wanted: Flags) -> SavingOp | None
         joint = _joint(program, wanted, (True,) * len(program.outputs))
     except TypeError:
         return None
-    given, places = {*joint.inputs, *joint.outputs}, {y: at for at, y in enumerate(joint.steps)}
+    given, steps = {*joint.inputs, *joint.outputs}, set(joint.steps)
     reached = crossing(
         [each for each in joint.gradients if each is not None],
-        lambda x: x in given or (x in places and not x.call.op.is_cheap),
+        lambda x: x in given or (x in steps and not x.call.op.is_cheap),
     )
-    saved = [x for x in reached if x not in given]
+    return _op_saving([x for x in reached if x not in given], joint, program, is_fixed, wanted)
+
+
+def saving_op(program: Program, is_fixed: Flags, wanted: Flags) -> SavingOp:
+    """If some result has no gradient, those of the others will compute all but the draws again."""
+    if saving := _saving(program, is_fixed, wanted):
+        return saving
+    joint = _joint(program, wanted, (False,) * len(program.outputs))
+    draws = [x for x in joint.steps if x.op and x.op.is_random and x not in set(joint.outputs)]
+    return _op_saving(draws, joint, program, is_fixed, wanted)
+
+
+def _op_saving(
+    saved: list[Variable], joint: _Joint, program: Program, is_fixed: Flags, wanted: Flags
+) -> SavingOp:
+    places = {y: at for at, y in enumerate(joint.steps)}
     forward = between(joint.inputs, [*joint.outputs, *saved], joint.draws)
     # A weight whose gradient is taken is about to change, so folding it would not pay.
     is_fixed = tuple(own and not asked for own, asked in zip(is_fixed, wanted, strict=True))

@@ -34,7 +34,13 @@ class Found(NamedTuple):
 class Dispatcher:
     """`reader` is the function whose closure and globals the traces depend on."""
 
-    def __init__(self, reader: Callable[..., object], warns: bool = True) -> None:
+    def __init__(
+        self,
+        reader: Callable[..., object],
+        warns: bool = True,
+        kind: type[Specialisation] = Specialisation,
+    ) -> None:
+        self.kind = kind
         self.traces: Traces[Specialisation] = Traces(reader, warns=warns)
         # The entries that served last, and those of each module that came as the first argument.
         self.latest: Entries = ()
@@ -69,7 +75,7 @@ class Dispatcher:
         values = as_operands(leaves)
         if any(map(_is_recorded, values)):
             return None
-        tracing = functools.partial(Specialisation, function, structure, values)
+        tracing = functools.partial(self.kind, function, structure, values)
         details = general_outline(values)
         traced, captured, kept = self.traces.get(structure, details, tracing, values)
         if any(map(_is_recorded, captured)) or _misses_a_gradient(traced, values, captured):

@@ -14,6 +14,7 @@ from lodtensor.core.parameter import Parameter, is_concrete
 from lodtensor.core.sparse import LinearRows, SparseRows
 from lodtensor.core.stepping import Stepping
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
+from lodtensor.jit.arrays import memory_of
 
 
 class _SameValuesOp(Op):
@@ -43,24 +44,20 @@ class HandOverOp(_SameValuesOp):
 
     def forward(self, *inputs: LoDTensor) -> list[LoDTensor]:
         variables = inputs[self.count :]
-        taken = {_memory(each._data) for each in variables if type(each) is LoDTensor}
+        taken = {memory_of(each._data) for each in variables if type(each) is LoDTensor}
         results: list[LoDTensor] = []
         for gradient, variable in zip(inputs, variables):  # noqa: B905
             ids, data = (
                 gradient.parts() if isinstance(gradient, SparseRows) else (None, gradient._data)
             )
-            if _memory(data) in taken or not getattr(data.flags, "writeable", True):
+            if memory_of(data) in taken or not getattr(data.flags, "writeable", True):
                 data = data.copy()
-            taken.add(_memory(data))
+            taken.add(memory_of(data))
             own = wrap(data, gradient.lod) if ids is None else SparseRows(ids, data, len(gradient))
             if is_concrete(variable):
                 own.gradient_of = variable
             results.append(own)
         return results
-
-
-def _memory(array: Any) -> int:
-    return id(array if array.base is None else array.base)
 
 
 def handed_over(gradients: list[LoDTensor], variables: list[LoDTensor]) -> list[LoDTensor]:

@@ -29,6 +29,9 @@ from lodtensor.core.forms import Node as Node
 from lodtensor.core.forms import Wrapper as Wrapper
 from lodtensor.core.tensor import LoDTensor
 
+# Tensors in any nesting of containers and modules. Only the user knows which, so this is `Any`.
+Tree: TypeAlias = Any
+
 LEAF = None
 LEAVES = (LoDTensor, np.ndarray, np.random.Generator)
 PLAIN = (type(None), bool, int, float, str, bytes)

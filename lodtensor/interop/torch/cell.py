@@ -1,8 +1,8 @@
-"""Any cell as a PyTorch module."""
+"""Tree cell as a PyTorch module."""
 
 from __future__ import annotations
 
-from typing import Any
+import functools
 
 import numpy as np
 import torch
@@ -10,7 +10,40 @@ from torch.nn.utils.rnn import PackedSequence
 
 from lodtensor.compiler.cell import Cell
 from lodtensor.core import tree
-from lodtensor.interop.torch.autograd import apply, seeded_generator, uncompiled
+from lodtensor.core.tensor import LoDTensor
+from lodtensor.core.tree import Tree
+from lodtensor.interop.torch.autograd import Bridge, Generator, seeded_generator, weights_of
+from lodtensor.interop.torch.modes import uncompiled
+
+Names = tuple[str | None, ...]  # of the leaves of `p` and `init`; a generator has none
+
+
+def _run(
+    cell: Cell,
+    structure: tree.Structure,
+    names: Names,
+    weights: list[LoDTensor],
+    given: tuple[Tree, ...],
+    rng: Generator,
+) -> Tree:
+    own = iter(weights)
+    p, init = tree.unflatten(structure, [next(own) if name else rng for name in names])
+    x, state, context, reset, reverse, batch_first = given
+    return cell(
+        p,
+        x,
+        state,
+        init=init,
+        context=context,
+        reset=reset,
+        reverse=reverse,
+        batch_first=batch_first,
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _bridge(cell: Cell, structure: tree.Structure, names: Names) -> tuple[Bridge, list[str]]:
+    return Bridge(functools.partial(_run, cell, structure, names)), list(filter(None, names))
 
 
 class Recurrent(torch.nn.Module):
@@ -30,7 +63,7 @@ class Recurrent(torch.nn.Module):
     """
 
     def __init__(
-        self, cell: Cell, p: Any, init: Any, batch_first: bool = False, row_axes: int = 1
+        self, cell: Cell, p: Tree, init: Tree, batch_first: bool = False, row_axes: int = 1
     ) -> None:
         super().__init__()
         if not isinstance(cell, Cell):
@@ -41,7 +74,7 @@ class Recurrent(torch.nn.Module):
         leaves = zip(tree.paths(of_p) + tree.paths(of_init, "init"), weights + starts, strict=True)
         self.names = [self.hold(*leaf, at < len(weights)) for at, leaf in enumerate(leaves)]
 
-    def hold(self, path: str, value: Any, is_weight: bool) -> str | None:
+    def hold(self, path: str, value: Tree, is_weight: bool) -> str | None:
         """Register a leaf, and return its name, or None for a generator."""
         if isinstance(value, np.random.Generator):
             return None
@@ -61,34 +94,31 @@ class Recurrent(torch.nn.Module):
     @uncompiled
     def forward(
         self,
-        input: Any,
-        state: Any = None,
+        input: Tree,
+        state: Tree = None,
         *,
-        context: Any = None,
-        reset: Any = None,
+        context: Tree = None,
+        reset: Tree = None,
         reverse: bool = False,
-    ) -> tuple[Any, Any]:
+    ) -> tuple[Tree, Tree]:
         """The outputs, in the form of the input, and each sequence's last state."""
-        given = {"x": input, "state": state, "context": context, "reset": reset, "reverse": reverse}
+        given = input, state, context, reset, bool(reverse)
         if not self.is_one_sequence(input):
-            return self.run_batch(given | {"batch_first": self.batch_first})
+            return self.run_batch((*given, self.batch_first))
         batch = tree.map_leaves(lambda each: each.unsqueeze(0), given)
-        result = self.run_batch(batch | {"batch_first": True})
-        return tree.map_leaves(lambda each: each.squeeze(0), result)
+        y, last = tree.map_leaves(lambda each: each.squeeze(0), self.run_batch((*batch, True)))
+        return y, last
 
-    def is_one_sequence(self, x: Any) -> bool:
-        while isinstance(x, tuple | list | dict) and x and not isinstance(x, PackedSequence):
+    def is_one_sequence(self, x: Tree) -> bool:
+        while isinstance(x, (tuple, list, dict)) and x and not isinstance(x, PackedSequence):
             x = next(iter(x.values() if isinstance(x, dict) else x))
         return isinstance(x, torch.Tensor) and x.dim() == self.row_axes + 1
 
-    def run_batch(self, arguments: dict[str, Any]) -> tuple[Any, Any]:
+    def run_batch(self, given: tuple[Tree, ...]) -> tuple[Tree, Tree]:
+        bridge, names = _bridge(self.cell, self.structure, tuple(self.names))
         rng = seeded_generator() if self.training and None in self.names else None
-
-        def run(leaves: list[Any], arguments: dict[str, Any]) -> Any:
-            p, init = tree.unflatten(self.structure, [rng if v is None else v for v in leaves])
-            return self.cell(p, init=init, **arguments)
-
-        return apply(run, [name and getattr(self, name) for name in self.names], arguments)
+        result: tuple[Tree, Tree] = bridge(weights_of(self, names), given, rng)
+        return result
 
     def extra_repr(self) -> str:
         return getattr(self.cell, "__name__", "")

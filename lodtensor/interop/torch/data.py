@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,10 +14,15 @@ from lodtensor.core.lod import Offsets
 from lodtensor.core.tensor import LoDTensor, as_array, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
+from lodtensor.jit.sequence.packed import BAD_ORDER, BAD_SIZES, permutations
+
+_SHARED_AS_THEY_ARE = torch.float32, torch.float64, torch.int64
 
 
 def array_of(tensor: torch.Tensor) -> Array:
     """The values of a tensor, shared and without its history."""
+    if tensor.is_cpu and tensor.dtype in _SHARED_AS_THEY_ARE:
+        return tensor.numpy(force=True)
     if not (tensor.is_cpu or tensor.is_cuda):
         raise ValueError(
             "lodtensor takes PyTorch tensors on CUDA or on the CPU only, but got one on "
@@ -31,6 +35,8 @@ def array_of(tensor: torch.Tensor) -> Array:
 
 def tensor_of(array: Array) -> torch.Tensor:
     """Shared, unless the array is read-only or runs backwards, which a tensor cannot express."""
+    if type(array) is np.ndarray and array.flags.carray and array.base is None:
+        return torch.from_numpy(array)
     runs_forwards = min(array.strides, default=0) >= 0
     if arrays.on_gpu(array):
         return _tensor_on_gpu(array if runs_forwards else array.copy())
@@ -65,7 +71,7 @@ def _on_card(device: torch.device) -> Iterator[None]:
         yield
 
 
-def torch_context(tensors: Iterable[Any]) -> AbstractContextManager[None]:
+def torch_context(tensors: Iterable[object]) -> AbstractContextManager[None]:
     """A context in which work on these tensors uses PyTorch's current stream, and its memory."""
     for tensor in tensors:
         if isinstance(tensor, torch.Tensor) and tensor.is_cuda:
@@ -73,15 +79,14 @@ def torch_context(tensors: Iterable[Any]) -> AbstractContextManager[None]:
     return nullcontext()
 
 
-def inverse(permutation: Offsets) -> Offsets:
-    result = np.empty_like(permutation)
-    result[permutation] = np.arange(len(permutation))
-    return result
-
-
 def _counts_above(sizes: Offsets) -> Offsets:
     """For sizes in falling order, how many exceed 0, 1, 2... Lengths give batch sizes, and back."""
     return (-sizes).searchsorted(np.arange(0, -sizes.item(0), -1))
+
+
+def _integers(tensor: torch.Tensor, what: str) -> Offsets:
+    array = tensor.numpy(force=True)
+    return array if array.dtype is lods.INT64 and array.ndim == 1 else lods.integers(array, what)
 
 
 class Packing:
@@ -91,28 +96,29 @@ class Packing:
     """
 
     def __init__(self, packed: PackedSequence) -> None:
-        self.indices = packed[1:]
-        sizes = lods.integers(array_of(packed.batch_sizes), "batch_sizes")
-        rows = len(packed.data)
-        if not sizes.size or sizes[-1] < 1 or (sizes[1:] > sizes[:-1]).any() or sizes.sum() != rows:
+        self.indices, count = packed[1:], packed.data.shape[0]
+        sizes = _integers(packed.batch_sizes, "batch_sizes")
+        if packed.sorted_indices is None:
+            order = np.arange(min(sizes.item(0), count) if sizes.size else 0)
+        else:
+            order = _integers(packed.sorted_indices, "sorted_indices")
+        offsets, rows = np.zeros(order.size + 1, lods.INT64), np.empty((2, count), lods.INT64)
+        permutations(1, sizes, order, offsets, rows)
+        if (status := offsets.item(0)) == BAD_SIZES:
             raise ValueError(
                 f"PackedSequence: batch_sizes is {sizes}, but must be positive, never rise, and "
-                f"add up to the {rows} rows of data."
+                f"add up to the {count} rows of data."
             )
-        ranks = np.arange(sizes[0])
-        if packed.sorted_indices is not None:
-            order = lods.integers(array_of(packed.sorted_indices), "sorted_indices")
-            if not np.array_equal(np.sort(order), ranks):
-                raise ValueError(
-                    f"PackedSequence: sorted_indices is {order}, but must name each of the "
-                    f"{len(ranks)} sequences once."
-                )
-            ranks = inverse(order)
-        lengths = _counts_above(sizes)[ranks]
-        self.lod = (lods.from_counts(lengths),)
-        steps = np.arange(rows) - self.lod[0][:-1].repeat(lengths)
-        self.packed_rows = lods.from_counts(sizes)[steps] + ranks.repeat(lengths)
-        self.lod_rows = inverse(self.packed_rows)
+        if status == BAD_ORDER:
+            raise ValueError(
+                f"PackedSequence: sorted_indices is {order}, but must name each of the "
+                f"{sizes[0]} sequences once."
+            )
+        self.lod, self.packed_rows, self.lod_rows = (lods.frozen(offsets),), rows[0], rows[1]
+
+    def around(self, rows: torch.Tensor) -> PackedSequence:
+        """Other rows, packed alike. The indices have passed the constructor's checks."""
+        return tuple.__new__(PackedSequence, (rows, *self.indices))
 
     def unpack(self, rows: Array) -> LoDTensor:
         return wrap(arrays.take_rows(rows, self.packed_rows), self.lod)

@@ -3,32 +3,59 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, ClassVar
+import operator
+from typing import ClassVar
 
 import torch
+from torch._C import _is_any_autocast_enabled as is_autocast
 from torch.nn.utils.rnn import PackedSequence
 
 from lodtensor import nn
 from lodtensor.core import tree
 from lodtensor.core.tensor import LoDTensor
-from lodtensor.interop.torch.autograd import apply, seeded_generator, uncompiled
+from lodtensor.core.tree import Tree
+from lodtensor.interop.torch.autograd import Bridge, Generator, seeded_generator, weights_of
+from lodtensor.interop.torch.modes import uncompiled
 
-OPTIONS = "input_size hidden_size num_layers bias batch_first dropout bidirectional"
+OPTIONS = (
+    "input_size",
+    "hidden_size",
+    "num_layers",
+    "bias",
+    "batch_first",
+    "dropout",
+    "bidirectional",
+)
+FLOATS = torch.float32, torch.float64
+
+Input = torch.Tensor | PackedSequence
+State = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+
+
+def _layer(
+    structure: tree.Structure, weights: list[LoDTensor], given: Tree, rng: Generator
+) -> Tree:
+    return tree.unflatten(structure, weights)(*given, rng=rng)
 
 
 @functools.lru_cache(maxsize=64)
-def _outline(kind: type, **options: Any) -> tuple[tree.Structure, list[str]]:
+def _bridge(owner: type[_DropIn], options: tuple[object, ...]) -> tuple[Bridge, list[str]]:
     """Our layer without its weights, and their names."""
-    structure = tree.flatten(kind(**options))[1]
-    return structure, tree.paths(structure)
+    structure = tree.flatten(owner.kind(**dict(zip(owner.options, options, strict=True))))[1]
+    return Bridge(functools.partial(_layer, structure)), tree.paths(structure)
 
 
 class _DropIn(torch.nn.RNNBase):
     kind: ClassVar[type]
-    options: ClassVar[list[str]] = OPTIONS.split()
+    options: ClassVar[tuple[str, ...]] = OPTIONS
+    read_options: ClassVar[operator.attrgetter[tuple[object, ...]]]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.read_options = operator.attrgetter(*cls.options)
 
     @uncompiled
-    def forward(self, input: torch.Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
+    def forward(self, input: Input, hx: State | None = None) -> tuple[Tree, Tree]:
         """As in PyTorch: the last layer's outputs, and every layer's last state."""
         if isinstance(input, PackedSequence) or input.dim() == 3:
             return self.run_batch(input, hx)
@@ -42,27 +69,32 @@ class _DropIn(torch.nn.RNNBase):
         y, hx = self.run_batch(input.unsqueeze(axis), hx)
         return y.squeeze(axis), tree.map_leaves(lambda each: each.squeeze(1), hx)
 
-    def run_batch(self, x: Any, hx: Any) -> tuple[Any, Any]:
-        structure, names = _outline(self.kind, **{n: getattr(self, n) for n in self.options})
-        self._update_flat_weights()
-        named: dict[str, Any] = dict(zip(self._flat_weights_names, self._flat_weights, strict=True))
-        weights = [named[name] for name in names]
-        if (dtype := weights[0].dtype) not in (torch.float32, torch.float64):
+    def run_batch(self, x: Input, hx: State | None) -> tuple[Tree, Tree]:
+        bridge, names = _bridge(type(self), self.read_options(self))
+        weights = weights_of(self, names)
+        if (dtype := weights[0].dtype) not in FLOATS:
             raise TypeError(f"The weights must be float32 or float64, not {dtype}. Use .float().")
-        if torch.is_autocast_enabled("cuda" if weights[0].is_cuda else "cpu"):
-            x, hx = x.to(dtype), tree.map_leaves(lambda each: each.to(dtype), hx)
+        # Our layer casts what it is given, as PyTorch's does only under autocast.
+        if (x if isinstance(x, torch.Tensor) else x.data).dtype is not dtype or is_autocast():
+            if torch.is_autocast_enabled("cuda" if weights[0].is_cuda else "cpu"):
+                x, hx = x.to(dtype), tree.map_leaves(lambda each: each.to(dtype), hx)
+            self.check_as_pytorch(x, hx)
+        rng = seeded_generator() if self.training and self.dropout and self.num_layers > 1 else None
+        try:
+            result: tuple[Tree, Tree] = bridge(weights, (x, hx), rng)
+        except ValueError:
+            self.check_as_pytorch(x, hx)
+            raise
+        return result
+
+    def check_as_pytorch(self, x: Input, hx: Tree) -> None:
+        """Raise the error that a caller of `torch.nn`'s layer would catch."""
+        self._update_flat_weights()
         rows, batch_sizes = x[:2] if isinstance(x, PackedSequence) else (x, None)
         if hx is None:
             self.check_input(rows, batch_sizes)
         else:
             self.check_forward_args(rows, hx, batch_sizes)
-        drops = self.training and self.dropout and self.num_layers > 1
-        rng = seeded_generator() if drops else None
-
-        def layer(weights: list[LoDTensor], x: LoDTensor, state: Any) -> Any:
-            return tree.unflatten(structure, weights)(x, state, rng=rng)
-
-        return apply(layer, weights, x, hx)
 
 
 class LSTM(_DropIn, torch.nn.LSTM):
@@ -74,7 +106,7 @@ class LSTM(_DropIn, torch.nn.LSTM):
     """
 
     kind = nn.LSTM
-    options: ClassVar[list[str]] = [*_DropIn.options, "proj_size"]
+    options = *OPTIONS, "proj_size"
 
 
 class GRU(_DropIn, torch.nn.GRU):
@@ -87,4 +119,4 @@ class RNN(_DropIn, torch.nn.RNN):
     """`torch.nn.RNN`, computed by lodtensor."""
 
     kind = nn.RNN
-    options: ClassVar[list[str]] = [*_DropIn.options, "nonlinearity"]
+    options = *OPTIONS, "nonlinearity"

@@ -1,4 +1,4 @@
-"""Handing a tape's activations to PyTorch, whose saved-tensor hooks may move, pack or drop them."""
+"""Handing activations to PyTorch, whose saved-tensor hooks may move, pack or drop them."""
 
 from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar, cast
@@ -7,9 +7,9 @@ import torch
 
 from lodtensor.core.lod import LoD
 from lodtensor.core.scope import Scope
-from lodtensor.core.tape import Record
 from lodtensor.core.tensor import LoDTensor, Opaque, wrap
 from lodtensor.interop.torch.data import array_of, tensor_of
+from lodtensor.jit import arrays
 
 T = TypeVar("T")
 V = TypeVar("V")
@@ -27,14 +27,11 @@ def hooks_are_set() -> bool:
 
 
 class Replacing(Generic[T]):
-    """Copies records with each `kind` replaced, also in the scopes of an unfused loop."""
+    """Copies lists with each `kind` replaced, also in the scopes of an unfused loop."""
 
     def __init__(self, kind: type[T], by: Callable[[T], object]) -> None:
         self.kind, self.by = kind, by
         self.done: dict[int, object] = {}
-
-    def within(self, records: list[Record]) -> list[Record]:
-        return [r._replace(inputs=list(map(self, r.inputs)), out=self(r.out)) for r in records]
 
     def __call__(self, value: V) -> V:
         if id(value) not in self.done:
@@ -51,16 +48,19 @@ class Replacing(Generic[T]):
         return type(value)(map(self, value)) if isinstance(value, list) else value
 
 
-def hollowed(records: list[Record]) -> tuple[list[Record], list[torch.Tensor]]:
-    """The records without their rows, and those rows."""
+def hollowed(values: list[list[LoDTensor]]) -> tuple[object, list[torch.Tensor]]:
+    """The arguments of a call and what it found, without their rows, and those rows."""
     saved: list[torch.Tensor] = []
+    # Under hooks, PyTorch lets the originals change, or frees them.
+    borrowed = {arrays.memory_of(x.data) for x in values[0]}
 
     def save(x: LoDTensor) -> Slot:
-        saved.append(tensor_of(x.data))
+        is_borrowed = arrays.memory_of(x.data) in borrowed
+        saved.append(tensor_of(x.data.copy() if is_borrowed else x.data))
         return Slot(len(saved) - 1, x.lod)
 
-    return Replacing(LoDTensor, save).within(records), saved
+    return Replacing(LoDTensor, save)(values), saved
 
 
-def refilled(records: list[Record], saved: Sequence[torch.Tensor]) -> list[Record]:
-    return Replacing(Slot, lambda slot: wrap(array_of(saved[slot.at]), slot.lod)).within(records)
+def refilled(hollow: V, saved: Sequence[torch.Tensor]) -> V:
+    return Replacing(Slot, lambda slot: wrap(array_of(saved[slot.at]), slot.lod))(hollow)
