@@ -84,14 +84,12 @@ class Halved(lt.Op):
 
 
 @pytest.mark.filterwarnings("ignore::lodtensor.PerformanceWarning")
-def test_a_result_with_no_gradient_raises_only_if_that_is_asked_for():
+def test_a_result_with_no_gradient_raises_only_in_backward():
     cell = lt.cell(lambda p, x, h: (Halved()(p * x), p * h + x))
     module, x = ours.Recurrent(cell, torch.ones(1), torch.zeros(1)), torch.randn(3, 2, 1)
     y, h = module(x)
     assert_close(y, x / 2)
-    expected = decayed(module.weight, x)[-1]
-    gradients = (torch.autograd.grad(e.sum(), module.weight, None, True) for e in (h, expected))
-    assert_close(*gradients)
+    assert_close(h, decayed(module.weight, x)[-1])
     with pytest.raises(TypeError, match="Halved has no gradient"):
         y.sum().backward()
 

@@ -40,10 +40,8 @@ class Bridge:
 
     def __call__(self, weights: list[torch.Tensor], arguments: Tree, rng: Generator) -> Tree:
         refuse_tracers()
-        if torch.cuda.is_initialized():
-            with torch_context([*weights, *tree.flatten(arguments)[0]]):
-                return self.run(weights, arguments, rng)
-        return self.run(weights, arguments, rng)
+        with torch_context(weights[:1] or tree.flatten(arguments)[0]):
+            return self.run(weights, arguments, rng)
 
     def run(self, weights: list[torch.Tensor], arguments: Tree, rng: Generator) -> Tree:
         call = Call(weights)
@@ -150,11 +148,8 @@ class LoDTensorFunction(torch.autograd.Function):
         leaves = [x if isinstance(x, LoDTensor) else wrap(x) for x in call.values]
         read = [leaves if call.rng is None else [*leaves, as_operand(call.rng)], call.found]
         call.tensors, call.values, call.found = [], [], []
-        ctx.is_hollow = saving.hooks_are_set()
-        ctx.call, (ctx.read, saved) = (
-            call,
-            saving.hollowed(read) if ctx.is_hollow else (read, tensors),
-        )
+        ctx.call, ctx.is_hollow = call, (is_hollow := saving.hooks_are_set())
+        ctx.read, saved = saving.hollowed(read) if is_hollow else (read, tensors)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved)
         return tuple(results)

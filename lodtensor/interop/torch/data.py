@@ -16,6 +16,7 @@ from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.sequence.packed import BAD_ORDER, BAD_SIZES, permutations
 
+_ON_THE_HOST = nullcontext()
 _SHARED_AS_THEY_ARE = torch.float32, torch.float64, torch.int64
 
 
@@ -76,7 +77,7 @@ def torch_context(tensors: Iterable[object]) -> AbstractContextManager[None]:
     for tensor in tensors:
         if isinstance(tensor, torch.Tensor) and tensor.is_cuda:
             return _on_card(tensor.device)
-    return nullcontext()
+    return _ON_THE_HOST
 
 
 def _counts_above(sizes: Offsets) -> Offsets:
