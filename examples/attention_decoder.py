@@ -1,4 +1,4 @@
-"""An encoder and an attention decoder learn to reverse digits, then generate with `.step`."""
+"""An encoder and an attention decoder learn to reverse digits, then search with a beam."""
 
 import numpy as np
 
@@ -37,14 +37,10 @@ class Translator(lt.nn.Module):
         scores, _ = self.decode(lt.sequence_concat([marks(START), answer]), state, context=source)
         return lt.cross_entropy(scores, lt.sequence_concat([answer, marks(END)]))
 
-    def generate(self, digits, longest=20):
+    def translate(self, digits):
         source, state = self.encode(digits)
-        symbols = [np.full(len(digits), START)]
-        for _ in range(longest):
-            scores, state = self.decode.step(symbols[-1], state, context=source)
-            symbols.append(lt.argmax(scores).data)
-        rows = np.transpose([*symbols[1:], np.full(len(digits), END)]).tolist()
-        return [row[: row.index(END)] for row in rows]
+        ids, _ = self.decode.beam_search(state, start=START, end=END, max_length=20, context=source)
+        return [hypotheses[0].tolist() for hypotheses in ids.to_sequences()]
 
 
 def numbers(rng, count):
@@ -60,7 +56,7 @@ def main():
     for _ in range(500):
         optimizer.step(lt.grad(Translator.loss)(model, numbers(rng, 64)))
     digits = numbers(rng, 200)
-    pairs = list(zip(digits.to_sequences(), model.generate(digits), strict=True))
+    pairs = list(zip(digits.to_sequences(), model.translate(digits), strict=True))
     for given, answer in pairs[:3]:
         print(*given, "->", *answer)
     accuracy = np.mean([given.tolist() == answer[::-1] for given, answer in pairs])

@@ -236,25 +236,32 @@ class Convolution(Product):
 
 @dataclass(eq=False)
 class Launch:
-    """A kernel on `count` items. Its arrays are contiguous, and it writes those in `written`."""
+    """A kernel on `count` items. Its arrays are contiguous, and it writes those in `written`.
+
+    A kernel that decides the steps of a `scan` itself gets its job's address as first argument.
+    The job's scratch has a slot and a row of the window for each of the scan's batch.
+    """
 
     kernel: Kernel
     count: Dim
     arguments: list[View | Dim | float]
     written: list[int]
     work: Dim
+    scan: Scan | None = None
 
     @property
     def reads(self) -> list[View]:
-        return [each for each in self.arguments if isinstance(each, View)]
+        own = [each for each in self.arguments if isinstance(each, View)]
+        return own + (self.scan.reads if self.scan else [])
 
     @property
     def writes(self) -> list[View]:
-        return [each for at in self.written if isinstance(each := self.arguments[at], View)]
+        own = [each for at in self.written if isinstance(each := self.arguments[at], View)]
+        return own + (self.scan.writes if self.scan else [])
 
     def moved(self, move: Mover) -> Launch:
         arguments = [move(each) if isinstance(each, View) else each for each in self.arguments]
-        return replace(self, arguments=arguments)
+        return replace(self, arguments=arguments, scan=self.scan and self.scan.moved(move))
 
 
 class Carry(NamedTuple):

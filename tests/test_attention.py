@@ -97,7 +97,8 @@ def test_an_encoder_is_one_native_call_and_exports(rng, tmp_path):
     x, other = ragged(rng, [3, 0, 5], 8), ragged(rng, [9, 1], 8)
     assert len(plans(encode, x)) == 1
     runs = lt.compile(lt.grad(lambda x: lt.sum(encode(x)))).explain(x).partition("Runs as:")[2]
-    assert runs.count("native") == 1 and "GradientOp" not in runs
+    assert runs.count("native") == 1
+    assert "GradientOp" not in runs
     lt.export(tmp_path / "encoder.lt", encode, x=x)
     assert_trees_close(lt.load_model(tmp_path / "encoder.lt").run({"x": other}), [encode(other)])
 

@@ -195,7 +195,15 @@ class _Assembler:
             else:
                 words.append(each if isinstance(each, Size) else word_of(each))
                 examples.append(0.0 if isinstance(each, float) else 0)
-        task, parts = launch.kernel.task(examples), self.parts(launch.count, launch.work)
+        work = launch.work
+        if launch.scan:
+            job = Job(launch.scan, self.registers, self.address)
+            scratch = self.arena.take(job, launch.scan.batch * (job.slot_bytes + job.window_bytes))
+            words[0] = self.registers.frame(job.words(content(vm.ARENA) + scratch))
+            work = job.work // WORK_PER_ELEMENT
+            self.arena.release(job)
+            self.note(job.threads, 0)
+        task, parts = launch.kernel.task(examples), self.parts(launch.count, work)
         self.registers.call(task, self.registers.frame(words), launch.count, parts)
 
     def scans(self, scans: list[Scan]) -> None:

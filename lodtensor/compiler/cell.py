@@ -7,6 +7,10 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lodtensor.compiler import decoding
 from lodtensor.compiler.dispatch import Dispatcher
 from lodtensor.compiler.recurrence import Kinds, Recurrence, with_kinds
 from lodtensor.compiler.traces import reduced
@@ -27,6 +31,7 @@ class Cell(Recurrence, tree.Wrapper):
         functools.update_wrapper(self, function, updated=())
         super().__init__(function, fuse)
         self.dispatcher = Dispatcher(function, warns=False)  # the step's own traces do that
+        self.searcher = Dispatcher(function, warns=False)
 
     def __call__(
         self,
@@ -95,10 +100,70 @@ class Cell(Recurrence, tree.Wrapper):
         context: Any = None,
         reset: Any = None,
     ) -> tuple[Any, Any]:
-        """One step for each row of a dense x of shape (B, ...): for streams and for generation."""
+        """One step for each row of a dense x of shape (B, ...): for streams."""
         init, kinds = (None, None) if init is None else with_kinds(init)
         arguments = p, x, state, init, context, reset, "step", -1, False, kinds
         return self.dispatcher(self._run, *arguments) if self.fuse else self._run(*arguments)
+
+    def generate(
+        self,
+        p: object,
+        state: object = None,
+        *,
+        start: LoDTensor | ArrayLike,
+        end: int | None,
+        max_length: int,
+        init: object = None,
+        context: object = None,
+        rng: np.random.Generator | None = None,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+    ) -> LoDTensor:
+        """Feed a step that turns an id into logits its own choices. Returns the ids, (B, None).
+
+        A sequence begins with `start`, which is one id or one for each, and stops at `end` or after
+        `max_length` ids. The result holds neither `start` nor `end`. Without `rng` it takes the
+        first largest logit. With it, it draws from softmax(logits / temperature) over the `top_k`
+        largest. A logit of -inf is never taken.
+
+        >>> count_up = cell(lambda p, last, state: (lt.embedding(last, p), state))
+        >>> count_up.generate(np.eye(5, k=1), (), start=[0, 2], end=4, max_length=9).to_sequences()
+        [array([1, 2, 3]), array([3])]
+        """
+        shared = state, init, context, start, end, max_length
+        given = decoding.request("generate", *shared, temperature, top_k=top_k, rng=rng)
+        return self._dispatch_search(p, given)[0]
+
+    def beam_search(
+        self,
+        p: object,
+        state: object = None,
+        *,
+        start: LoDTensor | ArrayLike,
+        end: int | None,
+        max_length: int,
+        init: object = None,
+        context: object = None,
+        beam_size: int = 4,
+        length_penalty: float = 0.0,
+    ) -> tuple[LoDTensor, LoDTensor]:
+        """Like `generate`, but up to `beam_size` hypotheses for each source, best first.
+
+        Returns their ids, (B, None, None), and their log-likelihoods, (B, None). These include the
+        `end`, unless a hypothesis was cut at `max_length`. Hypotheses are ranked by log-likelihood
+        / terms ** length_penalty, where the end is a term too.
+        """
+        size = decoding.require_count("beam_search", "beam_size", beam_size, 1)
+        shared = state, init, context, start, end, max_length
+        given = decoding.request("beam_search", *shared, length_penalty, size)
+        ids, scores = self._dispatch_search(p, given)
+        return ids, scores
+
+    def _dispatch_search(self, p: object, given: decoding.Request) -> list[LoDTensor]:
+        return self.searcher(self._search, p, given) if self.fuse else self._search(p, given)
+
+    def _search(self, p: object, given: decoding.Request) -> list[LoDTensor]:
+        return decoding.searched(self, p, given)
 
     def _inlined(
         self, p: Any, x: Any, state: Any, init: Any, context: Any, reset: Any
@@ -115,8 +180,8 @@ class Cell(Recurrence, tree.Wrapper):
         if instance is None:
             return self
         bound: Any = functools.partial(self, instance)
-        bound.step = types.MethodType(self.step, instance)
-        bound.explain = types.MethodType(self.explain, instance)
+        for method in (self.step, self.explain, self.generate, self.beam_search):
+            setattr(bound, method.__name__, types.MethodType(method, instance))
         return bound
 
     def __reduce__(self) -> Any:

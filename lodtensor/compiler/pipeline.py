@@ -42,7 +42,9 @@ def optimise(program: Program, is_parameter: tuple[bool, ...]) -> Optimised:
     cells = [op for op in program.ops if isinstance(op, CellOp)]
     program = apply_rules(program, [loops.fuse_loop], kinds, fired)
     last_rules = [attention.expand_attention_lstm, loops.drop_unread_outlinks, loops.fuse_loop]
-    lowered = apply_rules(program, [*last_rules, loops.as_scan, dense.pack_weights], kinds)
+    lowered = apply_rules(
+        program, [*last_rules, loops.as_scan, loops.search_as_scan, dense.pack_weights], kinds
+    )
     return Optimised(
         program, fired, cells, Executable(fold_constants(lowered, kinds), is_parameter)
     )

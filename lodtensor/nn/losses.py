@@ -27,6 +27,8 @@ class LabelsOp(RowWiseOp):
 
     ignore_index: int | None = None
 
+    is_cheap = False  # on a GPU, the check waits
+
     def shape(self, labels: LoDTensor, logits: LoDTensor) -> Any:
         if not logits.ndim or not shapes_agree(labels.shape, logits.shape[:-1]):
             raise ValueError(

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from lodtensor.compiler.executable import Executable
 from lodtensor.compiler.fusion.lower import Lowered, Refusal, lower
@@ -21,6 +22,9 @@ from lodtensor.jit.arrays import Array
 from lodtensor.jit.plan import Place
 from lodtensor.ops.recurrent import RecurrentOp
 from lodtensor.ops.rowwise import common_lod
+
+if TYPE_CHECKING:
+    from lodtensor.compiler.fusion.search import SearchOp
 
 
 @functools.lru_cache(maxsize=512)
@@ -66,15 +70,9 @@ class FusedRecurrentOp(RecurrentOp):
         return ScanOp(self)(*inputs[: sum(self.counts)], *constants)
 
     def forward(self, *inputs: LoDTensor) -> list[LoDTensor]:
-        """On its own, it is a program of one op."""
-        own = sum(self.counts)
-        specs = tuple(
-            self.general_spec(at, x) if at < own else x.spec for at, x in enumerate(inputs)
-        )
-        is_parameter = tuple(x.version is not None for x in inputs)
-        results = _alone(Program([self.wired((), ())]), specs, is_parameter).attempt(inputs)
+        results = alone(self, inputs)
         # Step by step, the input that failed a check says why.
-        return super().forward(*inputs) if results is None else list(results)
+        return super().forward(*inputs) if results is None else results
 
     def general_spec(self, index: int, x: LoDTensor) -> Spec:
         """Without the numbers of sequences and steps."""
@@ -93,6 +91,15 @@ class FusedRecurrentOp(RecurrentOp):
         from lodtensor.compiler.fusion.training import differentiable_loop
 
         return differentiable_loop(self, inputs)
+
+
+def alone(op: FusedRecurrentOp | SearchOp, inputs: Sequence[LoDTensor]) -> list[LoDTensor] | None:
+    """On its own, a loop is a program of one op. None if one of its checks fails."""
+    own = sum(op.counts)
+    specs = tuple(op.general_spec(at, x) if at < own else x.spec for at, x in enumerate(inputs))
+    is_parameter = tuple(x.version is not None for x in inputs)
+    results = _alone(Program([op.wired((), ())]), specs, is_parameter).attempt(inputs)
+    return None if results is None else list(results)
 
 
 @functools.lru_cache(maxsize=256)

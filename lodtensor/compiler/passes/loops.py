@@ -4,6 +4,7 @@ from typing import Any
 
 from lodtensor.compiler.fusion.hoist import CellOp
 from lodtensor.compiler.fusion.loop import FusedRecurrentOp
+from lodtensor.compiler.fusion.search import SearchOp
 from lodtensor.compiler.passes.dense import is_projection
 from lodtensor.compiler.patterns import call
 from lodtensor.compiler.rewriting import Graph, rewrite
@@ -64,3 +65,9 @@ def fuse_loop(graph: Graph, found: Any) -> Any:
 def as_scan(graph: Graph, found: Any) -> Any:
     """Take out of the loop's op what only shared values go into, so that it can be folded."""
     return found.op.as_scan(*found.operands)
+
+
+@rewrite(lambda: call(SearchOp, fuse=True))
+def search_as_scan(graph: Graph, found: Any) -> Any:
+    is_fixed = [not graph.kind(each) for each in found.operands]
+    return None if found.op.refusal else found.op.as_scan(*found.operands, is_fixed=is_fixed)

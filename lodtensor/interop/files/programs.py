@@ -24,7 +24,7 @@ OPS = frozenset(
     SameLoDOp
     ConvOp FrameOp InterleaveOp SequenceConvOp WindowsOp
     StopGradientOp HandOverOp MappedOp SumToOp TakeOp TransposeOp UnmergeAxesOp ZerosLikeOp
-    SequenceAttentionOp SequenceCumsumOp SequencePositionsOp
+    SequenceAttentionOp SequenceCumsumOp SequencePositionsOp SearchOp
     """.split()  # noqa: SIM905
 )
 

@@ -1,0 +1,233 @@
+"""The ops that feed a step its own choices: step by step, and as one native loop."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from lodtensor.compiler.fusion.hoist import Hoisted, hoisted
+from lodtensor.compiler.fusion.loop import FusedRecurrentOp, ScanOp, alone
+from lodtensor.compiler.passes.step import SEQUENCE, input_kinds
+from lodtensor.compiler.passes.tables import project_table
+from lodtensor.compiler.rewriting import apply_rules
+from lodtensor.core import lod as lods
+from lodtensor.core.graph import record
+from lodtensor.core.lazy import lazy
+from lodtensor.core.op import Op
+from lodtensor.core.program import Program
+from lodtensor.core.tensor import LoDTensor, Opaque, Spec, wrap
+from lodtensor.jit import arrays
+from lodtensor.jit.planner import INT64, Planner
+from lodtensor.jit.search import Search, Settings
+from lodtensor.jit.sizes import Dim
+from lodtensor.ops import reduce
+from lodtensor.ops.broadcast import RepeatOp
+from lodtensor.ops.recurrent import RecurrentOp
+from lodtensor.ops.select import take
+
+
+class DrawsOp(Op):
+    """For each entry of `like`, `count` numbers from [0, 1), on the host."""
+
+    count: Dim
+
+    is_random = True
+
+    def infer(self, rng: LoDTensor, like: LoDTensor) -> Spec:
+        return Spec((like.shape[0], self.count), np.dtype(np.float64))
+
+    def forward(self, rng: Opaque, like: LoDTensor) -> LoDTensor:
+        return wrap(rng.value.random((len(like), self.count)))
+
+    def reads(self, index: int) -> bool:
+        return False
+
+
+class SearchOp(Op):
+    """Generate ids with a step net that turns an id into logits. See `Cell.beam_search`.
+
+    The inputs are those of the recurrence, whose in-link is the first id of each source, then the
+    length penalty or the temperature, and to sample the draws. With a beam, the results are the
+    hypotheses and their scores, and otherwise just the ids.
+    """
+
+    step_net: Program
+    memories: int
+    contexts: int
+    shared_boot: bool
+    end: int | None
+    max_length: Dim
+    beam_size: int = 0
+    top_k: int | None = None
+    fuse: bool = True
+
+    @property
+    def counts(self) -> tuple[int, int, int]:
+        return 1, self.memories, self.contexts
+
+    @property
+    def indices(self) -> tuple[int, ...]:  # type: ignore[override]
+        return 0, len(self.step_net.inputs), len(self.step_net.inputs) + 1
+
+    @property
+    def is_random(self) -> bool:  # type: ignore[override]
+        return self.step.is_random
+
+    @property
+    def logits(self) -> Spec:
+        return self.step_net.specs[self.step_net.outputs[0]]
+
+    @lazy
+    def step(self) -> RecurrentOp:
+        """One step, whose output is the logits less their peak, or for a beam their log-softmax."""
+
+        def scored(*inputs: LoDTensor) -> list[LoDTensor]:
+            logits, *state = self.step_net(*inputs)
+            shifted, peak = reduce.below_peak(logits, -1)
+            return [
+                shifted - reduce.log_total(shifted, peak, -1) if self.beam_size else shifted,
+                *state,
+            ]
+
+        net = record(scored, self.step_net.input_specs)
+        return RecurrentOp(net, *self.counts, "step", shared_boot=self.shared_boot)
+
+    @lazy
+    def parts(self) -> Hoisted:
+        return hoisted(self.step.step_net, self.counts)
+
+    @lazy
+    def refusal(self) -> str | None:
+        """Why the search cannot be one native loop. No work on an id can be done ahead of it."""
+        if self.parts.refusal is None and self.parts.counts[0] == 1:
+            return None
+        return str(self.parts.refusal or self.step.recast(FusedRecurrentOp).outcome)
+
+    def infer(self, *inputs: LoDTensor) -> list[Spec]:
+        own = inputs[: len(self.step_net.inputs)]
+        self.step.infer(*own)
+        knob, *draws = inputs[len(own) :]
+        kinds = [own[0].spec[1:], knob.spec, *(each.spec[1:] for each in draws)]
+        real = np.dtype(np.float64)
+        is_sound = kinds in ([(INT64, 0), Spec((), real)], [(INT64, 0), Spec((), real), (real, 0)])
+        if (
+            not is_sound
+            or self.beam_size < 0
+            or (self.top_k or 1) < 1
+            or len(self.logits.shape) != 2
+        ):
+            raise ValueError(f"{self} cannot search with inputs of {kinds}.")
+        batch = inputs[0].shape[0]
+        if not self.beam_size:
+            return [Spec((batch, None), INT64, 1)]
+        return [Spec((batch, None, None), INT64, 2), Spec((batch, None), self.logits.dtype, 1)]
+
+    def begin(self, starts: LoDTensor, knob: LoDTensor, draws: LoDTensor | None = None) -> Search:
+        vocabulary = self.logits.shape[1]
+        if draws is None:
+            candidates = min(2 * self.beam_size or 1, max(self.beam_size, 1) * vocabulary)
+        else:
+            candidates = min(self.top_k or vocabulary, vocabulary)
+            pairs = zip(draws.data.shape, (starts.data.shape[0], self.max_length), strict=True)
+            if not all(arrays.are_equal(draws.data, *pair) for pair in pairs):
+                raise ValueError(f"{self} needs a draw for each step, but got {draws.shape}.")
+        end = -1 if self.end is None else self.end
+        settings = Settings(end, self.max_length, self.beam_size, candidates, vocabulary)
+        given = (None if x is None else arrays.to_host(x.data) for x in (starts, knob, draws))
+        return Search(settings, self.logits.dtype, *given)
+
+    def forward(self, *inputs: LoDTensor) -> list[LoDTensor]:
+        count, device = len(self.step_net.inputs), max(each.device for each in inputs)
+        if self.fuse and device == "cpu" and not self.refusal and (results := alone(self, inputs)):
+            return results
+        (starts,), states, contexts, shared = self.step.roles(inputs[:count])
+        states = [RepeatOp()(each, starts) if self.shared_boot else each for each in states]
+        search = self.begin(starts, *inputs[count:])
+        before = np.arange(len(starts)) * search.size
+        for rows, sources in search.steps():
+            parents = np.searchsorted(before, search.parents[rows])
+            own = [*(take(x, parents) for x in states), *(take(x, sources) for x in contexts)]
+            scores, *states = self.step.step_net(
+                wrap(search.tokens[rows]).to(device), *own, *shared
+            )
+            search.scores[rows], before = arrays.to_host(scores.data), rows
+        results = HypothesesOp(self.beam_size > 0)(*map(wrap, search.results()))
+        return [each.to(device) for each in results]
+
+    def general_spec(self, index: int, x: LoDTensor) -> Spec:
+        return self.step.recast(FusedRecurrentOp).general_spec(index, x)
+
+    def as_scan(self, *inputs: LoDTensor, is_fixed: Sequence[bool] = ()) -> list[LoDTensor]:
+        """The same from the native loop. `is_fixed` marks the inputs that can be folded."""
+        count, parts = len(self.step_net.inputs), self.parts
+        starts, boots, contexts, shared = self.step.roles(inputs[:count])
+        loop = self.step.recast(FusedRecurrentOp, step_net=parts.net, contexts=parts.counts[2])
+        if is_fixed:
+            kinds = input_kinds(loop)[: sum(parts.counts)]
+            kinds += [0 if each else SEQUENCE for each in is_fixed[sum(self.counts) : count]]
+            loop = dataclasses.replace(
+                loop, step_net=apply_rules(parts.net, [project_table], kinds)
+            )
+        own = [*starts, *boots, *contexts, *parts.before(*starts, *contexts, *shared)]
+        constants = loop.lowered.constants(*[[*own, *shared][at] for at in loop.lowered.shared])
+        op = SearchLoopOp(self, loop, len(own) + len(constants), self.max_length)
+        return HypothesesOp(self.beam_size > 0)(*op(*own, *constants, *inputs[count:]))
+
+    def gradient(self, *_: object) -> LoDTensor:  # type: ignore[override]
+        raise TypeError(
+            "beam_search: the scores have no gradient. Use lt.stop_gradient on them, or score the "
+            "hypotheses by calling the cell on them."
+        )
+
+    def input_name(self, index: int) -> str:
+        return self.step.input_name(index) if index else "start"
+
+    def __repr__(self) -> str:
+        return f"SearchOp(max_length={self.max_length}, beam_size={self.beam_size})"
+
+
+class SearchLoopOp(Op):
+    """The `count` inputs of a loop's scan, and the rest of a search's -> `Search.results`."""
+
+    search: SearchOp
+    loop: FusedRecurrentOp
+    count: int
+    max_length: Dim
+
+    is_fused = True
+
+    def infer(self, *inputs: LoDTensor) -> list[Spec]:
+        return [Spec((None,), each) for each in (INT64, self.search.logits.dtype, INT64, INT64)]
+
+    def lower(self, planner: Planner, *inputs: LoDTensor) -> list[LoDTensor]:
+        # In a buffer of their own, the ids that the step reads can be told from all else.
+        given = planner.empty(inputs[0].data.shape, INT64)
+        search = self.search.begin(inputs[0], *inputs[self.count :])
+        scores = ScanOp(self.loop).lower(planner, wrap(given), *inputs[1 : self.count])[0]
+        search.take_over(given, scores.data)
+        return list(map(wrap, search.results()))
+
+
+class HypothesesOp(Op):
+    """Cut `Search.results` to their sizes, which only their values tell."""
+
+    has_beam: bool
+
+    is_fused = True
+
+    def infer(self, ids: LoDTensor, scores: LoDTensor, *offsets: LoDTensor) -> list[Spec]:
+        if not self.has_beam:
+            return [Spec((None, None), INT64, 1)]
+        return [Spec((None, None, None), INT64, 2), Spec((None, None), scores.dtype, 1)]
+
+    def forward(self, *inputs: LoDTensor) -> list[LoDTensor]:
+        ids, scores, outer, inner = (each.data for each in inputs)
+        count = outer.item(-1)
+        inner = lods.frozen(inner[: count + 1].copy())
+        ids = ids[: inner.item(-1)].copy()
+        if not self.has_beam:
+            return [wrap(ids, (inner,))]
+        outer = lods.frozen(outer.copy())
+        return [wrap(ids, (outer, inner)), wrap(scores[:count], (outer,))]
