@@ -54,8 +54,12 @@ def _in_chunks(kind: str, x: Array, count: int, terms: int, is_last: bool) -> Ar
 
 def _planned(kind: str, x: Planned, axes: tuple[int, ...]) -> Planned:
     planner = x.planner
-    if kind == "sum":
-        return planner.reduce("add", x if x.dtype.kind == "f" else x.astype(np.int64), axes)
+    if kind in ("sum", "prod"):
+        return planner.reduce(
+            "add" if kind == "sum" else "multiply",
+            x if x.dtype.kind == "f" else x.astype(np.int64),
+            axes,
+        )
     planner.check(sizes.least(*(x.shape[axis] for axis in axes)) - 1, at_least=True)
     extreme = planner.reduce("maximum" if kind.endswith("max") else "minimum", x, axes)
     if not kind.startswith("arg"):
@@ -71,7 +75,7 @@ def reduce(kind: str, x: Array, axes: tuple[int, ...]) -> Array:
         return _planned(kind, x, axes)
     if kind.startswith("arg"):
         return getattr(x, kind)(axes[0], keepdims=True)
-    if type(x) is np.ndarray and x.dtype.char in "efd" and x.size:
+    if type(x) is np.ndarray and x.dtype.char in "efd" and x.size and kind in CODES:
         if x.dtype.char == "e":
             return reduce(kind, x.astype(np.float32), axes).astype(x.dtype)
         first, last = axes[0] % x.ndim, axes[-1] % x.ndim + 1
@@ -80,8 +84,8 @@ def reduce(kind: str, x: Array, axes: tuple[int, ...]) -> Array:
         count, terms = math.prod(x.shape[:first]), math.prod(x.shape[first:last])
         out = _in_chunks(kind, x.reshape(count * terms, -1), count, terms, last == x.ndim)
         return out.reshape(x.shape[:first] + (1,) * len(axes) + x.shape[last:])
-    if kind != "sum":
+    if kind in ("max", "min"):
         return getattr(x, kind)(axes, keepdims=True)
     # CuPy's order of summation follows the layout, so fix that.
     x = x.astype(x.dtype, order="C", copy=False)
-    return x.sum(axes, None if x.dtype.kind == "f" else np.int64, keepdims=True)
+    return getattr(x, kind)(axes, None if x.dtype.kind == "f" else np.int64, keepdims=True)

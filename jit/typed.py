@@ -158,9 +158,9 @@ def apply(builder: Any, function: str, dtype: DType, result: DType, *values: Any
 
 
 def neutral(combine: str, dtype: DType) -> float:
-    """The value that "add", "maximum" or "minimum" ignores."""
-    if combine == "add":
-        return 0
+    """The value that "add", "multiply", "maximum" or "minimum" ignores."""
+    if combine in ("add", "multiply"):
+        return int(combine == "multiply")
     if dtype.kind == "f":
         return -np.inf if combine == "maximum" else np.inf
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

@@ -1,6 +1,6 @@
 """Run and train sequence models on batches of unequal lengths, with no padding."""
 
-from lodtensor import nn
+from lodtensor import linalg, nn
 from lodtensor.compiler.attention import AttentionLSTMOp
 from lodtensor.compiler.cell import Cell, cell
 from lodtensor.compiler.compiled import compile
@@ -16,11 +16,14 @@ from lodtensor.interop.loading import load_model
 from lodtensor.interop.quantization import quantize
 from lodtensor.jit.cpu.threads import get_num_threads, set_num_threads
 from lodtensor.nn.convolution import conv, conv_transpose, sequence_conv
-from lodtensor.nn.functions import layer_norm, log_softmax, softmax
+from lodtensor.nn.functions import layer_norm, log_softmax, rms_norm, softmax
 from lodtensor.nn.losses import binary_cross_entropy, cross_entropy, squared_error
 from lodtensor.ops import methods as _methods
 from lodtensor.ops.autodiff import grad, value_and_grad, vjp
-from lodtensor.ops.diagonals import diag, diagonal, trace
+from lodtensor.ops.cumulative import cumsum
+from lodtensor.ops.custom import custom_vjp
+from lodtensor.ops.diagonals import diag, diagonal, eye, trace
+from lodtensor.ops.draws import categorical, normal, uniform
 from lodtensor.ops.dropout import bernoulli, dropout
 from lodtensor.ops.einsum import einsum, outer
 from lodtensor.ops.elementwise import (
@@ -59,11 +62,13 @@ from lodtensor.ops.elementwise import absolute as abs
 from lodtensor.ops.elementwise import around as round
 from lodtensor.ops.join import ConcatOp, SplitOp, concat, split, stack
 from lodtensor.ops.levels import lod_reset
+from lodtensor.ops.margins import pad
 from lodtensor.ops.matmul import MatMulOp, linear, matmul
+from lodtensor.ops.picking import one_hot, take_along_axis, top_k
 from lodtensor.ops.recurrent import Link, Memory, RecurrentGradientOp, RecurrentOp
 from lodtensor.ops.reduce import amax as max
 from lodtensor.ops.reduce import amin as min
-from lodtensor.ops.reduce import argmax, argmin, logsumexp, mean, std, sum, var
+from lodtensor.ops.reduce import argmax, argmin, logsumexp, mean, prod, std, sum, var
 from lodtensor.ops.reduce import every as all
 from lodtensor.ops.reduce import some as any
 from lodtensor.ops.sequence.attention import SequenceAttentionOp, sequence_attention

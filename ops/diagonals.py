@@ -1,14 +1,18 @@
 """The diagonals of matrices."""
 
+from numpy.typing import DTypeLike
+
 from lodtensor.core.op import user_line
+from lodtensor.core.shapes import as_size
 from lodtensor.core.tensor import LoDTensor, TensorLike, as_tensor
 from lodtensor.jit import sizes
+from lodtensor.jit.sizes import Dim
 from lodtensor.ops import reduce
 from lodtensor.ops.elementwise import where
-from lodtensor.ops.join import concat
+from lodtensor.ops.margins import padded
 from lodtensor.ops.rowwise import own_axes, row_axis
 from lodtensor.ops.shape import ReshapeOp, insert_axis, transpose
-from lodtensor.ops.values import arange, constant, zeros_like
+from lodtensor.ops.values import arange, cast, constant, float_type
 
 
 def diagonal(x: TensorLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> LoDTensor:
@@ -46,9 +50,12 @@ def diag(x: TensorLike, k: int = 0) -> LoDTensor:
             f"{user_line()}: diag needs a vector or a matrix, but got shape {x.shape}. For a stack "
             "of matrices, use lt.diagonal."
         )
-    zero = constant(0, x.dtype)
-    if k:
-        margin = zeros_like(reduce.sum(x, -1, keepdims=True)).astype(x.dtype)
-        x = concat([x, *[margin] * abs(k)])
-    places = arange(x.shape[-1])
-    return where(insert_axis(places, -1) + k == places, insert_axis(x, -1 if k > 0 else -2), zero)
+    x = padded(x, -1, 0, abs(k))
+    values = insert_axis(x, -1 if k > 0 else -2)
+    return where(eye(x.shape[-1], k=k, dtype=bool), values, constant(0, x.dtype))
+
+
+def eye(n: Dim, m: Dim | None = None, k: int = 0, dtype: DTypeLike = None) -> LoDTensor:
+    """An (n, m) matrix with ones on diagonal k. In a step, its dtype defaults to the step's."""
+    flags = insert_axis(arange(as_size(n)), -1) + k == arange(as_size(n if m is None else m))
+    return cast(flags, float_type() if dtype is None else dtype)

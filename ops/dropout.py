@@ -4,57 +4,29 @@ from typing import Any
 
 import numpy as np
 
-from lodtensor.core.op import Op
-from lodtensor.core.stepping import Stepping
-from lodtensor.core.tensor import LoDTensor, Opaque, Spec, wrap
+from lodtensor.core.tensor import LoDTensor
+from lodtensor.jit.arrays import Array
+from lodtensor.ops.draws import DrawOp, Generator, as_generator
 from lodtensor.ops.elementwise import where
-from lodtensor.ops.shape import last_sizes
 from lodtensor.ops.values import as_floats
 
 
-class BernoulliOp(Op):
-    """For each row of `like`, an array of `row_shape` that is True with probability `rate`."""
+class BernoulliOp(DrawOp):
+    """True with probability `rate`."""
 
     rate: float
-    row_shape: tuple[int, ...] | None = None  # by default, that of `like`
 
-    is_random = True
-
-    def infer(self, rng: LoDTensor, like: LoDTensor) -> Spec:
-        if self.row_shape is None:
-            return like.spec._replace(dtype=np.dtype(bool))
-        return Spec((like.shape[0], *self.row_shape), np.dtype(bool))
-
-    def forward(self, rng: Opaque, like: LoDTensor) -> LoDTensor:
-        shape = like.data.shape if self.row_shape is None else (len(like), *self.row_shape)
-        if like.device == "cuda":
+    def draw(self, rng: np.random.Generator, shape: tuple[int, ...], device: str) -> Array:
+        if device == "cuda":
             from lodtensor.jit.cuda import draws
 
-            flags = draws.bernoulli(rng.value, self.rate, shape)
-        else:
-            flags = np.asarray(rng.value.random(shape, np.float32) < self.rate)
-        return wrap(flags, like.lod if self.row_shape is None else ())
-
-    def reads(self, index: int) -> bool:
-        return False
-
-    def in_step(self, step: Stepping, rng: LoDTensor, like: LoDTensor) -> Any:
-        if like.levels or self.row_shape is not None:
-            return step.wrap(self(rng, step.batch(like)))
-        # Tied to the step's input and not to its state, all steps' draws can be made at once.
-        return step.wrap(BernoulliOp(self.rate, last_sizes(like, like.ndim))(rng, step.anchor))
+            return draws.bernoulli(rng, self.rate, shape)
+        return np.asarray(rng.random(shape, np.float32) < self.rate)
 
 
-def bernoulli(like: LoDTensor, rate: float, rng: Any) -> LoDTensor:
+def bernoulli(like: LoDTensor, rate: float, rng: Generator) -> LoDTensor:
     """Booleans with the shape and LoD of `like`, each True with probability `rate`."""
-    if isinstance(rng, np.random.Generator):
-        rng = Opaque(rng)
-    if not (isinstance(rng, LoDTensor) and rng.spec == Opaque.SPEC):
-        raise TypeError(
-            f"rng must be a NumPy Generator, but is {rng!r}. A seed would repeat one mask on every "
-            "call; make np.random.default_rng(seed) once and pass that."
-        )
-    return BernoulliOp(require_rate(rate))(rng, like)
+    return BernoulliOp(require_rate(rate))(as_generator(rng), like)
 
 
 def require_rate(rate: float) -> float:

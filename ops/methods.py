@@ -6,6 +6,7 @@ from types import NotImplementedType
 from lodtensor.core.tensor import Binary, LoDTensor, Method, TensorLike
 from lodtensor.ops import elementwise as each
 from lodtensor.ops import reduce
+from lodtensor.ops.cumulative import cumsum
 from lodtensor.ops.diagonals import diagonal
 from lodtensor.ops.index import index
 from lodtensor.ops.levels import lod_reset, rows
@@ -50,6 +51,7 @@ LoDTensor.ravel, LoDTensor.flatten, LoDTensor.diagonal = ravel, ravel, diagonal
 LoDTensor.clip, LoDTensor.round = each.clip, each.around
 LoDTensor.sum, LoDTensor.mean = reduce.sum, reduce.mean
 LoDTensor.max, LoDTensor.min = reduce.amax, reduce.amin
+LoDTensor.prod, LoDTensor.cumsum = reduce.prod, cumsum
 LoDTensor.var, LoDTensor.std = reduce.var, reduce.std
 LoDTensor.any, LoDTensor.all = reduce.some, reduce.every
 LoDTensor.argmax, LoDTensor.argmin = _flat_index("argmax"), _flat_index("argmin")

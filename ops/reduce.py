@@ -21,7 +21,8 @@ from lodtensor.ops.shape import drop_axis, ravel
 from lodtensor.ops.values import as_floats, cast, constant, stop_gradient, zeros_like
 
 Axes = int | Sequence[int] | None
-KINDS = ("sum", "max", "min", "argmax", "argmin")
+TOTALS = ("sum", "prod")
+KINDS = (*TOTALS, "max", "min", "argmax", "argmin")
 
 
 class ReduceOp(RowWiseOp):
@@ -37,12 +38,12 @@ class ReduceOp(RowWiseOp):
         if self.kind not in KINDS:
             raise ValueError(f"There is no reduction {self.kind!r}; choose from {KINDS}.")
         spanned = [size for axis in self.axes if (size := x.shape[axis]) is not None]
-        if self.kind != "sum" and not all(sizes.may_hold(size - 1, ">=") for size in spanned):
+        if self.kind not in TOTALS and not all(sizes.may_hold(n - 1, ">=") for n in spanned):
             raise ValueError(f"{self.kind} of nothing: shape {x.shape} has an empty axis.")
         return tuple(1 if at - x.ndim in self.axes else size for at, size in enumerate(x.shape))
 
     def dtype(self, x: LoDTensor) -> np.dtype[Any]:
-        counts = self.kind.startswith("arg") or (self.kind == "sum" and x.dtype.kind != "f")
+        counts = self.kind.startswith("arg") or (self.kind in TOTALS and x.dtype.kind != "f")
         return np.dtype(np.int64) if counts else x.dtype
 
     def compute(self, x: Array) -> Array:
@@ -51,6 +52,10 @@ class ReduceOp(RowWiseOp):
     def gradient(self, index: int, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> LoDTensor:
         if self.kind == "sum":
             return broadcast(d_out, x)
+        if self.kind == "prod":  # the product of the others, also where x is 0
+            is_zero = x == 0
+            factors, zeros = where(is_zero, 1.0, x), ReduceOp("sum", self.axes)(is_zero)
+            return where(zeros == is_zero, d_out * self(factors) / factors, 0.0)
         chosen = x == out
         return where(chosen, d_out / ReduceOp("sum", self.axes)(cast(chosen, x.dtype)), 0.0)
 
@@ -101,7 +106,7 @@ def _reduce(kind: str, x: Any, axis: Axes, keepdims: bool) -> LoDTensor:
     if axis is None and x.levels and not isinstance(x, PerSequence):
         x = x.rows()
     axes = _axes(x, axis, kind)
-    pools = bool(axes) and is_position_axis(x, axes[0]) and not kind.startswith("arg")
+    pools = bool(axes) and is_position_axis(x, axes[0]) and kind in ("sum", "mean", "max", "min")
     own = tuple(axes[pools:])
     if own and x.levels:
         row_axis(x, own[0], kind, "sequence_pool")
@@ -130,6 +135,11 @@ def sum(x: Any, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
 def mean(x: Any, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
     """The mean over some axes, or over everything."""
     return _reduce("mean", as_floats(x)[0], axis, keepdims)
+
+
+def prod(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
+    """The product over some axes, or over everything."""
+    return _reduce("prod", x, axis, keepdims)
 
 
 def amax(x: Any, axis: Axes = None, keepdims: bool = False) -> LoDTensor:

@@ -80,7 +80,7 @@ def _is_atom(value: object) -> bool:
     if isinstance(value, UNCHANGING):
         return True
     if isinstance(value, tree.Wrapper):
-        return _is_atom(vars(value)["function"])
+        return all(_is_atom(getattr(value, name)) for name in value.parts)
     return type(value) is object or (is_ours(value) and not _wrapped_by(value))
 
 
@@ -217,7 +217,7 @@ class Survey:
             checks.require_equal(local, value)
             self._has_path = True
         elif isinstance(value, tree.Wrapper):
-            self._watch_attributes(local, value, "function")
+            self._watch_attributes(local, value, *value.parts)
         elif kind is property:
             self._watch_attributes(local, value, "fget")
         elif kind is functools.cached_property:

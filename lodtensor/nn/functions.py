@@ -4,9 +4,9 @@ import operator
 from typing import Any
 
 from lodtensor.compiler.compiled import Compiled
-from lodtensor.core.tensor import LoDTensor, as_tensor
+from lodtensor.core.tensor import LoDTensor, TensorLike, as_tensor
 from lodtensor.ops import reduce
-from lodtensor.ops.elementwise import shares, sqrt
+from lodtensor.ops.elementwise import rsqrt, shares, sqrt
 from lodtensor.ops.rowwise import (
     from_end,
     is_position_axis,
@@ -78,3 +78,16 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) 
     """Bring the last axis to mean 0 and variance 1, then scale by weight and add bias."""
     weight, bias = (None if each is None else as_tensor(each) for each in (weight, bias))
     return _layer_norm(as_tensor(x), weight, bias, float(eps))
+
+
+@Compiled
+def _rms_norm(x: LoDTensor, weight: LoDTensor | None, eps: float) -> LoDTensor:
+    (x,) = as_floats(x)
+    _feature_axis(x, -1, "rms_norm")
+    x = x * rsqrt(reduce.mean(x * x, -1, keepdims=True) + eps)
+    return x if weight is None else x * weight
+
+
+def rms_norm(x: TensorLike, weight: TensorLike | None = None, eps: float = 1e-6) -> LoDTensor:
+    """Bring the last axis to a mean square of 1, then scale by weight."""
+    return _rms_norm(as_tensor(x), None if weight is None else as_tensor(weight), float(eps))

@@ -21,7 +21,7 @@ OPS = frozenset(
     RowConvOp SelectOp SequenceConcatOp SequenceEnumerateOp SequenceEraseOp SequenceExpandAsOp
     SequenceExpandOp SequenceLengthsOp SequenceMaskOp SequencePadOp SequencePoolOp SequenceReshapeOp
     SequenceReverseOp SequenceScatterOp SequenceSliceOp SequenceSoftmaxOp SequenceUnpadOp SplitOp
-    SameLoDOp
+    CumsumOp CustomGradientOp MarginOp SameLoDOp TakeAlongOp TopIndicesOp
     ConvOp FrameOp InterleaveOp SequenceConvOp WindowsOp
     StopGradientOp HandOverOp MappedOp SumToOp TakeOp TransposeOp UnmergeAxesOp ZerosLikeOp
     SequenceAttentionOp SequenceCumsumOp SequencePositionsOp SearchOp
