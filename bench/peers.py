@@ -1,6 +1,9 @@
 """PyTorch and ONNX Runtime at their best: packed, padded, and sorted into four padded buckets."""
 
+import tempfile
+
 import numpy as np
+import onnx
 import onnxruntime
 import torch
 from numpy.testing import assert_allclose
@@ -67,6 +70,16 @@ def onnx_model(module, inputs):
         [numpy_helper.from_array(value, name) for name, value in weights.items()],
     )
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+
+
+def onnx_int8(model, **options):
+    """A model after ONNX Runtime's dynamic quantisation."""
+    from onnxruntime.quantization import quantize_dynamic
+
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(model, f"{folder}/float.onnx")
+        quantize_dynamic(f"{folder}/float.onnx", f"{folder}/int8.onnx", **options)
+        return onnx.load(f"{folder}/int8.onnx")
 
 
 def onnx_session(model, threads):
