@@ -230,3 +230,20 @@ def test_no_training_and_no_gpu():
 def test_bad_arguments(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         lt.quantize(*arguments)
+
+
+def test_convolution_layers_keep_a_scale_for_each_filter():
+    layer, x = lt.nn.Conv1d(32, 64, 3, rng=0), ragged([6, 0, 3], 32)
+    sizes = np.logspace(-3, 3, 64, dtype=F)
+    layer.weight.assign(layer.weight.data * sizes[:, None, None])
+    layer.bias.assign(layer.bias * sizes)
+    small = lt.quantize(layer)
+    assert "int8 product" in lt.compile(small).explain(x)
+    assert 1e-4 < error(small(x)[0] / sizes, layer(x)[0] / sizes) < 0.02
+
+
+def test_a_dense_convolution_runs_in_int8():
+    w, x = lt.quantize(normal(2, 2, 32, 40)), normal(1, 3, 2, 32, seed=1)
+    expected = int8_product(np.stack([x[0, :2].ravel(), x[0, 1:].ravel()]), w.data.reshape(-1, 40))
+    assert_array_equal(lt.conv(x, w).data[0, :, 0], expected)
+    assert_array_equal(lt.compile(lt.conv)(x, w).data[0, :, 0], expected)

@@ -20,7 +20,7 @@ from lodtensor.jit.arrays import Array
 from lodtensor.jit.cpu.int8 import MOST_DEPTH
 from lodtensor.nn.module import Module, chosen_leaves, named_leaves
 from lodtensor.ops.index import TakeOp
-from lodtensor.ops.matmul import LEAST_INT8_SIZE, MatMulOp, gains_from_int8
+from lodtensor.ops.matmul import LEAST_INT8_SIZE, LEAST_INT8_WIDTH, MatMulOp, gains_from_int8
 from lodtensor.ops.recurrent import RecurrentOp
 from lodtensor.ops.sequence.lookup import EmbeddingOp
 
@@ -89,8 +89,9 @@ def _usual_axes(name: str, shape: tuple[int, ...], is_layer: bool) -> Axes:
     own = name.rpartition(".")[2]
     if is_layer and "weight" not in own:
         return ()
-    is_turned = own.startswith("weight") and len(shape) == 2
-    axes = (1,) if is_turned else tuple(range(len(shape) - 1))
+    # PyTorch's convolutions end with their kernel, and ours with their filters.
+    is_turned = own.startswith("weight") if len(shape) == 2 else shape[-1] < LEAST_INT8_WIDTH
+    axes = tuple(range(is_turned, len(shape) - 1 + is_turned))
     depth = math.prod(shape[axis] for axis in axes)
     return axes if gains_from_int8(min(depth, MOST_DEPTH), math.prod(shape) // depth) else ()
 
