@@ -69,6 +69,8 @@ def reference():
     }
     for name, value in public(lt).items():
         sections[section_of(value)].append(entry(f"lt.{name}", value))
+    linalg = [entry(f"lt.linalg.{name}", getattr(lt.linalg, name)) for name in lt.linalg.__all__]
+    sections["Dense and row-wise ops"] += linalg
     parts = ["# API reference", "`make docs` builds this page from the docstrings."]
     for title, entries in sections.items():
         parts += [f"## {title}", *entries]

@@ -6,6 +6,7 @@ from typing import Any
 
 from lodtensor.core import hidden, tree
 from lodtensor.core import lod as lods
+from lodtensor.core.advice import explaining_numpy_calls
 from lodtensor.core.gradients import handed_over
 from lodtensor.core.op import as_operand
 from lodtensor.core.shapes import shapes_agree
@@ -40,7 +41,8 @@ class _Differentiation:
                 self.inputs.append(watched[name])
             parameters = {name: own for name, own in watched.items() if type(name) is not int}
             arguments = tree.rebuilt(self.structure, tuple(primals), self.inputs)
-            result = self.tape.standing_in(parameters, function, *arguments)
+            with explaining_numpy_calls():
+                result = self.tape.standing_in(parameters, function, *arguments)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError("With has_aux=True the function must return a pair: (value, aux).")
         self.result, aux = result if has_aux else (result, None)

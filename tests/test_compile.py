@@ -289,10 +289,14 @@ def test_sizes_and_values_cannot_be_frozen_in(read, x):
 
 
 def test_explain_says_why_a_loop_was_not_fused(x):
-    step = lt.cell(lambda p, x, h: (h, h**1.7 + x * x))
+    class Sort(lt.Op):
+        def infer(self, x):
+            return x.spec
+
+    step = lt.cell(lambda p, x, h: (h, Sort()(h) + x * x))
     text = lt.compile(lambda x: step(None, x, init=np.ones(4))).explain(x)
     assert "Before:" in text
-    assert "not fused: power cannot be fused" in text
+    assert "not fused: Sort() cannot be fused" in text
 
 
 def test_a_program_draws_itself_with_fused_nodes_marked(x):

@@ -12,7 +12,7 @@ import pytest
 
 import lodtensor as lt
 from docs import build_api
-from examples import attention_decoder, dask_scoring, documents, japanese_vowels, lac
+from examples import attention_decoder, dask_scoring, documents, japanese_vowels, kalman, lac
 
 ROOT = Path(__file__).parent.parent
 
@@ -23,6 +23,10 @@ def test_the_hierarchical_model_learns():
 
 def test_the_attention_decoder_learns():
     assert attention_decoder.main() > 0.9
+
+
+def test_the_kalman_filter_finds_the_noise_of_its_data():
+    assert kalman.main() == pytest.approx(kalman.TRUTH, rel=0.05)
 
 
 def test_dask_gives_the_same_scores():

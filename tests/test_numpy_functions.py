@@ -178,3 +178,26 @@ def test_bad_arguments_name_the_line(call, message):
         (ValueError, TypeError, IndexError), match=f"test_numpy_functions.*{message}"
     ):
         call(np.ones((2, 3)))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        (lambda h: lt.tanh(np.sin(h)), "Use lt.sin"),
+        (lambda h: np.sinh(h), "Write it with"),
+        (lambda h: np.outer(np.ones(2), h), "Use lt.outer"),
+        (lambda h: np.linalg.solve(h[None], h), "Use lt.linalg.solve"),
+        (lambda h: np.concatenate([h, h]), "Use lt.concat"),
+    ],
+)
+def test_numpy_on_a_traced_value_points_to_what_exists(mistake, advice):
+    step = lt.cell(lambda p, x, h: (mistake(h), h))
+    for call in lt.grad(mistake), lambda h: step.step(None, h[None], init=h):
+        with pytest.raises(TypeError, match=f"line {mistake.__code__.co_firstlineno}: .*{advice}"):
+            call(np.ones(1))
+
+
+def test_complex_input_is_told_to_keep_two_parts():
+    for make in lt.sin, lambda z: lt.LoDTensor.from_sequences([z]), lambda z: lt.sin(1.0) * z[0]:
+        with pytest.raises(TypeError, match="z.real"):
+            make(np.ones(2, complex))

@@ -1,18 +1,18 @@
 """Keeping the traces of a function for as long as they hold."""
 
-import contextlib
 import functools
 import inspect
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from lodtensor.compiler.guard import Guard
 from lodtensor.compiler.origins import is_ours
 from lodtensor.compiler.survey import Survey
 from lodtensor.core import tree
+from lodtensor.core.advice import explaining_numpy_calls
 from lodtensor.core.context import isolated
 from lodtensor.core.graph import Recorder
 from lodtensor.core.op import Tracer
@@ -216,29 +216,3 @@ def reduced(wrapper: Any, kind: type, *arguments: Any) -> Any:
     for part in name.split("."):
         named = getattr(named, part, None)
     return name if named is wrapper else (kind, arguments)
-
-
-@contextlib.contextmanager
-def explaining_numpy_calls() -> Iterator[None]:
-    """NumPy's own complaint about a tensor names neither the line nor the cure."""
-    try:
-        yield
-    except AttributeError as error:
-        if not (isinstance(error.obj, Tracer) and error.obj.spec == Opaque.SPEC):
-            raise
-        raise TypeError(
-            f"A generator that is an argument is traced, so it has no .{error.name}. Draw an array "
-            "beforehand and pass that, or give the generator to lt.dropout or lt.bernoulli."
-        ) from error
-    except TypeError as error:
-        place = error.__traceback__
-        while (
-            place and place.tb_next and "numpy" not in place.tb_next.tb_frame.f_globals["__name__"]
-        ):
-            place = place.tb_next
-        if place is None or "ufunc" not in str(error) or str(error).endswith("lt.tanh."):
-            raise
-        raise TypeError(
-            f"{place.tb_frame.f_code.co_filename}, line {place.tb_lineno}: a NumPy ufunc cannot "
-            "take a traced value. Use lodtensor's function of the same name, such as lt.tanh."
-        ) from error

@@ -1,10 +1,11 @@
 """What a function gets in place of a tensor while it is traced or differentiated."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Self
 
 import numpy as np
 
+from lodtensor.core.advice import instead_of
 from lodtensor.core.lod import LoD
 from lodtensor.core.tensor import LoDTensor, Shape, Spec
 from lodtensor.core.trace import Trace
@@ -72,6 +73,21 @@ class Tracer(LoDTensor):
                 "To average, use lt.mean or lt.sequence_pool."
             )
         return super().__len__()
+
+    def __array_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> object:
+        try:
+            return super().__array_function__(function, types, args, kwargs)
+        except TypeError as error:
+            raise TypeError(
+                f"{user_line()}: NumPy's {function.__name__} cannot take a value that is being "
+                f"traced or differentiated. {instead_of(function.__name__)}"
+            ) from error
 
     def __bool__(self) -> bool:
         raise TypeError(

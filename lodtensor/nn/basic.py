@@ -4,11 +4,12 @@ import operator
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from lodtensor.core.op import common
 from lodtensor.core.parameter import Parameter
-from lodtensor.core.tensor import LoDTensor, as_tensor
-from lodtensor.nn.functions import layer_norm
+from lodtensor.core.tensor import LoDTensor, TensorLike, as_tensor
+from lodtensor.nn.functions import layer_norm, rms_norm
 from lodtensor.nn.module import Module, require_dtype, require_size, uniform
 from lodtensor.ops.matmul import linear
 from lodtensor.ops.sequence.crf import crf_decode, crf_loss
@@ -81,6 +82,19 @@ class LayerNorm(Module):
 
     def __call__(self, x: Any) -> LoDTensor:
         return layer_norm(cast(x, self.weight.dtype), self.weight, self.bias, self.eps)
+
+
+class RMSNorm(Module):
+    """`rms_norm` with a learnt scale."""
+
+    def __init__(
+        self, normalized_shape: int, eps: float = 1e-6, *, dtype: DTypeLike = np.float32
+    ) -> None:
+        size = require_size("normalized_shape", normalized_shape)
+        self.weight, self.eps = Parameter(np.ones(size, require_dtype(dtype))), eps
+
+    def __call__(self, x: TensorLike) -> LoDTensor:
+        return rms_norm(cast(x, self.weight.dtype), self.weight, self.eps)
 
 
 class CRF(Module):

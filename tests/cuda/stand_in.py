@@ -136,6 +136,9 @@ class ndarray(NDArrayOperatorsMixin):
     def take(self, indices, axis=None):
         return call(np.take, self, indices, axis, mode="wrap")
 
+    def prod(self, axis=None, dtype=None, keepdims=False):
+        return call(np.prod, self, axis, dtype, keepdims=keepdims)
+
     def sum(self, axis=None, dtype=None, keepdims=False):
         return call(np.sum, self, axis, dtype, keepdims=keepdims)
 

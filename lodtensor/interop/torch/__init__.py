@@ -12,3 +12,4 @@ from lodtensor.interop.torch.data import (  # noqa: E402
     to_packed,
 )
 from lodtensor.interop.torch.layers import GRU, LSTM, RNN  # noqa: E402
+from lodtensor.interop.torch.mamba import selective_scan_fn  # noqa: E402
