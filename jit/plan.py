@@ -319,11 +319,15 @@ class Scan:
     sources: list[tuple[View, Dim]]  # the offsets of each, and its greatest length
     time_major: bool
     reverse: bool
+    replayed: Scan | None = None  # whose results only this one reads, and gets a chunk at a time
 
     @property
     def reads(self) -> list[View]:
         offsets = [self.offsets, *(view for view, _ in self.sources)]
-        return [*self.operands[len(self.body.results) :], *filter(None, offsets)]
+        own = [*self.operands[len(self.body.results) :], *filter(None, offsets)]
+        if self.replayed is None:
+            return own
+        return [view for view in own if view not in self.replayed.writes] + self.replayed.reads
 
     @property
     def writes(self) -> list[View]:

@@ -7,13 +7,13 @@ from lodtensor.jit.plan import LIVE, Buffer, Instruction, Load, Nest, Place, Sta
 from lodtensor.jit.sizes import Dim
 
 
-def _can_merge(nest: Nest, axis: int) -> bool:
+def can_merge(nest: Nest, axis: int) -> bool:
     is_alike = (axis in nest.reduced) == (axis + 1 in nest.reduced)
     is_free = nest.shape[0] != LIVE or (axis > 0 and sizes.is_static(nest.shape[axis : axis + 2]))
     return is_alike and is_free and views.can_merge(list(views_of(nest)), axis)
 
 
-def _merge(nest: Nest, axis: int) -> Nest:
+def merge(nest: Nest, axis: int) -> Nest:
     """One axis in place of this one and the next."""
     shape = (*nest.shape[:axis], nest.shape[axis] * nest.shape[axis + 1], *nest.shape[axis + 2 :])
     moved = nest.moved(
@@ -30,16 +30,16 @@ def _by_rows(nest: Nest) -> dict[Dim, Nest]:
         nest = Nest(shape, statements, tuple(axis + 1 for axis in nest.reduced))
     axis = nest.row_axis
     forms = {nest.shape[axis]: nest}
-    while axis + 1 < len(nest.shape) and _can_merge(nest, axis):
-        nest = _merge(nest, axis)
+    while axis + 1 < len(nest.shape) and can_merge(nest, axis):
+        nest = merge(nest, axis)
         forms[nest.shape[axis]] = nest
     return forms
 
 
 def _with_few_axes(nest: Nest) -> Nest:
     for axis in reversed(range(len(nest.shape) - 1)):
-        if axis != nest.row_axis and _can_merge(nest, axis):
-            nest = _merge(nest, axis)
+        if axis != nest.row_axis and can_merge(nest, axis):
+            nest = merge(nest, axis)
     return nest
 
 

@@ -14,7 +14,10 @@ from lodtensor.jit.cpu.forms import Location, Splitter, word_of
 from lodtensor.jit.cpu.machine import WORD
 from lodtensor.jit.cpu.product import product_address
 from lodtensor.jit.cpu.registers import Registers, content
-from lodtensor.jit.cpu.scans import STATEMENT_WORK, Job
+from lodtensor.jit.cpu.resident import loop as resident
+from lodtensor.jit.cpu.resident.job import ResidentJob, with_replays
+from lodtensor.jit.cpu.resident.phases import is_resident
+from lodtensor.jit.cpu.scans import STATEMENT_WORK, Job, ScanJob
 from lodtensor.jit.cpu.sharing import CHUNKS_PER_PART, WORK_PER_THREAD
 from lodtensor.jit.cpu.stages import stage_address
 from lodtensor.jit.cpu.tile import MOST_ROWS, PANEL_BYTES
@@ -60,7 +63,7 @@ def in_turns(instructions: Sequence[Instruction]) -> Iterator[list[Instruction]]
         if not pending.isdisjoint(view.buffer for view in needs):
             yield scans
             scans = []
-        if isinstance(each, Scan):
+        if isinstance(each, Scan) and not is_resident(each.body):
             scans.append(each)
         else:
             yield [each]
@@ -69,7 +72,7 @@ def in_turns(instructions: Sequence[Instruction]) -> Iterator[list[Instruction]]
 
 class _Assembler:
     def __init__(self, plan: Plan) -> None:
-        self.turns = list(in_turns(summed_in_place(plan.instructions)))
+        self.turns = list(in_turns(with_replays(summed_in_place(plan.instructions))))
         self.registers = Registers(plan.ranks, plan.symbols)
         self.registers.read(THREADS.text, threads.COUNT.ctypes.data)
         self.arena = Arena(self.registers.short)
@@ -126,8 +129,13 @@ class _Assembler:
                 self.product(product)
             case Launch() as launch:
                 self.launch(launch)
+            case Scan() as scan if is_resident(scan.body):
+                self.scans([ResidentJob(scan, registers, self.address)], resident.address())
             case Scan():
-                self.scans([each for each in turn if isinstance(each, Scan)])
+                jobs = [
+                    Job(each, registers, self.address) for each in turn if isinstance(each, Scan)
+                ]
+                self.scans(jobs, time_loop.address())
             case Check(size, at_least):
                 registers.operate(vm.CHECK, registers.of(size), registers.of(int(at_least)))
             case Read(symbol, view):
@@ -206,11 +214,11 @@ class _Assembler:
         task, parts = launch.kernel.task(examples), self.parts(launch.count, work)
         self.registers.call(task, self.registers.frame(words), launch.count, parts)
 
-    def scans(self, scans: list[Scan]) -> None:
-        jobs, words = [Job(each, self.registers, self.address) for each in scans], []
+    def scans(self, jobs: Sequence[ScanJob], loop: int) -> None:
+        words: list[Dim] = []
         for job in jobs:
             words += job.words(content(vm.ARENA) + self.arena.take(job, job.scratch_bytes))
             self.note(job.threads, job.work)
         for job in jobs:
             self.arena.release(job)
-        self.registers.call(time_loop.address(), self.registers.frame(words), len(jobs), 1)
+        self.registers.call(loop, self.registers.frame(words), len(jobs), 1)

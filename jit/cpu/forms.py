@@ -13,6 +13,7 @@ from lodtensor.jit.cpu import target
 from lodtensor.jit.cpu.arena import whole_lines
 from lodtensor.jit.plan import (
     LIVE,
+    Buffer,
     Compute,
     DType,
     Fold,
@@ -89,6 +90,21 @@ def word_of(number: float) -> int:
     return (int(number) + 2**63) % 2**64 - 2**63
 
 
+def number_in(buffer: Buffer) -> tuple[str, Dim]:
+    """The kind and the word of the number that all of a buffer's elements are."""
+    if isinstance(buffer.number, Size):
+        return "whole", buffer.number
+    number = np.array(buffer.number).astype(buffer.dtype).item()
+    return "real" if buffer.dtype.kind == "f" else "whole", word_of(number)
+
+
+def vector_lanes(nest: Nest) -> int:
+    dtypes = [view.dtype for view in views_of(nest)]
+    dtypes += [each.dtype for each in nest.statements if isinstance(each, Compute)]
+    floats = [each for each in dtypes if each.kind == "f"]
+    return target.VECTOR_BYTES // max(4, *(each.itemsize for each in floats or dtypes))
+
+
 class Splitter:
     """`lengths` has the address of the offsets for each symbol that stands for a length."""
 
@@ -130,10 +146,7 @@ class Splitter:
     def lanes(self, nest: Nest) -> int:
         if self.is_in_scan and len(nest.shape) == 1:
             return 1
-        dtypes = [view.dtype for view in views_of(nest)]
-        dtypes += [each.dtype for each in nest.statements if isinstance(each, Compute)]
-        floats = [each for each in dtypes if each.kind == "f"]
-        lanes = target.VECTOR_BYTES // max(4, *(each.itemsize for each in floats or dtypes))
+        lanes = vector_lanes(nest)
         folds = sum(isinstance(each, Fold) for each in nest.statements)
         if folds and len(nest.shape) - 1 not in nest.reduced and len(nest.statements) < 24:
             # Each column is one chain of additions, so it takes several vectors to fill the time.
@@ -151,11 +164,8 @@ class Splitter:
         buffer, kind, source = view.buffer, "address", None
         strides = [each if each in (0, 1) else None for each in view.strides]
         given = list(view.strides)
-        if isinstance(buffer.number, Size):
-            kind, start = "whole", buffer.number
-        elif buffer.number is not None:
-            number = np.array(buffer.number).astype(buffer.dtype).item()
-            kind, start = "real" if buffer.dtype.kind == "f" else "whole", word_of(number)
+        if buffer.number is not None:
+            kind, start = number_in(buffer)
         elif buffer.counts:
             kind, start = "count", view.offset
         elif buffer.place is Place.LOCAL:

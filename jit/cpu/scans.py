@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 
 from lodtensor.jit import sizes
-from lodtensor.jit.cpu import convolution, target, time_loop
+from lodtensor.jit.cpu import convolution, target, time_loop, walks
 from lodtensor.jit.cpu import interpreter as vm
 from lodtensor.jit.cpu.arena import whole_lines
 from lodtensor.jit.cpu.forms import Location, Splitter
@@ -39,9 +39,47 @@ def work_of(instruction: Product | Stage) -> Dim:
     )
 
 
-class Job:
+class ScanJob:
+    """What every loop over sequences is told."""
+
+    work: Dim  # in multiply-adds
+    part_bytes: Dim  # for each thread
+
     def __init__(self, scan: Scan, registers: Registers, address: Callable[[View], Dim]) -> None:
         self.scan, self.registers, self.address = scan, registers, address
+
+    @property
+    def most_parts(self) -> Dim:
+        return self.scan.batch
+
+    @property
+    def scratch_bytes(self) -> Dim:
+        parts = least(THREADS, self.most_parts)
+        return walks.HEADER_BYTES + whole_lines(self.scan.batch * WORD) + parts * self.part_bytes
+
+    @property
+    def threads(self) -> Dim:
+        """More than 1 if the loop might use more than 1."""
+        return least(THREADS, self.work // (2 * time_loop.SHARED_WORK))
+
+    def operand(self, at: int) -> tuple[Dim, Dim]:
+        """Its address, and the bytes between its rows."""
+        view = self.scan.operands[at]
+        return self.address(view), view.strides[0] * view.dtype.itemsize
+
+    def words(self, scratch: Dim) -> list[Dim]:
+        scan = self.scan
+        offsets = self.address(scan.offsets) if scan.offsets else 0
+        return [
+            *(scan.batch, scan.steps, scan.rows, offsets, int(scan.time_major), int(scan.reverse)),
+            *(scratch, self.part_bytes, self.work),
+            *(THREADS, content(vm.BOARD), content(vm.CANCELLED), 0),
+        ]
+
+
+class Job(ScanJob):
+    def __init__(self, scan: Scan, registers: Registers, address: Callable[[View], Dim]) -> None:
+        super().__init__(scan, registers, address)
         body = scan.body
         self.instructions: list[Product | Stage] = summed_in_place([*body.ahead, *body.step])  # type: ignore[assignment]
         pairs = list(zip(body.lengths, scan.sources, strict=True))
@@ -82,22 +120,6 @@ class Job:
             end += whole_lines(self.longest(each.size) * each.dtype.itemsize)
         return self.registers.short(end)
 
-    @property
-    def scratch_bytes(self) -> Dim:
-        parts = least(THREADS, self.scan.batch)
-        return (
-            time_loop.HEADER_BYTES + whole_lines(self.scan.batch * WORD) + parts * self.part_bytes
-        )
-
-    @property
-    def threads(self) -> Dim:
-        """More than 1 if the loop might use more than 1."""
-        return least(THREADS, self.work // (2 * time_loop.SHARED_WORK))
-
-    def operand(self, at: int) -> tuple[Dim, Dim]:
-        view = self.scan.operands[at]
-        return self.address(view), view.strides[0] * view.dtype.itemsize
-
     def locate(self, view: View) -> Location:
         buffer, offset = view.buffer, view.offset * view.dtype.itemsize
         if buffer.operand is None:
@@ -129,7 +151,7 @@ class Job:
         return [product_address(each.weights.dtype), views, cost, shares, x_step, 0]
 
     def words(self, scratch: Dim) -> list[Dim]:
-        scan, body = self.scan, self.scan.body
+        body = self.scan.body
         records = [word for each in self.instructions for word in self.record(each)]
         for each in body.carries:
             size = each.previous.size * each.previous.dtype.itemsize
@@ -137,12 +159,10 @@ class Job:
             records += [self.offsets[each.previous], size, *ends]
         first, count = self.registers.frame(records), len(self.instructions)
         bounds = 0, len(body.ahead), count, count + len(body.carries)
-        offsets = self.address(scan.offsets) if scan.offsets else 0
         words = [
-            *(scan.batch, scan.steps, scan.rows, offsets, int(scan.time_major), int(scan.reverse)),
+            *super().words(scratch),
             *(first + at * time_loop.RECORD_BYTES for at in bounds),
-            *(scratch, self.part_bytes, self.slot_bytes, self.state_bytes, self.window_bytes),
-            *(self.slots, self.window, self.work, int(self.is_heavy)),
-            *(THREADS, content(vm.BOARD), content(vm.CANCELLED)),
+            *(self.slot_bytes, self.state_bytes, self.window_bytes),
+            *(self.slots, self.window, int(self.is_heavy)),
         ]
         return words + [0] * (time_loop.JOB_WORDS - len(words))

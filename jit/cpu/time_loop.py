@@ -11,7 +11,7 @@ import numba
 
 from lodtensor.jit import cache
 from lodtensor.jit.cache import helper
-from lodtensor.jit.cpu import frame
+from lodtensor.jit.cpu import frame, walks
 from lodtensor.jit.cpu.frame import ENTRY_BYTES, IS_FIRST, IS_LAST
 from lodtensor.jit.cpu.machine import (
     WORD,
@@ -27,17 +27,25 @@ from lodtensor.jit.cpu.machine import (
 )
 from lodtensor.jit.cpu.sharing import as_task, run_task
 from lodtensor.jit.cpu.tile import MOST_ROWS
+from lodtensor.jit.cpu.walks import (
+    BATCH,
+    BOARD,
+    CANCELLED,
+    LONGEST,
+    ROWS,
+    SCRATCH,
+    THREADS,
+    WORK,
+    WORK_PER_THREAD,
+)
 from lodtensor.jit.plan import Place
 
-# The words of a job. The sequences; the addresses that bound its records of instructions ahead,
-# of the step's, and of the carries; its memory; and the threads that it may use.
-BATCH, STEPS, ROWS, OFFSETS, TIME_MAJOR, REVERSE = range(6)
-AHEAD, STEP, CARRIES, END = range(6, 10)
-SCRATCH, PART_BYTES, SLOT_BYTES, STATE_BYTES, WINDOW_BYTES, MOST_SLOTS, MOST_WINDOW = range(10, 17)
-WORK, IS_HEAVY, THREADS, BOARD, CANCELLED = range(17, 22)
+# The words of a job, after those of its walk: the addresses that bound its records of instructions
+# ahead, of the step's, and of the carries; and its memory.
+AHEAD, STEP, CARRIES, END = range(walks.WORDS, walks.WORDS + 4)
+SLOT_BYTES, STATE_BYTES, WINDOW_BYTES, MOST_SLOTS, MOST_WINDOW, IS_HEAVY = range(END + 1, END + 7)
 # These it works out for itself.
-PARTS, HELPERS, SLOTS, WINDOW, LONGEST = range(22, 27)
-JOB_WORDS = 27
+PARTS, HELPERS, SLOTS, WINDOW, JOB_WORDS = range(IS_HEAVY + 1, IS_HEAVY + 6)
 
 # The record of an instruction. SHARES is the most that it can be cut into, or 0 for one a row.
 TASK, VIEWS, COST, SHARES, X_STEP = range(5)
@@ -45,41 +53,13 @@ TASK, VIEWS, COST, SHARES, X_STEP = range(5)
 OFFSET, BYTES, BOOT, BOOT_STRIDE, FINAL, FINAL_STRIDE = range(6)
 RECORD_BYTES = 6 * WORD
 
-# The scratch area starts with the count of claimed sequences. Their order and the parts follow.
-HEADER_BYTES = 128
-BUCKETS = 256
-
 # A running sequence: its slot, number, next row, steps left, and whether it is new.
 RUN_WORDS = 5
 SLOT, SEQ, ROW, LEFT, IS_NEW = range(RUN_WORDS)
 
-# In multiply-adds: what a thread of its own takes, and from when one instruction is worth sharing.
-WORK_PER_THREAD, SHARED_WORK = 600_000, 60_000
+SHARED_WORK = 60_000  # multiply-adds, from which one instruction is worth sharing
 
 AT_SLOT, AT_PREVIOUS, AT_NEXT, AT_WINDOW, AT_ROW, AT_SEQUENCE = map(int, list(Place)[1:7])
-
-
-@helper
-def sort_longest_first(job: Words) -> None:
-    """By counting, which is exact up to `BUCKETS` steps and close enough beyond."""
-    offsets, order, batch = words(job[OFFSETS]), words(job[SCRATCH] + HEADER_BYTES), job[BATCH]
-    longest = shift = 0
-    for seq in range(batch):
-        longest = max(longest, offsets[seq + 1] - offsets[seq])
-    while longest >> shift >= BUCKETS:
-        shift += 1
-    starts, top, total = words(reserve(BUCKETS)), longest >> shift, 0
-    for bucket in range(top + 1):
-        starts[bucket] = 0
-    for seq in range(batch):
-        starts[top - (offsets[seq + 1] - offsets[seq] >> shift)] += 1
-    for bucket in range(top + 1):
-        starts[bucket], total = total, total + starts[bucket]
-    for seq in range(batch):
-        bucket = top - (offsets[seq + 1] - offsets[seq] >> shift)
-        order[starts[bucket]] = seq
-        starts[bucket] += 1
-    job[LONGEST] = longest
 
 
 @helper
@@ -109,13 +89,8 @@ def admit(job: Words, runs: int, live: int) -> tuple[int, bool]:
     while live < job[SLOTS]:
         first = fetch_add(job[SCRATCH], job[SLOTS] - live)
         last = min(first + job[SLOTS] - live, batch)
-        for seq in range(first, last):
-            steps, stride = job[STEPS], batch if job[TIME_MAJOR] else 1
-            start = seq if job[TIME_MAJOR] else seq * steps
-            if job[OFFSETS]:
-                seq = words(job[SCRATCH] + HEADER_BYTES)[seq]
-                start = words(job[OFFSETS])[seq]
-                steps = words(job[OFFSETS])[seq + 1] - start
+        for turn in range(first, last):
+            seq, row, steps = walks.sequence_at(job, turn)
             if steps == 0:
                 for at in range(job[CARRIES], job[END], RECORD_BYTES):
                     carry = words(at)
@@ -123,8 +98,7 @@ def admit(job: Words, runs: int, live: int) -> tuple[int, bool]:
                     copy_bytes(carry[FINAL] + carry[FINAL_STRIDE] * seq, boot, carry[BYTES])
                 continue
             run = words(runs + live * RUN_WORDS * WORD)
-            run[SEQ], run[LEFT], run[IS_NEW] = seq, steps, 1
-            run[ROW] = start + (steps - 1) * stride if job[REVERSE] else start
+            run[SEQ], run[ROW], run[LEFT], run[IS_NEW] = seq, row, steps, 1
             live += 1
         if last == batch:
             return live, False
@@ -134,8 +108,7 @@ def admit(job: Words, runs: int, live: int) -> tuple[int, bool]:
 @helper
 def plan_step(job: Words, runs: int, live: int, entries: int, window: int, parity: int) -> int:
     """Add an entry for each running sequence, and return how many go on afterwards."""
-    stride = (job[BATCH] if job[TIME_MAJOR] else 1) * (-1 if job[REVERSE] else 1)
-    going_on = 0
+    stride, going_on = walks.row_step(job), 0
     for at in range(live):
         run, entry = words(runs + at * RUN_WORDS * WORD), words(entries + at * ENTRY_BYTES)
         slot = run[SLOT]  # two copies of the state, and then the other values
@@ -189,7 +162,7 @@ def run_part(item: int, job_at: int, is_abreast: int) -> None:
     """One thread's part of a job, or if several run abreast, the whole of one of them."""
     job = words(job_at + is_abreast * item * JOB_WORDS * WORD)
     part, window, slots = 0 if is_abreast else item, job[WINDOW], job[SLOTS]
-    runs = job[SCRATCH] + HEADER_BYTES + (job[BATCH] * WORD + 63 & -64) + part * job[PART_BYTES]
+    runs = walks.part_of(job, part)
     table = runs + slots * RUN_WORDS * WORD
     counts = words(table + window * ENTRY_BYTES)
     values = table + window * (ENTRY_BYTES + WORD) + 63 & -64
@@ -228,9 +201,7 @@ def run(jobs: int, start: int, stop: int) -> None:
     is_abreast = stop > 1 and words(jobs)[THREADS] > 1
     for at in range(jobs, end, JOB_WORDS * WORD):
         job = words(at)
-        words(job[SCRATCH])[0], job[LONGEST] = 0, job[STEPS]
-        if job[OFFSETS]:
-            sort_longest_first(job)
+        walks.begin(job)
         is_abreast &= 0 < job[BATCH] <= MOST_ROWS and not job[IS_HEAVY]
         is_abreast &= job[WORK] >= WORK_PER_THREAD
     for at in range(jobs, end, JOB_WORDS * WORD):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
+from lodtensor.compiler.fusion.split import has_product, is_matrix
 from lodtensor.compiler.patterns import call, is_function
 from lodtensor.compiler.rewriting import Graph, apply_rules, rewrite
 from lodtensor.core.context import isolated
@@ -39,9 +40,10 @@ class Backward(NamedTuple):
     """How to differentiate a recurrence.
 
     `saving` is its step net with `saved` more out-links after the others. `net` runs the other
-    way. Its in-links are the recurrence's, the saved values and the gradients of the out-links;
-    its memories are the gradients of the memories; its last `totals` out-links are sums. `after`
-    reads the in-links, the saved values, the out-links of `net` and the shared values, and returns
+    way. Its in-links are the recurrence's, the saved values, the replayed memories and the
+    gradients of the out-links; its memories are the gradients of the memories; its last `totals`
+    out-links are sums. `replay` is a step net that computes some memories again from the in-links
+    and the saved values, and returns each as it was before the step. `after` reads the in-links, the saved values, the out-links of `net` and the shared values, and returns
     the gradients of the wanted in-links, contexts and shared values.
     """
 
@@ -50,6 +52,8 @@ class Backward(NamedTuple):
     net: Program
     totals: int
     after: Program
+    replay: Program
+    replayed: list[int]
 
 
 def shared_zeros(like: LoDTensor, anchor: LoDTensor) -> LoDTensor:
@@ -88,16 +92,30 @@ def _joint(op: RecurrentOp, wanted: tuple[bool, ...]) -> Program:
     return apply_rules(record(step_and_gradient, specs), [forget_unread])
 
 
-def _is_costly(variable: Variable) -> bool:
+def _is_costly(variable: Variable, is_resident: bool) -> bool:
     """Whether to save a value rather than compute it again. A ragged one would be quadratic."""
     op = variable.op
     if variable.levels or variable.dtype.kind != "f":
         return False
+    if is_resident:  # it computes faster than memory could serve it, but for a pass over a matrix
+        is_sum = isinstance(op, ReduceOp) and is_matrix(variable.operands[0])
+        return is_sum and not is_matrix(variable)
+    if is_matrix(variable) and isinstance(op, ElementwiseOp):
+        return False
     if isinstance(op, SplitOp | IndexOp):
-        return _is_costly(variable.operands[0])
+        return _is_costly(variable.operands[0], is_resident)
     if isinstance(op, ElementwiseOp):
         return op.function in ACTIVATIONS or op.function == "sqrt"
     return isinstance(op, MatMulOp | ConvOp | ReduceOp | SequencePoolOp)
+
+
+def _narrowed(term: Variable, like: Variable) -> Any:
+    """The terms of a product's gradient, summed as far as they can be within a step."""
+    if term.levels or term.ndim < 4:
+        return term
+    aligned = ((1,) * term.ndim + like.shape)[1 - term.ndim :]
+    axes = [at for at in range(1 - term.ndim, 0) if aligned[at] == 1 != term.shape[at]]
+    return ReduceOp("sum", tuple(axes))(term) if axes else term
 
 
 @functools.lru_cache(maxsize=256)
@@ -121,6 +139,8 @@ class _Cut:
             [each for each in role if each is not None] for role in op.roles(gradients)
         )
         self.is_gradient = dependants(self.d_outputs, graph.calls)
+        is_dense = not any(each.levels for each in graph.inputs)
+        self.is_resident = bool(op.memories) and is_dense and not has_product(graph)
 
     def sums(self) -> list[Variable]:
         """The sums over the batch, such as a bias's gradient, which the loop adds up instead."""
@@ -148,8 +168,9 @@ class _Cut:
 
     def backward(self) -> Backward:
         op, sums = self.op, self.sums()
-        inlinks, _, contexts, shared = op.roles(self.inputs)
-        terms = [each.operands[0] for each in sums]
+        inlinks, memories, contexts, shared = op.roles(self.inputs)
+        terms = [_narrowed(*each.operands) for each in sums]
+        self.is_gradient.update(terms)
         pooled: dict[Variable, Any] = {x: sequence_pool(x, "sum") for x in terms if x.levels}
         self.is_gradient.update(pooled.values())
         totals = [*self.d_contexts, *(pooled.get(term, term) for term in terms)]
@@ -167,23 +188,35 @@ class _Cut:
 
         def is_saved(x: Variable) -> bool:
             is_forward = is_batched(x) and x not in self.is_gradient and x not in given
-            return is_forward and (x.call is None or _is_costly(x))
+            return is_forward and (x.call is None or _is_costly(x, self.is_resident))
 
         per_row = [x for x in reached if x not in replaced]
         outlinks = [x for x in per_row if not (x in set(inlinks) or is_saved(x))]
         results = [*outlinks, *totals, *self.d_memories]
-        saved = crossing([*per_row, *results], is_saved)
+        # Matrices would take more memory than all else, and are quickly computed again.
+        stored, nexts = set(crossing(results, is_saved)) - set(per_row), self.outputs[op.outlinks :]
+        replayed = [
+            at for at, x in enumerate(memories) if self.is_resident and is_matrix(x) and x in stored
+        ]
+        states, updated = ([own[at] for at in replayed] for own in (memories, nexts))
+        saved = [
+            x for x in crossing([*per_row, *results, *updated], is_saved) if x not in set(states)
+        ]
 
         d_outlinks, d_finals = self.d_outputs[: op.outlinks], self.d_outputs[op.outlinks :]
         kept = [*self.outputs[: op.outlinks], *saved, *self.outputs[op.outlinks :]]
         return Backward(
             between(self.inputs, kept),
             len(saved),
-            between([*inlinks, *saved, *d_outlinks, *d_finals, *contexts, *shared], results),
+            between(
+                [*inlinks, *saved, *states, *d_outlinks, *d_finals, *contexts, *shared], results
+            ),
             len(totals),
             between(
                 [*inlinks, *saved, *outlinks, *summed, *shared],
                 [*self.d_inlinks, *summed[: len(self.d_contexts)], *self.d_shared],
                 replaced=replaced,
             ),
+            between([*inlinks, *saved, *states, *contexts, *shared], [*states, *updated]),
+            replayed,
         )

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from lodtensor.compiler.fusion import training
 from lodtensor.compiler.fusion.loop import FusedRecurrentOp
 from lodtensor.compiler.fusion.lower import Refusal, lower
+from lodtensor.compiler.fusion.split import Split, split_step
 from lodtensor.compiler.passes import step
-from lodtensor.compiler.passes.step import ROW, SEQUENCE, input_kinds
+from lodtensor.compiler.passes.kinds import ROW, SEQUENCE, input_kinds
 from lodtensor.compiler.rewriting import Graph, apply_rules
 from lodtensor.core.context import isolated
 from lodtensor.core.graph import Recorder, Variable, between, crossing
@@ -17,6 +18,7 @@ from lodtensor.core.lazy import lazy
 from lodtensor.core.program import Program
 from lodtensor.core.stepping import is_batched
 from lodtensor.core.tensor import LoDTensor
+from lodtensor.jit.cpu.resident.phases import is_resident
 from lodtensor.jit.plan import Product
 from lodtensor.ops.recurrent import RecurrentOp
 
@@ -89,6 +91,8 @@ class CellOp(RecurrentOp):
     def run_as_traced(self, *inputs: LoDTensor) -> Any:
         """The results, for inputs of the specs that the step net was traced with."""
         parts, inner = self.parts
+        if parts.refusal is None and (split := split_step(parts.net, parts.counts)):
+            inner = functools.partial(_run_in_parts, inner, split)
         if not parts.before.outputs:
             return inner(*inputs)
         inlinks, boots, contexts, shared = self.roles(inputs)
@@ -102,11 +106,33 @@ class CellOp(RecurrentOp):
         return self.expand(*inputs)
 
 
+def _run_in_parts(op: RecurrentOp, split: Split, *inputs: LoDTensor) -> list[LoDTensor]:
+    (*rows,), boots, contexts, shared = op.roles(inputs)
+    layout, finals = op.layout(first := rows[0]), {}
+    op.check_batch(*inputs)
+    for net, inlinks, memories, used in split.parts:
+        given = [rows[at] for at in inlinks]
+        if not (memories or used):
+            rows += [layout.restore(y, first) for y in net(*map(layout.items, given), *shared)]
+            continue
+        counts = {"inlinks": len(inlinks), "memories": len(memories), "contexts": len(used)}
+        part = op.recast(CellOp, step_net=net, **counts)
+        given += [*(boots[at] for at in memories), *(contexts[at] for at in used)]
+        results = part.run_as_traced(*given, *shared)
+        rows += results[: part.outlinks]
+        finals.update(zip(memories, results[part.outlinks :], strict=True))
+    return [*(rows[at] for at in split.outlinks), *(finals[at] for at in range(op.memories))]
+
+
 def report(op: RecurrentOp, backward: bool = True) -> list[str]:
     """Whether a recurrence is fused, forward and backward, and if not, why."""
     parts = hoisted(op.step_net, op.counts)
     if parts.refusal is not None:
         return [f"not fused: {parts.refusal}"]
+    if split := split_step(parts.net, parts.counts):
+        loops = [RecurrentOp(p.net, *map(len, p[1:])) for p in split.parts if p.memories]
+        lines = [line for each in loops for line in report(each, backward)]
+        return [*lines, "its products run outside the loop, on all rows at once"]
     fused = FusedRecurrentOp(parts.net, *parts.counts)
     lines = [f"fused: {_outline(fused)}"]
     if backward:
@@ -124,6 +150,8 @@ def report(op: RecurrentOp, backward: bool = True) -> list[str]:
 
 def _outline(op: FusedRecurrentOp) -> str:
     body = op.lowered.body
+    if is_resident(body):
+        return "one kernel for each sequence"
     ahead, each_step = (
         ", ".join(
             f"{'int8 ' * each.is_int8}product {each.x.shape[-1]}x{each.out.shape[-1]}"

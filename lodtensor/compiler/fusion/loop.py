@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from lodtensor.compiler.executable import Executable
 from lodtensor.compiler.fusion.lower import Lowered, Refusal, lower
 from lodtensor.compiler.passes.constants import fold_constants
-from lodtensor.compiler.passes.step import input_kinds
+from lodtensor.compiler.passes.kinds import input_kinds
 from lodtensor.compiler.rewriting import Graph
 from lodtensor.core.context import isolated
 from lodtensor.core.graph import Recorder, record

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lodtensor.compiler.passes.step import STATE
+from lodtensor.compiler.passes.kinds import STATE
 from lodtensor.compiler.rewriting import Graph
 from lodtensor.core.context import within
 from lodtensor.core.graph import Call, Variable, ancestry, between

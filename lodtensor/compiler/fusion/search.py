@@ -9,7 +9,7 @@ import numpy as np
 
 from lodtensor.compiler.fusion.hoist import Hoisted, hoisted
 from lodtensor.compiler.fusion.loop import FusedRecurrentOp, ScanOp, alone
-from lodtensor.compiler.passes.step import SEQUENCE, input_kinds
+from lodtensor.compiler.passes.kinds import SEQUENCE, input_kinds
 from lodtensor.compiler.passes.tables import project_table
 from lodtensor.compiler.rewriting import apply_rules
 from lodtensor.core import lod as lods

@@ -35,7 +35,7 @@ def without_inlinks(net: Program, absent: tuple[int, ...]) -> Program:
 
 def backward_loop(op: RecurrentOp, parts: Backward, absent: Sequence[int] = ()) -> FusedRecurrentOp:
     """The loop that runs the other way, given no gradient for the `absent` out-links."""
-    first = op.inlinks + parts.saved
+    first = op.inlinks + parts.saved + len(parts.replayed)
     return op.recast(
         FusedRecurrentOp,
         step_net=without_inlinks(parts.net, tuple(first + at for at in absent)),
@@ -44,6 +44,20 @@ def backward_loop(op: RecurrentOp, parts: Backward, absent: Sequence[int] = ()) 
         reverse=not op.reverse,
         shared_boot=False,
     ).frozen()
+
+
+def replayed_states(
+    op: RecurrentOp, parts: Backward, per_row: list[LoDTensor], inputs: Sequence[LoDTensor]
+) -> list[LoDTensor]:
+    """A plan never holds these whole, as it runs their loop in chunks within the backward one."""
+    if not parts.replayed:
+        return []
+    _, boots, contexts, shared = op.roles(inputs)
+    counts = {"inlinks": len(per_row), "memories": len(parts.replayed)}
+    loop = op.recast(FusedRecurrentOp, step_net=parts.replay, **counts)
+    return loop(*per_row, *(boots[at] for at in parts.replayed), *contexts, *shared)[
+        : loop.outlinks
+    ]
 
 
 def parts_of(op: RecurrentOp, wanted: Sequence[bool]) -> Backward | Refusal:
@@ -84,6 +98,7 @@ class SavingRecurrentOp(FusedRecurrentOp):
         loop = loop_without(tuple([at for at, d in enumerate(d_outlinks) if d is None]))
         results = loop(
             *per_row,
+            *replayed_states(op, parts, per_row, inputs),
             *(d for d in d_outlinks if d is not None),
             *(zeros_like(final) if d is None else d for d, final in finals),
             *contexts,

@@ -2,26 +2,18 @@
 
 from typing import Any
 
+from lodtensor.compiler.passes import sums
+from lodtensor.compiler.passes.kinds import SEQUENCE
 from lodtensor.compiler.patterns import call, is_function, terms
 from lodtensor.compiler.rewriting import Graph, rewrite
 from lodtensor.core.graph import Variable
 from lodtensor.core.stepping import is_batched
 from lodtensor.core.tensor import LoDTensor
-from lodtensor.ops import reduce
 from lodtensor.ops.join import ConcatOp, SplitOp, concat, split
 from lodtensor.ops.matmul import MatMulOp
-from lodtensor.ops.recurrent import RecurrentOp
 from lodtensor.ops.sequence.pool import SequenceExpandAsOp
-from lodtensor.ops.shape import ReshapeOp, TransposeOp
+from lodtensor.ops.shape import TransposeOp
 from lodtensor.ops.values import constant
-
-# What a value in a step can depend on, besides what is shared.
-SEQUENCE, ROW, STATE = 1, 2, 4
-
-
-def input_kinds(op: RecurrentOp) -> list[int]:
-    roles = op.roles(op.step_net.inputs)
-    return [kind for kind, role in zip((ROW, STATE, SEQUENCE, 0), roles, strict=True) for _ in role]
 
 
 @rewrite(lambda x, w: x @ call(TransposeOp, w))
@@ -47,14 +39,6 @@ def multiply_before_expanding(
     graph: Graph, found: Any, expanded: Any, x: Variable, like: Variable, w: Variable
 ) -> Any:
     return expanded.op(found.op(x, w), like) if x.ndim > 1 else None
-
-
-@rewrite(lambda x, w: x @ w)
-def narrow_product_as_sum(graph: Graph, found: Any, x: Variable, w: Variable) -> Any:
-    """One column would leave the tile almost empty, and a sum also works on a ragged x."""
-    if found.shape[-1] != 1 or graph.kind(x) <= SEQUENCE:
-        return None
-    return reduce.sum(x * ReshapeOp(2, (-1,))(w), -1, keepdims=True)
 
 
 @rewrite(lambda a, b: a + b)
@@ -124,4 +108,12 @@ def _joined_biases(products: list[Variable]) -> list[Any]:
 
 
 NORMALISING = [absorb_transpose, split_joined_product, multiply_before_expanding]
-RULES = [*NORMALISING, narrow_product_as_sum, chain_sum, merge_products]
+RULES = [
+    *NORMALISING,
+    sums.narrow_product_as_sum,
+    sums.several_rows_as_sum,
+    sums.sum_as_products,
+    chain_sum,
+    merge_products,
+    sums.small_product_as_sum,
+]

@@ -1,0 +1,108 @@
+"""Rewrites of a step net between products and sums, so that every spelling runs the better way."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from lodtensor.compiler.passes.kinds import SEQUENCE, STATE
+from lodtensor.compiler.patterns import call
+from lodtensor.compiler.rewriting import Graph, rewrite
+from lodtensor.core.graph import Variable, ancestry
+from lodtensor.core.stepping import is_batched
+from lodtensor.core.tensor import LoDTensor
+from lodtensor.jit import sizes
+from lodtensor.ops import reduce
+from lodtensor.ops.join import split, stack
+from lodtensor.ops.matmul import MatMulOp
+from lodtensor.ops.reduce import ReduceOp
+from lodtensor.ops.shape import ReshapeOp, TransposeOp, insert_axis, transpose
+
+SMALL = 8  # the rows and columns of a matrix that would leave the tile almost empty
+MOST_PRODUCTS = 32
+
+
+def _is_small(product: Variable) -> bool:
+    shape = product.operands[1].shape
+    return sizes.is_static(shape) and max(shape) <= SMALL
+
+
+def _as_sum(product: Variable, op: MatMulOp) -> LoDTensor:
+    x, w, *start = product.operands
+    total = reduce.sum(insert_axis(x, -1) * (transpose(w) if op.transposed else w), -2)
+    return sum(start, total)
+
+
+@rewrite(lambda x, w: x @ w)
+def narrow_product_as_sum(graph: Graph, found: Variable, x: Variable, w: Variable) -> Any:
+    """One column would leave the tile almost empty, and a sum also works on a ragged x."""
+    if found.shape[-1] != 1 or graph.kind(x) <= SEQUENCE:
+        return None
+    return reduce.sum(x * ReshapeOp(2, (-1,))(w), -1, keepdims=True)
+
+
+@rewrite(lambda: call(MatMulOp))
+def several_rows_as_sum(graph: Graph, found: Any) -> Any:
+    """A product in the loop takes one row of each sequence. See `sum_as_products` for the rest."""
+    is_in_loop = graph.kind(found) & STATE and not found.levels
+    return (
+        _as_sum(found, found.op) if is_in_loop and sizes.product(found.shape[1:-1]) != 1 else None
+    )
+
+
+@rewrite(lambda: call(MatMulOp))
+def small_product_as_sum(graph: Graph, found: Any) -> Any:
+    """With no other product between two states, a sequence can then run on its own."""
+    states = sum(graph.kind(each) == STATE for each in graph.inputs)
+    if not (states and graph.kind(found) > SEQUENCE and _is_small(found)) or found.op.int8:
+        return None
+    calls = ancestry(graph.outputs[-states:])
+    products = [each.results[0] for each in calls if isinstance(each.op, MatMulOp)]
+    are_small = all(_is_small(each) for each in products if graph.kind(each) & STATE)
+    return (
+        _as_sum(found, found.op) if are_small and not any(x.levels for x in graph.inputs) else None
+    )
+
+
+@rewrite(lambda terms, x, w: call(ReduceOp, terms(x * w), kind="sum"))
+def sum_as_products(graph: Graph, found: Any, terms: Variable, x: Variable, w: Variable) -> Any:
+    """A sum against shared weights is a product for each head, and for each row of a head."""
+    shape, rank = terms.shape[1:], terms.ndim - 1
+    is_plain = not terms.levels and sizes.is_static(shape) and terms.dtype.kind == "f"
+    if not (is_plain and is_batched(x) and graph.kind(x) > SEQUENCE and graph.is_private(terms)):
+        return None
+    if is_batched(w) or x.ndim != terms.ndim or x.dtype != w.dtype:
+        return None
+    own = {x: x.shape[1:], w: ((1,) * rank + w.shape)[-rank:]}
+    heads, rows, depth, columns = groups = [], [], [], []
+    for axis in range(-rank, 0):
+        in_x, in_w = (own[each][axis] == shape[axis] for each in (x, w))
+        if axis in found.op.axes and not (in_x and in_w):
+            return None
+        (
+            depth
+            if axis in found.op.axes
+            else heads
+            if in_x and in_w
+            else rows
+            if in_x
+            else columns
+        ).append(axis)
+    head_count, row_count, height, width = (
+        sizes.product(shape[at] for at in each) for each in groups
+    )
+    count = head_count * row_count
+    if min(height, width) < 4 or max(height, width) <= SMALL or count > MOST_PRODUCTS:
+        return None
+
+    def pieces(value: Variable, order: list[int], count: int, *sizes: int) -> list[LoDTensor]:
+        value = ReshapeOp(value.ndim - is_batched(value), own[value])(value)
+        whole = ReshapeOp(rank, (count * sizes[0], *sizes[1:]))(TransposeOp(tuple(order))(value))
+        return split(whole, count, -len(sizes))
+
+    xs = pieces(x, [*heads, *rows, *depth, *columns], count, height)
+    ws = pieces(w, [*heads, *rows, *depth, *columns], head_count, height, width)
+    products = [MatMulOp()(each, ws[at // row_count]) for at, each in enumerate(xs)]
+    order = list(itertools.chain(*groups))
+    joined = ReshapeOp(2, tuple(found.shape[axis] for axis in order))(stack(products, -2))
+    return TransposeOp(tuple(order.index(axis) - rank for axis in range(-rank, 0)))(joined)
