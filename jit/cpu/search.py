@@ -11,7 +11,7 @@ from math import inf, nan
 from lodtensor.jit import math
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
-from lodtensor.jit.cpu import time_loop
+from lodtensor.jit.cpu import time_loop, walks
 from lodtensor.jit.cpu.frame import ENTRY_BYTES, IS_FIRST
 from lodtensor.jit.cpu.machine import (
     Words,
@@ -145,9 +145,9 @@ def fill_entry(job: Words, entry: Words, row: int, parent: int, source: int, t: 
         job[time_loop.SLOT_BYTES] + job[time_loop.WINDOW_BYTES],
         job[time_loop.STATE_BYTES],
     )
-    slot = job[time_loop.SCRATCH] + row * size
+    slot = job[walks.SCRATCH] + row * size
     entry[0], entry[time_loop.AT_SLOT] = 0, slot + 2 * state
-    entry[time_loop.AT_PREVIOUS] = job[time_loop.SCRATCH] + parent * size + t % 2 * state
+    entry[time_loop.AT_PREVIOUS] = job[walks.SCRATCH] + parent * size + t % 2 * state
     entry[time_loop.AT_NEXT] = slot + (1 - t % 2) * state
     entry[time_loop.AT_WINDOW] = slot + job[time_loop.SLOT_BYTES]
     entry[time_loop.AT_ROW], entry[time_loop.AT_SEQUENCE], entry[IS_FIRST] = row, source, t == 0
@@ -192,9 +192,7 @@ def search(
     entries, penalty = address_of(table[own.start * size :]), knob[0] if is_beam else 0.0
     mode, turn, remain = float_mode(), 0, True
     if job_at:
-        job[time_loop.HELPERS] = (
-            job[time_loop.THREADS] if parts == 1 and job[time_loop.BOARD] else 1
-        )
+        job[time_loop.HELPERS] = job[walks.THREADS] if parts == 1 and job[walks.BOARD] else 1
     set_float_mode(mode | flush_to_zero())
     while True:
         rows = 0
@@ -241,7 +239,7 @@ def search(
                     entry = words(entries + rows * ENTRY_BYTES)
                     fill_entry(job, entry, first + slot, first + parent, source, t)
                     rows += 1
-        if rows == 0 or observe(job[time_loop.CANCELLED]):
+        if rows == 0 or observe(job[walks.CANCELLED]):
             break
         time_loop.link_carries(job, entries, rows, IS_FIRST)
         time_loop.execute(job, time_loop.AHEAD, entries, rows, turn & 1)

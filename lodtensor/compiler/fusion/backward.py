@@ -39,12 +39,13 @@ from lodtensor.ops.values import constant, zeros_like
 class Backward(NamedTuple):
     """How to differentiate a recurrence.
 
-    `saving` is its step net with `saved` more out-links after the others. `net` runs the other
-    way. Its in-links are the recurrence's, the saved values, the replayed memories and the
-    gradients of the out-links; its memories are the gradients of the memories; its last `totals`
-    out-links are sums. `replay` is a step net that computes some memories again from the in-links
-    and the saved values, and returns each as it was before the step. `after` reads the in-links, the saved values, the out-links of `net` and the shared values, and returns
-    the gradients of the wanted in-links, contexts and shared values.
+    `saving` is its step net with `saved` more out-links after the others. `net` runs the other way.
+    Its in-links are the recurrence's, the saved values, the replayed memories and the gradients of
+    the out-links; its memories are the gradients of the memories; its last `totals` out-links are
+    sums. `replay` is a step net that computes some memories again from the in-links and the saved
+    values, and returns each as it was before the step. `after` reads the in-links, the saved
+    values, the out-links of `net` and the shared values, and returns the gradients of the wanted
+    in-links, contexts and shared values.
     """
 
     saving: Program

@@ -132,7 +132,7 @@ def report(op: RecurrentOp, backward: bool = True) -> list[str]:
     if split := split_step(parts.net, parts.counts):
         loops = [RecurrentOp(p.net, *map(len, p[1:])) for p in split.parts if p.memories]
         lines = [line for each in loops for line in report(each, backward)]
-        return [*lines, "its products run outside the loop, on all rows at once"]
+        return ["its products run outside the loop, on all rows at once", *lines]
     fused = FusedRecurrentOp(parts.net, *parts.counts)
     lines = [f"fused: {_outline(fused)}"]
     if backward:
