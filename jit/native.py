@@ -1,6 +1,7 @@
 """Running a function of planned arrays on real ones. This is how a single op takes the road."""
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -22,6 +23,7 @@ class Prepared(NamedTuple):
     code: Code
     results: list[tuple[tuple[int, ...], DType]]
     symbols: tuple[int, ...]
+    allocate: Callable[[tuple[int, ...], DType], Array]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -48,7 +50,8 @@ def _prepared(
     code, results = _planned(function, setting, general)
     known = {symbol.text: size for size, symbol in named.items()}
     shapes = [(tuple(sizes.evaluate(n, known) for n in y.shape), y.dtype) for y in results]
-    return Prepared(code, shapes, tuple(values))
+    is_small = all(recycling.is_small(shape) for shape, _ in shapes)
+    return Prepared(code, shapes, tuple(values), np.empty if is_small else recycling.empty)
 
 
 def run(function: Function, setting: Hashable, *arrays: Array) -> list[Array]:
@@ -58,8 +61,8 @@ def run(function: Function, setting: Hashable, *arrays: Array) -> list[Array]:
         if type(each) is not np.ndarray:
             return list(function(setting, *map(each.planner.array, arrays)))
         kinds.append((each.shape, each.dtype))
-    (words, wants_threads), shapes, symbols = _prepared(function, setting, *kinds)
-    results = [recycling.empty(*each) for each in shapes]
+    (words, wants_threads), shapes, symbols, allocate = _prepared(function, setting, *kinds)
+    results = list(itertools.starmap(allocate, shapes))
     operands = words, *arrays, *results, *symbols
     status = interpreter.entry()(operands, None, False)
     if status and not interpreter.persist(status, operands, wants_threads):

@@ -1,96 +1,109 @@
 """`grad`, `value_and_grad` and `vjp`, over trees of tensors."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 from lodtensor.core import hidden, tree
 from lodtensor.core import lod as lods
 from lodtensor.core.advice import explaining_numpy_calls
+from lodtensor.core.forms import Node
 from lodtensor.core.gradients import handed_over
 from lodtensor.core.op import as_operand
 from lodtensor.core.shapes import shapes_agree
-from lodtensor.core.tape import Tape, snapshot
-from lodtensor.core.tensor import LoDTensor, as_tensor, is_float
+from lodtensor.core.tape import Tape, Watched, snapshot
+from lodtensor.core.tensor import LoDTensor, TensorLike, as_tensor, is_float
+from lodtensor.core.tree import Leaf, Tree
 from lodtensor.ops.levels import lod_reset
 from lodtensor.ops.values import constant, zeros_like
 
+Function = Callable[..., Tree]
+
 
 class _Differentiation:
-    """One run of a function on a tape."""
+    """One run of a function on a tape. It takes the gradients of the arguments at `places`."""
 
     def __init__(
-        self, function: Callable[..., Any], primals: Sequence[Any], has_aux: bool, is_deferred: bool
+        self,
+        function: Function,
+        arguments: Sequence[Tree],
+        places: Iterable[int],
+        has_aux: bool,
+        is_deferred: bool,
     ) -> None:
-        parts = [tree.flatten(primal, numbers=(float,)) for primal in primals]
-        for primal, (own, _) in zip(primals, parts, strict=True):
-            _require_differentiable(primal, own)
-        leaves, self.structure = tree.joined(parts)
         self.is_deferred = is_deferred  # whether the caller gets results before the gradient
-        for _, structure in parts:
-            hidden.require_none(structure, leaves, "grad")
-        with Tape(snapshots=True) as self.tape:
-            watched: dict[Any, Any] = {}
-            self.inputs = []
-            for at, leaf in enumerate(leaves):
-                # A parameter is one variable wherever it appears in the trees.
-                name = leaf if getattr(leaf, "is_parameter", False) else at
-                if name not in watched:
-                    is_real = is_float(value := as_operand(leaf))
-                    watched[name] = self.tape.watch(value) if is_real else leaf
-                self.inputs.append(watched[name])
-            parameters = {name: own for name, own in watched.items() if type(name) is not int}
-            arguments = tree.rebuilt(self.structure, tuple(primals), self.inputs)
-            with explaining_numpy_calls():
-                result = self.tape.standing_in(parameters, function, *arguments)
-        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-            raise TypeError("With has_aux=True the function must return a pair: (value, aux).")
-        self.result, aux = result if has_aux else (result, None)
-        self.aux = tree.map_leaves(self.released, aux)
+        self.tape = tape = Tape(snapshots=True)
+        self.variables: list[Watched] = []
+        # A parameter is one variable wherever it appears in the trees.
+        self.parameters: dict[LoDTensor, LoDTensor] = {}
+        self.primals: list[tuple[tree.Structure, list[Leaf]]] = []
+        given, known = list(arguments), list[Leaf]()
+        with tape, explaining_numpy_calls():
+            for at in places:
+                leaves, structure = tree.flatten(given[at], (float,))
+                own = list(map(self.watched, leaves))
+                self.require_differentiable(given[at], own)
+                self.primals.append((structure, own))
+                given[at] = tree.rebuilt(structure, given[at], own)
+                known += leaves
+            for structure, _ in self.primals:
+                hidden.require_none(structure, known, "grad")
+            self.result = tape.standing_in(self.parameters, function, *given)
+        if has_aux:
+            if not (isinstance(self.result, tuple | list) and len(self.result) == 2):
+                raise TypeError("With has_aux=True the function must return a pair: (value, aux).")
+            self.result, self.aux = self.result[0], tree.map_leaves(self.released, self.result[1])
 
-    def released(self, leaf: Any) -> Any:
+    def watched(self, leaf: Leaf) -> Leaf:
+        if (value := as_operand(leaf)) in self.parameters:
+            return self.parameters[value]
+        if not is_float(value):
+            return leaf
+        self.variables.append(own := self.tape.watch(value))
+        if value.is_parameter:
+            self.parameters[value] = own
+        return own
+
+    def require_differentiable(self, primal: Tree, leaves: list[Leaf]) -> None:
+        others = list(map(self.tape.key_of, leaves)).count(None)
+        # A module may hold ids or masks beside its weights; their gradient is None.
+        if others == len(leaves) or (others and not (isinstance(primal, Node) or callable(primal))):
+            dtypes = (x.dtype for x in map(as_operand, leaves) if not is_float(x))
+            found = f"holds {next(dtypes)} values" if others else f"is {primal!r}"
+            raise TypeError(
+                f"Only floating-point tensors have gradients, but an argument {found}. "
+                "Cast it, or leave it out with argnums."
+            )
+
+    def released(self, leaf: Leaf) -> Leaf:
         if not isinstance(leaf, LoDTensor):
             return leaf
         value = self.tape.unwrap(leaf)
         return snapshot(value) if self.is_deferred else value
 
-    def gradients(self, outputs: list[LoDTensor], d_outputs: list[LoDTensor | None]) -> Any:
+    def gradients(
+        self, outputs: list[LoDTensor], d_outputs: list[LoDTensor | None]
+    ) -> tuple[Tree, ...]:
         tape = self.tape
         if tape.cut_by and all(tape.key_of(output) is None for output in outputs):
             raise TypeError(
                 f"The result depends on its arguments only through {type(tape.cut_by).__name__}, "
                 "whose whole-number results have no gradient."
             )
-        # A parameter that appears twice is one variable, with one gradient.
-        inputs = {key: x for x in self.inputs if (key := _key_of(tape, x)) is not None}
-        variables = list(map(tape.unwrap, inputs.values()))
-        found = tape.pull_back(outputs, d_outputs, list(inputs.values()))
-        pairs = zip(found, variables, strict=True)
-        whole = [zeros_like(x) if d_x is None else d_x for d_x, x in pairs]
-        gradients = dict(zip(inputs, handed_over(whole, variables), strict=True))
-        return tree.unflatten(
-            self.structure, [gradients.get(_key_of(tape, x)) for x in self.inputs]
+        values, whole = list[LoDTensor](), list[LoDTensor]()
+        found = tape.pull_back(outputs, d_outputs, self.variables)
+        for x, d_x in zip(self.variables, found, strict=True):
+            values.append(x.value)
+            whole.append(zeros_like(x.value) if d_x is None else d_x)
+        by_key = dict(
+            zip(map(tape.key_of, self.variables), handed_over(whole, values), strict=True)
         )
+        gradients = []
+        for structure, leaves in self.primals:
+            gradients.append(tree.unflatten(structure, map(by_key.get, map(tape.key_of, leaves))))
+        return tuple(gradients)
 
 
-def _key_of(tape: Tape, leaf: object) -> Any:
-    return tape.key_of(leaf) if isinstance(leaf, LoDTensor) else None
-
-
-def _require_differentiable(primal: Any, leaves: list[Any]) -> None:
-    dtypes = [as_operand(leaf).dtype for leaf in leaves]
-    others = [dtype for dtype in dtypes if dtype.kind != "f"]
-    # A module may hold ids or masks beside its weights; their gradient is None.
-    is_model = isinstance(primal, tree.Node) or callable(primal)
-    if len(others) == len(dtypes) or (others and not is_model):
-        found = f"holds {others[0]} values" if others else f"is {primal!r}"
-        raise TypeError(
-            f"Only floating-point tensors have gradients, but an argument {found}. "
-            "Cast it, or leave it out with argnums."
-        )
-
-
-def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+def vjp(function: Function, *primals: Tree, has_aux: bool = False) -> tuple[Tree, ...]:
     """Run a function, and return its result and a pullback (and with `has_aux`, the aux).
 
     The pullback takes a tree like the result, with None for zero, and returns a tuple with a
@@ -100,11 +113,11 @@ def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> t
     >>> pullback(np.ones(2))[0].data
     array([2., 4.])
     """
-    run = _Differentiation(function, primals, has_aux, is_deferred=True)
+    run = _Differentiation(function, primals, range(len(primals)), has_aux, is_deferred=True)
     leaves, structure = tree.flatten(run.result)
     outputs = [as_tensor(leaf) for leaf in leaves]
 
-    def pullback(d_result: Any) -> Any:
+    def pullback(d_result: Tree) -> Tree:
         given = tree.leaves_like(structure, d_result, "The pullback's argument")
         pairs = zip(given, outputs, strict=True)
         fitted = [None if d is None else _fitted(d, run.tape.unwrap(y)) for d, y in pairs]
@@ -114,7 +127,7 @@ def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> t
     return (result, pullback, run.aux) if has_aux else (result, pullback)
 
 
-def _fitted(given: Any, output: LoDTensor) -> LoDTensor:
+def _fitted(given: TensorLike, output: LoDTensor) -> LoDTensor:
     """A user's gradient of an output, checked, with that output's dtype and LoD."""
     d_output = as_tensor(given)
     if output.levels and not d_output.levels:
@@ -129,8 +142,8 @@ def _fitted(given: Any, output: LoDTensor) -> LoDTensor:
 
 
 def value_and_grad(
-    function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
-) -> Callable[..., tuple[Any, Any]]:
+    function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., tuple[Tree, Tree]]:
     """Turn a function that returns a scalar into one that returns it and its gradient.
 
     The gradient mirrors the argument that `argnums` picks, or is a tuple if it picks several.
@@ -143,18 +156,15 @@ def value_and_grad(
     chosen = [argnums] if isinstance(argnums, int) else list(argnums)
 
     @functools.wraps(function, updated=())
-    def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def differentiated(*args: Tree, **kwargs: Tree) -> tuple[Tree, Tree]:
         places = [at % len(args) for at in chosen if -len(args) <= at < len(args)]
         if len(set(places)) != len(chosen):
             raise ValueError(
                 f"argnums={argnums} must pick different ones of {len(args)} positional arguments."
             )
 
-        def of_primals(*primals: Any) -> Any:
-            watched = dict(zip(places, primals, strict=True))
-            return function(*[watched.get(at, arg) for at, arg in enumerate(args)], **kwargs)
-
-        run = _Differentiation(of_primals, [args[at] for at in places], has_aux, is_deferred=False)
+        own = functools.partial(function, **kwargs) if kwargs else function
+        run = _Differentiation(own, args, places, has_aux, is_deferred=False)
         loss = run.result
         if not (isinstance(loss, LoDTensor) and loss.shape == () and is_float(loss)):
             found = loss.spec if isinstance(loss, LoDTensor) else type(loss).__name__
@@ -169,14 +179,12 @@ def value_and_grad(
     return differentiated
 
 
-def grad(
-    function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
-) -> Callable[..., Any]:
+def grad(function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
     """Like `value_and_grad`, but return only the gradient, or with `has_aux` (gradient, aux)."""
     both = value_and_grad(function, argnums, has_aux)
 
     @functools.wraps(function, updated=())
-    def differentiated(*args: Any, **kwargs: Any) -> Any:
+    def differentiated(*args: Tree, **kwargs: Tree) -> Tree:
         value, gradients = both(*args, **kwargs)
         return (gradients, value[1]) if has_aux else gradients
 

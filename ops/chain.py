@@ -11,9 +11,19 @@ from lodtensor.core.program import Program
 from lodtensor.core.tensor import LoDTensor, Spec, wrap
 from lodtensor.jit import native, typed
 from lodtensor.jit.planned import Planned
-from lodtensor.ops.values import ConstantOp
+from lodtensor.ops.values import FLOAT64, ConstantOp
 
 Function = Callable[..., LoDTensor]
+
+
+def _read_by(program: Program) -> list[int]:
+    read = {*program.outputs, *(name for op in program.ops for name in op.inputs)}
+    return [at for at, name in enumerate(program.inputs) if name in read]
+
+
+def arguments_read(function: Function, count: int) -> list[int]:
+    """Which of its arguments a function of floats uses."""
+    return _read_by(record(lambda *inputs: [function(*inputs)], [Spec((), FLOAT64)] * count))
 
 
 @functools.cache
@@ -23,8 +33,7 @@ def _traced(function: Function, dtype: np.dtype, count: int) -> tuple[list[int],
     names = [getattr(op, "function", "") for op in program.ops if type(op) is not ConstantOp]
     if len(names) < 2 or not all(typed.is_supported(name, dtype) for name in names):
         return None
-    read = {name for op in program.ops for name in op.inputs}
-    used = [at for at, name in enumerate(program.inputs) if name in read]
+    used = _read_by(program)
     return used, Program(program.ops, [program.inputs[at] for at in used], program.outputs)
 
 

@@ -1,5 +1,6 @@
 """Arithmetic, comparisons and activations, with broadcasting."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from lodtensor.core.tensor import LoDTensor, Shape, TensorLike, as_tensor
 from lodtensor.jit import elementwise
 from lodtensor.jit.arrays import Array, all_hold
 from lodtensor.ops.broadcast import unbroadcast
-from lodtensor.ops.chain import in_one_pass
+from lodtensor.ops.chain import arguments_read, in_one_pass
 from lodtensor.ops.rowwise import RowWiseOp, own_axes
 from lodtensor.ops.shape import with_axes
 from lodtensor.ops.values import as_floats, cast, promoted, require_floats
@@ -90,6 +91,9 @@ class ElementwiseOp(RowWiseOp):
             return super().gradient(index, d_out, out, *inputs)
         return unbroadcast(in_one_pass(rule, d_out, out, *inputs), inputs[index])
 
+    def keeps(self, index: int, wanted: Sequence[bool]) -> bool:
+        return self.function in GRADIENTS and index in _read_by_gradients(self.function, *wanted)
+
     def in_step(self, step: Stepping, *inputs: LoDTensor) -> Any:
         ragged = next((each for each in inputs if each.levels), None)
         rank = own_axes(ragged) if ragged is not None else max(each.ndim for each in inputs)
@@ -109,10 +113,29 @@ class ElementwiseOp(RowWiseOp):
         return self.function
 
 
+def _with_equal_ranks(operands: Sequence[LoDTensor]) -> list[LoDTensor]:
+    rank = max(len(x.row_shape) for x in operands if x.levels)
+    return [with_axes(x, rank) if x.levels else x for x in operands]
+
+
+@functools.cache
+def _read_by_gradients(function: str, *wanted: bool) -> set[int]:
+    """The arguments whose values the wanted rules use."""
+    rules = [
+        rule for rule, asked in zip(GRADIENTS[function], wanted, strict=True) if asked and rule
+    ]
+    return {at - 2 for rule in rules for at in arguments_read(rule, 2 + len(wanted))}
+
+
 def _apply(function: str, *operands: LoDTensor) -> LoDTensor:
     # Ragged operands broadcast row against row, so their rows need equally many axes.
-    if operands[1:] and len(ranks := {len(x.row_shape) for x in operands if x.levels}) > 1:
-        operands = tuple(with_axes(x, max(ranks)) if x.levels else x for x in operands)
+    rank = None
+    for x in operands:
+        if x.levels:
+            own = len(x.row_shape)
+            if rank is not None and own != rank:
+                return _apply(function, *_with_equal_ranks(operands))
+            rank = own
     return common(ElementwiseOp, function)(*operands)
 
 

@@ -1,6 +1,7 @@
 """Matrix products. Forward ones use our own tile, so a row's result is the same in any batch."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -137,6 +138,9 @@ class MatMulOp(RowWiseOp):
         """The same result in two ops, of which the first needs only the weights."""
         width = w.shape[0 if self.transposed else 1]
         return ProductOp(width)(x, PackOp(self.transposed, self.int8)(w), *start)
+
+    def keeps(self, index: int, wanted: Sequence[bool]) -> bool:
+        return index < 2 and wanted[1 - index]
 
     def is_weight(self, index: int) -> bool:
         return index == 1

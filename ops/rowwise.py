@@ -36,10 +36,13 @@ class RowWiseOp(Op):
         return Spec(self.shape(*inputs), self.dtype(*inputs), levels)
 
     def forward(self, *inputs: Any) -> LoDTensor:
-        if len(inputs) == 1:
-            lod, result = inputs[0].lod, self.compute(inputs[0].data)
-        else:
-            lod, result = common_lod(inputs, self), self.compute(*[each.data for each in inputs])
+        arrays = []
+        lod: LoD = ()
+        for each in inputs:
+            arrays.append(each.data)
+            if (own := each._lod) and own is not lod:
+                lod = common_lod(inputs, self) if lod else own
+        result = self.compute(*arrays)
         return wrap(np.asarray(result) if isinstance(result, np.generic) else result, lod)
 
     def lower_positions(self, planner: Planner, *inputs: LoDTensor) -> LoDTensor:

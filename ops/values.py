@@ -148,11 +148,12 @@ def float_type(*dtypes: np.dtype[Any]) -> np.dtype[Any]:
 def as_floats(*values: Any) -> list[LoDTensor]:
     """The values as tensors of one dtype, float32 or float64."""
     tensors = list(map(as_tensor, values))
-    dtypes = [tensor.dtype for tensor in tensors]
-    if len(dtypes) in (dtypes.count(FLOAT32), dtypes.count(FLOAT64)):
-        return tensors
-    dtype = float_type(*dtypes)
-    return [cast(tensor, dtype) for tensor in tensors]
+    for each in tensors:
+        dtype = each.dtype
+        if (dtype is not FLOAT32 and dtype is not FLOAT64) or dtype is not tensors[0].dtype:
+            dtype = float_type(*[tensor.dtype for tensor in tensors])
+            return [cast(tensor, dtype) for tensor in tensors]
+    return tensors
 
 
 def require_floats(who: object, *inputs: LoDTensor) -> np.dtype[Any]:
@@ -173,11 +174,21 @@ def _fits(number: Dim, dtype: np.dtype[Any]) -> bool:
 
 def promoted(*values: Any) -> list[LoDTensor]:
     """The values as tensors of one dtype. Scalars and integers never widen a float."""
-    own = [value.dtype for value in values if isinstance(value, LoDTensor)]
-    if own and (alike := own.count(own[0])) == len(values):
-        return list(values)
-    if own and own[0].kind == "f" and alike + [*map(type, values)].count(float) == len(values):
-        return [constant(value, own[0]) if type(value) is float else value for value in values]
+    dtype, fractions = None, 0
+    for value in values:
+        if type(value) is float:
+            fractions += 1
+        elif not isinstance(value, LoDTensor):
+            break
+        elif dtype is None:
+            dtype = value.dtype
+        elif value.dtype is not dtype:
+            break
+    else:  # tensors of one dtype, and perhaps Python's floats
+        if not fractions:
+            return list(values)
+        if dtype is not None and dtype.kind == "f":
+            return [constant(value, dtype) if type(value) is float else value for value in values]
     values = tuple(v.item() if isinstance(v, np.generic) else v for v in values)
     tensors = [None if type(v) in (bool, int, float, Size) else as_tensor(v) for v in values]
     dtypes = [tensor.dtype for tensor in tensors if tensor is not None]

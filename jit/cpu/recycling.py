@@ -61,9 +61,13 @@ def aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
     return np.ndarray(shape, dtype, block, start)
 
 
+def is_small(shape: tuple[int, ...]) -> bool:
+    return math.prod(shape) < LEAST_BYTES // 4
+
+
 def empty(shape: tuple[int, ...], dtype: Any) -> Any:
     """Like `np.empty`, but the array need not own its memory."""
-    if math.prod(shape) < LEAST_BYTES // 4:
+    if is_small(shape):
         return np.empty(shape, dtype)
     return aligned(shape, np.dtype(dtype))
 

@@ -12,6 +12,7 @@ from lodtensor.core.context import isolated
 from lodtensor.core.graph import Recorder, Variable, ancestry, between, crossing
 from lodtensor.core.lazy import lazy
 from lodtensor.core.op import Op, recorder
+from lodtensor.core.operands import listed
 from lodtensor.core.program import Program
 from lodtensor.core.tape import Tape
 from lodtensor.core.tensor import LoDTensor, Spec
@@ -58,7 +59,7 @@ class ProgramOp(Op):
         wanted = tuple([x.trace is tape for x in inputs])
         if (saving := _saving(self.program, self.is_fixed, wanted)) is None:
             return self.program(*inputs)
-        results, tape.cut_by = tape.note(saving, inputs), saving.cut_by or tape.cut_by
+        results, tape.cut_by = listed(tape.note(saving, inputs)), saving.cut_by or tape.cut_by
         pairs = zip(results, saving.is_watched, strict=False)
         return [y if is_watched else tape.unwrap(y) for y, is_watched in pairs]
 

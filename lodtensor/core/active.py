@@ -48,11 +48,12 @@ class Watching(Trace):
     ) -> T:
         """Call a function in which ops on these parameters see their watched values."""
         outer = self.outer.aliases if self.outer else {}
+        if not (watched or outer):
+            return function(*arguments)
         self.aliases = {raw: watched.get(own, own) for raw, own in outer.items()} | dict(watched)
         reference = weakref.ref(self, open_tapes.discard)
         try:
-            if self.aliases:
-                open_tapes.add(reference)
+            open_tapes.add(reference)
             return within(watcher, self, function, *arguments)
         finally:
             open_tapes.discard(reference)

@@ -1,5 +1,6 @@
 """Gradients as users get them: in memory of their own, and sparse where they can be."""
 
+import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,13 +9,15 @@ import numpy as np
 
 from lodtensor.core import tree
 from lodtensor.core.active import recorder
-from lodtensor.core.op import Op
+from lodtensor.core.op import Op, common
 from lodtensor.core.operands import as_operand
 from lodtensor.core.parameter import Parameter, is_concrete
 from lodtensor.core.sparse import LinearRows, SparseRows
 from lodtensor.core.stepping import Stepping
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
 from lodtensor.jit.arrays import memory_of
+
+_trace_of = operator.attrgetter("trace")
 
 
 class _SameValuesOp(Op):
@@ -53,7 +56,7 @@ class HandOverOp(_SameValuesOp):
             if memory_of(data) in taken or not getattr(data.flags, "writeable", True):
                 data = data.copy()
             taken.add(memory_of(data))
-            own = wrap(data, gradient.lod) if ids is None else SparseRows(ids, data, len(gradient))
+            own = wrap(data, gradient._lod) if ids is None else SparseRows(ids, data, len(gradient))
             if is_concrete(variable):
                 own.gradient_of = variable
             results.append(own)
@@ -61,8 +64,8 @@ class HandOverOp(_SameValuesOp):
 
 
 def handed_over(gradients: list[LoDTensor], variables: list[LoDTensor]) -> list[LoDTensor]:
-    op, inputs = HandOverOp(len(gradients)), gradients + variables
-    is_traced = recorder.get() or any(each.trace for each in inputs)
+    op, inputs = common(HandOverOp, len(gradients)), gradients + variables
+    is_traced = recorder.get() or any(map(_trace_of, inputs))
     return op(*inputs) if is_traced else op.forward(*inputs)
 
 

@@ -66,6 +66,8 @@ def _outside(structure: tree.Structure, known: set[int]) -> bool:
 
 def require_none(structure: tree.Structure, known: Sequence[object], who: str) -> None:
     """Raise if what is no tensor in a tree leads to a parameter other than the known ones."""
+    if structure is tree.LEAF:
+        return
     if any(getattr(leaf, "trace", None) for leaf in known):
         return  # beside their stand-ins, a copy's own parameters would seem unknown
     ids = set(map(id, known))

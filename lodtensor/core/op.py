@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-import operator
 from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any, ClassVar, Self, dataclass_transform
 
@@ -25,8 +24,6 @@ from lodtensor.jit.planner import Planner
 from lodtensor.jit.sizes import Dim, Size, Values, user_line
 
 MOST_OUTLINES = 256
-
-outline_of = operator.attrgetter("outline")
 
 
 @dataclass_transform(field_specifiers=(dataclasses.field,))
@@ -102,6 +99,10 @@ class Op:
     def passes_gradient(self, index: int) -> bool:
         return self.reads(index)
 
+    def keeps(self, index: int, wanted: Sequence[bool]) -> bool:
+        """Whether a result may be a view of an input, or the wanted gradients read its values."""
+        return self.reads(index)
+
     def is_weight(self, index: int) -> bool:
         """Whether an input is one value for all sequences, with no axis for them."""
         return False
@@ -121,18 +122,20 @@ class Op:
     def __call__(self, *inputs: LoDTensor) -> Any:
         trace: Trace | None = recorder.get()
         # A later recorder captures the parameter itself, and hands it to an op afterwards.
-        if (tape := watcher.get()) and (trace is None or trace.depth < tape.depth):
+        if (tape := watcher.get()) is not None and (trace is None or trace.depth < tape.depth):
             inputs = tuple(map(tape.aliases.get, inputs, inputs))
+        outlines: tuple[Hashable, ...] = ()
         for value in inputs:
             if value.is_quantized and (other := self.for_quantized(*inputs)) is not self:
                 return other(*inputs)
-            own = value.trace
-            if own is not None and (trace is None or own.depth > trace.depth):
+            if (own := value.trace) is None:
+                outlines += (value.outline,)
+            elif trace is None or own.depth > trace.depth:
                 trace = own
         if trace is None:
             if (passed := self.passed) is None:
                 self.infer(*inputs)
-            elif (outlines := (*map(outline_of, inputs),)) not in passed:
+            elif outlines not in passed:
                 self.infer(*inputs)
                 if len(passed) >= MOST_OUTLINES:
                     passed.clear()

@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Iterable, Sequence
+from operator import attrgetter
 from threading import get_ident
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from lodtensor.core.accumulation import accumulate
 from lodtensor.core.active import Watching, watcher
 from lodtensor.core.context import within
-from lodtensor.core.lazy import lazy
-from lodtensor.core.lod import LoD
 from lodtensor.core.op import Op
-from lodtensor.core.operands import listed
+from lodtensor.core.operands import Results, listed
 from lodtensor.core.quantized import NO_GRADIENT
 from lodtensor.core.snapshots import Snapshots
-from lodtensor.core.tensor import LoDTensor, Spec, is_float
+from lodtensor.core.tensor import LoDTensor
 from lodtensor.core.tracer import Tracer
 
 
@@ -28,18 +25,21 @@ class Record(NamedTuple):
     op: Op
     inputs: Sequence[LoDTensor]
     input_keys: Sequence[Hashable]
-    out: Any
+    out: Results
     output_keys: Sequence[Hashable]
 
 
-def backpropagate(records: Sequence[Record], gradients: dict[Any, LoDTensor]) -> None:
+def backpropagate(records: Sequence[Record], gradients: dict[Hashable, LoDTensor]) -> None:
     """Turn the gradients of results, by key, into those of the values they came from."""
     for op, inputs, input_keys, out, output_keys in reversed(records):
-        d_out = [gradients.pop(key, None) for key in output_keys]
-        if not [each for each in d_out if each is not None]:
+        if gradients.keys().isdisjoint(output_keys):
             continue
-        wanted = [key is not None for key in input_keys]
-        terms = op.gradients(wanted, d_out if type(out) is list else d_out[0], out, *inputs)
+        d_out: LoDTensor | list[LoDTensor | None]
+        if type(out) is list:
+            d_out = [gradients.pop(key, None) for key in output_keys]
+        else:
+            d_out = gradients.pop(output_keys[0])
+        terms = op.gradients([key is not None for key in input_keys], d_out, out, *inputs)
         for key, term in zip(input_keys, terms, strict=True):
             if key is not None and term is not None:
                 accumulate(gradients, key, term)
@@ -58,25 +58,11 @@ class Watched(Tracer):
         self.is_parameter = value.is_parameter
         return self
 
-    @lazy
-    def spec(self) -> Spec:
-        return self.value.spec
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.value.dtype
-
-    @property
-    def outline(self) -> Hashable:
-        return self.value.outline
-
-    @property
-    def lod(self) -> LoD:
-        return self.value.lod
-
-    @property
-    def device(self) -> str:
-        return self.value.device
+    # What is known of the value is known of this. Such getters run in C.
+    spec, shape, row_shape, ndim, levels, dtype, outline, lod, device = (
+        property(attrgetter(f"value.{name}"))  # type: ignore[assignment]
+        for name in "spec shape row_shape ndim levels dtype outline lod device".split()  # noqa: SIM905
+    )
 
     def __bool__(self) -> bool:
         return bool(self.value)
@@ -94,8 +80,10 @@ class Tape(Watching):
         self.versions: dict[LoDTensor, int] = {}
         self.cut_by: Op | None = None  # the last op that made whole numbers of watched values
 
-    def beneath(self, op: Op, values: Iterable[LoDTensor]) -> Any:
+    def beneath(self, op: Op, values: Iterable[LoDTensor]) -> Results:
         """Run an op on unwrapped values, which this tape must not see again."""
+        if watcher.get() is self.outer:
+            return op(*values)
         return within(watcher, self.outer, op, *values)
 
     def watch(self, value: LoDTensor) -> Watched:
@@ -105,45 +93,55 @@ class Tape(Watching):
         watched.is_given = True
         return watched
 
-    def hold(self, value: LoDTensor) -> LoDTensor:
-        """A value from outside, in a form that is still true when the gradient is taken."""
-        if value.version is not None:
-            self.versions.setdefault(value, value.version)
-        return self.snapshots.of(value) if self.snapshots else value
-
-    def key_of(self, value: LoDTensor) -> int | None:
-        return value.key if value.trace is self else None  # type: ignore[attr-defined]
+    def key_of(self, value: object) -> int | None:
+        return value.key if type(value) is Watched and value.trace is self else None
 
     def unwrap(self, value: LoDTensor) -> LoDTensor:
-        return value.value if value.trace is self else value  # type: ignore[attr-defined]
+        return value.value if type(value) is Watched and value.trace is self else value
 
-    def process(self, op: Op, inputs: Sequence[Any]) -> Any:
+    def process(self, op: Op, inputs: Sequence[LoDTensor]) -> Results:
         passes = op.passes_gradient
         if get_ident() != self.thread:  # a worker that was handed one of our values
             inputs = tuple(map(self.aliases.get, inputs, inputs))
         if self.strays:
             self.refuse_strays(x for at, x in enumerate(inputs) if passes(at))
-        if not [x for at, x in enumerate(inputs) if x.trace is self and passes(at)]:
-            return self.beneath(op, map(self.unwrap, inputs))
-        expanded = op.expand(*inputs)
-        return self.note(op, inputs) if expanded is NotImplemented else expanded
+        for at, x in enumerate(inputs):
+            if x.trace is self and passes(at):
+                expanded = op.expand(*inputs)
+                return self.note(op, inputs) if expanded is NotImplemented else expanded
+        return self.beneath(op, map(self.unwrap, inputs))
 
-    def note(self, op: Op, inputs: Sequence[Any]) -> Any:
+    def note(self, op: Op, inputs: Sequence[LoDTensor]) -> Results:
         """Run an op as one record."""
-        passes = op.passes_gradient
-        keys = [x.key if x.trace is self and passes(at) else None for at, x in enumerate(inputs)]
-        values = [
-            x.value if x.trace is self and not x.is_given else self.hold(self.unwrap(x))
-            for x in inputs
-        ]
+        keys: list[int | None] = []
+        values, outside = list(inputs), []
+        for at, x in enumerate(inputs):
+            if type(x) is Watched and x.trace is self:
+                keys.append(x.key if op.passes_gradient(at) else None)
+                values[at] = x.value
+                if x.is_given:
+                    outside.append(at)
+            else:
+                keys.append(None)
+                outside.append(at)
+        if outside:
+            self.hold(op, values, outside, [key is not None for key in keys])
         out = self.beneath(op, values)
-        results = [Watched(self, each) if is_float(each) else each for each in listed(out)]
+        results = [Watched(self, y) if y.dtype.kind == "f" else y for y in listed(out)]
         output_keys = list(map(self.key_of, results))
         if output_keys.count(None) == len(output_keys):
             self.cut_by = op
         else:
             self.records.append(Record(op, values, keys, out, output_keys))
         return results if type(out) is list else results[0]
+
+    def hold(self, op: Op, values: list[LoDTensor], outside: list[int], wanted: list[bool]) -> None:
+        """Put the values from outside in a form that is still true when the gradient is taken."""
+        for at in outside:
+            if (version := (value := values[at]).version) is not None:
+                self.versions.setdefault(value, version)
+            elif self.snapshots is not None and op.keeps(at, wanted):
+                values[at] = self.snapshots.of(value)
 
     def pull_back(
         self,
@@ -152,18 +150,20 @@ class Tape(Watching):
         inputs: Sequence[LoDTensor],
     ) -> list[LoDTensor | None]:
         """The gradient of each input, or None where no output depends on it."""
-        if any(value.version != version for value, version in self.versions.items()):
-            raise RuntimeError(
-                "A parameter was changed after the forward pass, so this gradient would be "
-                "stale. Take the gradient first, or run the forward pass again."
-            )
-        self.refuse_strays(outputs)
-        gradients: dict[Any, LoDTensor] = {}
+        for value, version in self.versions.items():
+            if value.version != version:
+                raise RuntimeError(
+                    "A parameter was changed after the forward pass, so this gradient would be "
+                    "stale. Take the gradient first, or run the forward pass again."
+                )
+        if self.strays:
+            self.refuse_strays(outputs)
+        gradients: dict[Hashable, LoDTensor] = {}
         for output, d_output in zip(outputs, d_outputs, strict=True):
             if d_output is not None and (key := self.key_of(output)) is not None:
                 accumulate(gradients, key, d_output)
         backpropagate(self.records, gradients)
-        return [gradients.get(self.key_of(value)) for value in inputs]
+        return list(map(gradients.get, map(self.key_of, inputs)))
 
 
 def snapshot(value: LoDTensor) -> LoDTensor:

@@ -27,10 +27,12 @@ import numpy as np
 from lodtensor.core.forms import Attribute, Children, Kind, blank, form_of
 from lodtensor.core.forms import Node as Node
 from lodtensor.core.forms import Wrapper as Wrapper
-from lodtensor.core.tensor import LoDTensor
+from lodtensor.core.tensor import LoDTensor, TensorLike
 
 # Tensors in any nesting of containers and modules. Only the user knows which, so this is `Any`.
 Tree: TypeAlias = Any
+
+Leaf: TypeAlias = "TensorLike | np.random.Generator"
 
 LEAF = None
 LEAVES = (LoDTensor, np.ndarray, np.random.Generator)
@@ -220,6 +222,8 @@ def rebuilt(structure: Structure, tree: object, leaves: Iterable[Any]) -> Any:
 
     A copy of one would have to be traced again.
     """
+    if structure is LEAF:
+        return next(iter(leaves))
     kept: list[Any] = []
     return unflatten(_keeping_wrappers(structure, tree, iter(leaves), kept), kept)
 
