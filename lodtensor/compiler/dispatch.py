@@ -6,15 +6,18 @@ Cells, layers, loaded models and `compile` all come here.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from lodtensor.compiler.entries import MISS, entry_for
+from lodtensor.compiler.origins import is_ours
 from lodtensor.compiler.specialisation import Specialisation, general_outline
-from lodtensor.compiler.traces import Kept, Traces
+from lodtensor.compiler.traces import MOST_MISSES, Kept, Traces
 from lodtensor.core import tree
 from lodtensor.core.gradients import HandOverOp
 from lodtensor.core.op import as_operands, open_tapes, recorder
+from lodtensor.core.slow import warn_slow
 from lodtensor.core.tape import Watched
 from lodtensor.core.tensor import LoDTensor
 
@@ -45,12 +48,17 @@ class Dispatcher:
         # The entries that served last, and those of each module that came as the first argument.
         self.latest: Entries = ()
         self.by_owner: dict[int, Entries] = {}
+        # For a user's subclass of a layer: its traces since one was last used again, by outline.
+        self.unused: dict[type, Counter[Hashable]] = {}
+        self.warned: set[type] = set()
 
     def __call__(self, function: Callable[..., Any], *arguments: object) -> Any:
         """`function(*arguments)`. The function and the number of arguments never change."""
         for entry in self.by_owner.get(id(arguments[0]), self.latest):
             if (result := entry(*arguments)) is not MISS:
                 self.traces.misses = 0
+                if self.unused:
+                    self.unused.pop(type(arguments[0]), None)
                 return result
         if recorder.get() or (found := self.find(function, arguments)) is None:
             return function(*arguments)  # it becomes part of an outer trace
@@ -78,9 +86,25 @@ class Dispatcher:
         tracing = functools.partial(self.kind, function, structure, values)
         details = general_outline(values)
         traced, captured, kept = self.traces.get(structure, details, tracing, values)
+        if isinstance(arguments[0], tree.Node):
+            self.count_trace(type(arguments[0]), details)
         if any(map(_is_recorded, captured)) or _misses_a_gradient(traced, values, captured):
             return None
         return Found(traced, structure, values + captured, kept)
+
+    def count_trace(self, owner: type, details: Hashable) -> None:
+        """One function of ours serves all layers, so its `Traces` cannot tell whose fault it is."""
+        if not self.traces.misses or is_ours(owner) or not is_ours(self.traces.function):
+            self.unused.pop(owner, None)
+            return
+        counts = self.unused.setdefault(owner, Counter())
+        counts[details] += 1
+        if counts[details] == MOST_MISSES and owner not in self.warned:
+            self.warned.add(owner)
+            warn_slow(
+                f"{owner.__name__} is traced on every call, as an attribute of it, or a variable "
+                "that its methods use, keeps changing. Keep that in a module around the layer."
+            )
 
 
 def _is_recorded(value: LoDTensor) -> bool:

@@ -151,7 +151,7 @@ class Survey:
         checks = self.checks
         if name in self.ignored and not (is_concrete(value) or isinstance(value, tree.Node)):
             return
-        if type(value) in (int, float, str):
+        if type(value) in (int, *tree.FLOATS, str):
             own, differs = checks.constant(value), checks.constant(_differs)
             return checks.fail_if(f"(new := {expression}) is not {own} and {differs}(new, {own})")
         if _lasts(value) or isinstance(value, GENERATORS):

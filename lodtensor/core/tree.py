@@ -36,7 +36,8 @@ Leaf: TypeAlias = "TensorLike | np.random.Generator"
 
 LEAF = None
 LEAVES = (LoDTensor, np.ndarray, np.random.Generator)
-PLAIN = (type(None), bool, int, float, str, bytes)
+FLOATS = float, np.float64  # NumPy's is a subclass, and what `1 / np.sqrt(3)` gives
+PLAIN = (type(None), bool, int, *FLOATS, str, bytes)
 _PLAIN = frozenset(PLAIN)
 _NAMES = _PLAIN | {Attribute}
 _MISSING = object()
@@ -65,12 +66,12 @@ def _fixed(value: object) -> Fixed:
 
 # Floats are left out, since 0.0 equals -0.0.
 _remembered = functools.lru_cache(maxsize=1024, typed=True)(_fixed)
-_REMEMBERED = _PLAIN - {float}
+_REMEMBERED = _PLAIN.difference(FLOATS)
 
 
 @functools.lru_cache(maxsize=1024)
 def _is_leaf_type(kind: type) -> bool:
-    return issubclass(kind, LEAVES) or hasattr(kind, "__array__")
+    return issubclass(kind, LEAVES) or (hasattr(kind, "__array__") and kind not in _PLAIN)
 
 
 def is_leaf(value: object) -> bool:
@@ -142,7 +143,9 @@ def _flatten(
         leaves.append(tree)
         return LEAF
     if kind in _PLAIN:
-        return _fixed(tree) if kind is float else _remembered(tree)
+        if kind is np.float64 and float in numbers:
+            return _flatten(float(tree), leaves, numbers, above)
+        return _remembered(tree) if kind in _REMEMBERED else _fixed(tree)
     outer, steps = above, 0
     while outer:
         if outer[0] is tree:

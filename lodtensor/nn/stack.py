@@ -15,6 +15,7 @@ from lodtensor.core.parameter import Parameter
 from lodtensor.core.stepping import PerSequence
 from lodtensor.core.tensor import LoDTensor, as_tensor
 from lodtensor.nn.module import Module, require_dtype, require_size, uniform, weights_of
+from lodtensor.nn.tallies import tallies_of, without_tallies
 from lodtensor.ops.broadcast import RepeatOp
 from lodtensor.ops.dropout import bernoulli, dropout, require_rate
 from lodtensor.ops.elementwise import where
@@ -177,7 +178,8 @@ class RecurrentLayer(Module):
     def run(self, x: Any, state: Any, rng: Any, dense: str) -> tuple[LoDTensor, Any]:
         if type(x) is not np.ndarray and not (x := as_tensor(x)).row_shape:
             x = self.with_width(x)
-        return _dispatcher(_through_layers, self, x, state, rng, dense)
+        layer = without_tallies(self, tallies) if (tallies := tallies_of(type(self))) else self
+        return _dispatcher(_through_layers, layer, x, state, rng, dense)
 
     def with_width(self, x: LoDTensor) -> LoDTensor:
         """Empty lists have none."""

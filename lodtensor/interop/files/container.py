@@ -57,6 +57,11 @@ class Writer:
 
     def add(self, name: str, value: Any) -> dict[str, Any]:
         """Store a tensor, and return its description. A parameter is stored once."""
+        if isinstance(value, np.ndarray) and hasattr(value, "mask"):
+            raise TypeError(
+                f"{name or 'The value'} is a masked array, and a file would lose its mask. Store "
+                "its .data and its .mask as two arrays, or its .filled()."
+            )
         tensor = as_tensor(value)
         if tensor in self._parameters:
             return self._parameters[tensor]

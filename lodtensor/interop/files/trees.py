@@ -15,7 +15,7 @@ from lodtensor.core.tensor import LoDTensor, as_tensor
 from lodtensor.interop.files.container import PathLike, Reader, Writer
 from lodtensor.interop.model import Network
 
-JSON_VALUES = (type(None), bool, int, float, str)
+JSON_VALUES = (type(None), bool, int, *tree.FLOATS, str)
 TENSORS = ("array", "tensor", "parameter")
 # The only classes that a file can make by itself.
 CLASSES: dict[str, type] = {
@@ -151,6 +151,8 @@ class _Builder:
 
     def rebuild(self, node: Node, like: Any, path: str) -> Any:
         kind = node["type"] if isinstance(node, dict) else None
+        if kind == "array" and type(like) is np.float64:  # as 0.1.0 stored it
+            return self.reader.tensor(node)[()]
         if _is_history(like) and (kind == "branch") == isinstance(like, list):
             like = like if kind == "absent" else NO_TEMPLATE
         has_template = like is not NO_TEMPLATE
