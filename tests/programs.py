@@ -163,6 +163,7 @@ LAYOUT = [
 ]
 # These compute with sizes, which a trace refuses for those that follow from a LoD.
 SIZED = {"merge", "reshape like", "roll", "size", "split"}
+MIXING = {"choose", "rows again"}
 
 
 def inputs_for(batch, steps, is_strided=False):
@@ -216,33 +217,38 @@ class Program(NamedTuple):
         return [loss, *gradients]
 
 
-def generated(seed, length=10):
-    """A program. On the way, each move that NumPy has too is held to NumPy's result."""
+def generated(seed, length=10, by_sequence=False):
+    """A program. On the way, each move that NumPy has too is held to NumPy's result.
+
+    With `by_sequence`, every value has an entry for each sequence, which depends on no other.
+    """
     rng, moves = np.random.default_rng(seed), []
     values = [x if isinstance(x, lt.LoDTensor) else lt.LoDTensor(x) for x in inputs_for(5, 7)]
     first, names = len(values), pick([list(COMMON | OWN), list(MOVES), LAYOUT], seed)
 
     uneven = {at for at, x in enumerate(values) if x.levels}
 
-    def operand():
+    def operand(others=(0, 1, 2)):
         recent = len(values) - int(rng.geometric(0.5))
-        return recent if recent >= first and rng.random() < 0.8 else int(rng.integers(len(values)))
+        pool = [*others, *sorted(uneven)] if by_sequence else range(len(values))
+        return recent if recent >= first and rng.random() < 0.8 else int(rng.choice(pool))
 
     while len(moves) < length:
         name = names[rng.integers(len(names))]
         for _ in range(8):
-            move = name, operand(), operand(), int(rng.integers(10**5))
+            move = name, operand(()), operand(), int(rng.integers(10**5))
             is_uneven = not uneven.isdisjoint(move[1:3])
             if is_uneven and name in SIZED:
                 continue
-            if (y := _tried(name, values[move[1]], values[move[2]], move[3])) is not None:
+            y = _tried(name, values[move[1]], values[move[2]], move[3])
+            if y is not None and not (by_sequence and (name in MIXING or not y.levels)):
                 uneven.update([len(values)] * is_uneven)
                 values.append(y)
                 moves.append(move)
                 break
     read = {a for _, a, _, _ in moves}
     unread = [at for at in range(first, len(values)) if at not in read]
-    return Program(moves, [*unread, operand()], fixes_sizes=seed % 5 == 4)
+    return Program(moves, [*unread, operand(())], fixes_sizes=seed % 5 == 4)
 
 
 def _tried(name, a, b, k):

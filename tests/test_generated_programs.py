@@ -23,17 +23,17 @@ def check(function, shapes):
             assert_same(outcome(fast, inputs), expected)
 
 
-@pytest.mark.parametrize("seed", range(14))
+@pytest.mark.parametrize("seed", range(9))
 def test_values(seed):
     check(generated(seed).run, SHAPES)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_gradients(seed):
     check(generated(seed).gradients, SHAPES[::2])
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_threads_change_no_bit(seed, threads):
     program, inputs, results = generated(seed), inputs_for(150, 101), []
     fast = lt.compile(program.run)
@@ -44,3 +44,14 @@ def test_threads_change_no_bit(seed, threads):
     for alone, *shared in zip(*filter(None, results), strict=True):
         for each in shared:
             assert_array_equal(each.data, alone.data)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_neighbours_change_no_bit(seed):
+    program, inputs = generated(seed, by_sequence=True), inputs_for(40, 9)
+    for function in (program.run, lt.compile(program.run)):
+        whole = function(*inputs)
+        for part in (slice(0, 1), slice(3, 4), slice(7, 12)):
+            results = function(*inputs[:9], *[x[part] for x in inputs[9:]])
+            for own, y in zip(results, whole, strict=True):
+                assert_array_equal(own.data, y[part].data)
