@@ -177,7 +177,7 @@ class Size:
         if not isinstance(other, numbers.Number):
             return NotImplemented
         if not isinstance(other, numbers.Integral):
-            return _user_asks() and int(self) == other
+            return _user_asks() and bool(operator.eq(int(self), other))
         return _user_asks() and _decide(self - other, "==")
 
     def __hash__(self) -> int:
@@ -200,7 +200,9 @@ class Size:
     def __float__(self) -> float:
         return float(int(self))
 
-    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> NDArray[np.int64]:
+    def __array__(
+        self, dtype: DTypeLike | None = None, copy: bool | None = None
+    ) -> NDArray[np.int64]:
         return np.array(int(self), dtype)
 
     def __format__(self, layout: str) -> str:
@@ -368,7 +370,7 @@ FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
 
 
 def product(shape: Iterable[Dim]) -> Dim:
-    return math.prod(shape)  # type: ignore[arg-type]
+    return math.prod(shape)
 
 
 def slice_of(size: Dim, start: Dim | None, stop: Dim | None, step: int | None) -> tuple[Dim, Dim]:

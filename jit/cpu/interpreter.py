@@ -154,7 +154,8 @@ def persist(status: int, operands: Operands, wants_threads: bool) -> bool:
     while status not in (DONE, CHECK_FAILED):
         if status == IS_STRIDED:
             operands = tuple(
-                np.require(x, None, "CA") if isinstance(x, np.ndarray) else x for x in operands
+                np.require(x, None, ("C", "A")) if isinstance(x, np.ndarray) else x
+                for x in operands
             )
         elif status == IS_LONG:
             is_long = True

@@ -46,7 +46,7 @@ class Executable:
     @lazy
     def function(self) -> Callable[..., tuple[LoDTensor, ...] | None]:
         """The results for inputs that are known to fit, or None if a check in native code fails."""
-        return _Writer(self).function()
+        return _Writer(self).written()
 
     def attempt(self, inputs: Sequence[LoDTensor]) -> Sequence[LoDTensor] | None:
         """Like `function`, for tensors. On a GPU, the ops run one by one."""
@@ -102,7 +102,7 @@ class _Writer(Source):
         super().__init__(failure="None")
         self.executable, self.program = executable, executable.program
         self.constants |= {"new": object.__new__, "LoDTensor": LoDTensor, "listed": listed}
-        self.constants |= {"wrap": wrap, "empty": np.empty, "aligned": recycling.aligned}
+        self.constants |= dict[str, object](wrap=wrap, empty=np.empty, aligned=recycling.aligned)
         self.constants |= {"enter": interpreter.entry(), "persist": interpreter.persist}
         self.constants["strided"] = _strided
         self.tensors: dict[str, str] = {}  # the local of each variable
@@ -110,7 +110,7 @@ class _Writer(Source):
         self.trusted = set(self.program.inputs)  # whose shapes are surely those of their specs
         self.bound: set[str] = set()
 
-    def function(self) -> Callable[..., tuple[LoDTensor, ...] | None]:
+    def written(self) -> Callable[..., tuple[LoDTensor, ...] | None]:
         parameters = [f"x{at}" for at in range(len(self.program.inputs))]
         inputs = zip(self.program.inputs, parameters, self.executable.takes_array, strict=True)
         for name, own, is_array in inputs:
@@ -119,7 +119,11 @@ class _Writer(Source):
             self.program.inputs, self.program.input_specs, strict=True
         ):
             for axis, size in enumerate(shape):
-                if size in self.program.sizes and size.text not in self.bound:
+                if (
+                    isinstance(size, Size)
+                    and size in self.program.sizes
+                    and size.text not in self.bound
+                ):
                     own = f"{self.array(name)}.shape[{axis - levels}]"
                     self.bind(
                         size, f"{self.tensors[name]}._lod[0].size - 1" if axis < levels else own
@@ -129,7 +133,7 @@ class _Writer(Source):
                 self.run(step)
             else:
                 self.call(step)
-        return super().function(parameters, spelt([self.tensors[n] for n in self.program.outputs]))
+        return self.function(parameters, spelt([self.tensors[n] for n in self.program.outputs]))
 
     def bind(self, symbol: Size, expression: str) -> None:
         self.lines.append(f"{symbol.text} = {expression}")

@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Container, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+from lodtensor.core.lod import LoD
 from lodtensor.core.op import Op, listed
 from lodtensor.core.program import Program
 from lodtensor.core.tensor import LoDTensor, wrap
@@ -66,7 +67,8 @@ def _steps(program: Program, in_python: Container[Op]) -> Iterator[Run | Op]:
         is_waiting = any(name in each.outputs for each in after for name in op.inputs)
         may_lower = (op.is_native or type(op).lower is not Op.lower) and op not in in_python
         if may_lower and is_waiting:
-            yield from (*run.finished(uses), *after)
+            yield from run.finished(uses)
+            yield from after
             run, after, is_waiting = _Lowering(program, counter), [], False
         if may_lower and run.add(op):
             uses.subtract(op.inputs)
@@ -74,7 +76,8 @@ def _steps(program: Program, in_python: Container[Op]) -> Iterator[Run | Op]:
             after.append(op)
         else:
             yield op
-    yield from (*run.finished(uses), *after)
+    yield from run.finished(uses)
+    yield from after
 
 
 class _Lowering:
@@ -107,7 +110,7 @@ class _Lowering:
                 self.operand(Operand(name, level, (dims[level] + 1,), INT64), dims[level + 1])
                 for level in range(levels)
             ]
-            self.values[name] = wrap(data, tuple(lod))
+            self.values[name] = wrap(data, cast(LoD, tuple(lod)))
         return self.values[name]
 
     def add(self, op: Op) -> bool:
@@ -135,7 +138,7 @@ class _Lowering:
         return [Run(plan, self.operands, results)] if results else []
 
     def result(self, name: str, homes: dict[Buffer, int]) -> Result:
-        data, lod = self.values[name].data, self.values[name].lod
+        data, lod = self.values[name].data, cast(tuple[Planned, ...], self.values[name].lod)
         for symbol in sizes.symbols(*data.shape, *(level.total for level in lod)):
             if symbol in self.finders:
                 raise _SizeEscapes(self.finders[symbol])
@@ -148,7 +151,8 @@ class _Lowering:
             at = homes[view.buffer] = len(self.operands)
             whole = Planned(self.planner, views.in_memory_order(view))
             self.operand(Operand(None, None, whole.shape, whole.dtype))[...] = whole
-        return Result(name, at, view, tuple(level.where.buffer.operand for level in lod))
+        levels = (cast(int, level.where.buffer.operand) for level in lod)
+        return Result(name, at, view, tuple(levels))
 
     def is_view(self, name: str) -> bool:
         """What is a view when run op by op is one here too, unless that would keep more alive."""
