@@ -4,10 +4,7 @@ The thai2rom models come from the wheel of pythainlp, which pip fetches once.
 """
 
 import itertools
-import subprocess
-import sys
 import time
-import zipfile
 
 import numpy as np
 import onnx
@@ -15,6 +12,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import lodtensor as lt
+from bench.fetching import fetched
 from bench.inputs import ragged_lengths
 from bench.peers import onnx_model, onnx_session, twins
 from tests.onnx_models import DYNAMO, Classifier, Tagger, export, words_and_lengths
@@ -56,15 +54,9 @@ def exported(request, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def thai2rom(request):
-    folder = request.config.cache.mkdir("pythainlp")
-    if not any(folder.glob("*.whl")):
-        download = ["download", "--no-deps", "--dest", folder, "pythainlp==5.4.1"]
-        if subprocess.run([sys.executable, "-m", "pip", *download], check=False).returncode:
-            pytest.skip(f"pip could not put the wheel of pythainlp 5.4.1 into {folder}")
-    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
-        names = (f"pythainlp/corpus/thai2rom_{part}.onnx" for part in ("encoder", "decoder"))
-        return [wheel.extract(name, folder) for name in names]
+def thai2rom():
+    names = (f"pythainlp/corpus/thai2rom_{part}.onnx" for part in ("encoder", "decoder"))
+    return [fetched("pythainlp==5.4.1", name) for name in names]
 
 
 def noise(*shape):

@@ -4,6 +4,9 @@ from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
 from lodtensor.jit.kernel import Kernel
 
+REDUCTIONS = "none", "add", "mul", "max", "min"
+REPLACE, ADD, MULTIPLY, LARGER, SMALLER = range(5)
+
 
 @helper
 def _is_less(a: float, b: float) -> bool:
@@ -33,9 +36,19 @@ def sort_rows(row: int, x: Array, descending: int, spare: Array, order: Array) -
 
 
 @Kernel
-def put(_: int, x: Array, indices: Array, updates: Array, out: Array) -> None:
+def put(_: int, x: Array, indices: Array, updates: Array, reduction: int, out: Array) -> None:
     """A copy of a vector, with updates at indices that are known to be in range."""
     for at in range(len(x)):
         out[at] = x[at]
     for at in range(len(indices)):
-        out[indices[at]] = updates[at]
+        place, new = indices[at], updates[at]
+        if reduction == ADD:
+            out[place] += new
+        elif reduction == MULTIPLY:
+            out[place] *= new
+        elif (
+            reduction == REPLACE
+            or new != new
+            or (new > out[place] if reduction == LARGER else new < out[place])
+        ):
+            out[place] = new

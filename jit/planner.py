@@ -69,6 +69,17 @@ class Planner:
         self.fresh.add(buffer := self.buffer_for(shape, dtype))
         return Planned(self, views.dense(buffer, tuple(shape)))
 
+    def empty_beside(self, sources: Sequence[Planned], shape: Dims, dtype: DTypeLike) -> Planned:
+        """If in all sources some middle axis is the innermost in memory, so it is in this array.
+
+        A transpose then costs nothing between two ops that both want that axis last.
+        """
+        inner = {axis for each in sources if (axis := views.inner_axis(each.where)) is not None}
+        if len(inner) != 1 or not 0 < (axis := inner.pop()) < len(shape) - 1:
+            return self.empty(shape, dtype)
+        out = self.empty((*shape[:axis], *shape[axis + 1 :], shape[axis]), dtype)
+        return out.transpose([*range(axis), -1, *range(axis, len(shape) - 1)])
+
     def zeros(self, shape: Dims, dtype: DTypeLike) -> Planned:
         """Zeros that may be written to."""
         out = self.empty(shape, dtype)
@@ -117,6 +128,8 @@ class Planner:
 
     def nest(self, shape: Dims, statements: list[Statement], reduced: Sequence[int] = ()) -> None:
         axes = [axis for axis, size in enumerate(shape) if size != 1]
+        if isinstance(last := statements[-1], Store):
+            axes.sort(key=lambda axis: axis > 0 and last.view.strides[axis] == 1)
         nest = Nest(
             tuple(shape[axis] for axis in axes),
             statements,
@@ -144,7 +157,8 @@ class Planner:
         arrays = [self.array(each).astype(BOOL, copy=False) for each in flags]
         arrays += [self.array(x, dtype).astype(dtype, copy=False) for x in operands[len(flags) :]]
         shape = broadcast_shape([each.shape for each in arrays])
-        out = self.empty(shape, BOOL if function in typed.RELATIONS else dtype)
+        whole = [each for each in arrays if each.shape == shape]
+        out = self.empty_beside(whole, shape, BOOL if function in typed.RELATIONS else dtype)
         loads = [Load(each.broadcast(shape).where) for each in arrays]
         compute = Compute(function, tuple(range(len(loads))), out.dtype)
         self.nest(shape, [*loads, compute, Store(out.where, len(loads))])
@@ -163,7 +177,7 @@ class Planner:
     def concatenate(self, arrays: Sequence[Planned], axis: int = 0) -> Planned:
         shape, axis = list(arrays[0].shape), axis % arrays[0].ndim
         shape[axis] = sum(each.shape[axis] for each in arrays)
-        out = self.empty(tuple(shape), result_type(arrays))
+        out = self.empty_beside(arrays, tuple(shape), result_type(arrays))
         offset: Dim = 0
         for each in arrays:
             shape[axis] = each.shape[axis]
@@ -172,7 +186,7 @@ class Planner:
             strides = [0 if n == 1 else s for n, s in zip(shape, out.where.strides, strict=True)]
             piece = View(out.where.buffer, out.dtype, offset, tuple(shape), tuple(strides))
             self.copy(each, Planned(self, piece))
-            offset += each.shape[axis] * views.dense_strides((2, *out.shape[axis + 1 :]))[0]
+            offset += each.shape[axis] * out.where.strides[axis]
         return out
 
     def take(self, x: Planned, indices: Planned, axis: int) -> Planned:

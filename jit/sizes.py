@@ -379,6 +379,8 @@ def slice_of(size: Dim, start: Dim | None, stop: Dim | None, step: int | None) -
     if is_static(each for each in (size, start, stop) if each is not None) or step == 0:
         chosen = range(size)[start:stop:step]
         return chosen.start, len(chosen)
+    if start is None and stop is None and abs(step) == 1:  # even of a size like n - 2
+        return 0 if step > 0 else size - 1, size
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
     def places(bound: Dim | None, limit: Dim) -> list[Dim]:

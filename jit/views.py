@@ -31,6 +31,13 @@ def is_whole(view: View) -> bool:
     return view.offset == 0 and is_contiguous(view) and sizes.product(own) == view.buffer.size
 
 
+def inner_axis(view: View) -> int | None:
+    """The last axis along which elements are adjacent, unless the view has no order to speak of."""
+    if view.buffer.is_virtual or sum(stride != 0 for stride in view.strides) < 2:
+        return None
+    return max((axis for axis, stride in enumerate(view.strides) if stride == 1), default=None)
+
+
 def with_axes(view: View, axes: Iterable[int]) -> View:
     """Only these axes, in this order."""
     axes = list(axes)

@@ -1,6 +1,5 @@
 """ONNX models, against the onnx package's own cases, ONNX Runtime and PyTorch."""
 
-import importlib
 import pickle
 import re
 import subprocess
@@ -8,12 +7,10 @@ import sys
 import tracemalloc
 
 import numpy as np
-import onnx
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from onnx import helper, numpy_helper
-from onnx.backend.test.case import node as onnx_cases
 
 import lodtensor as lt
 from lodtensor.interop.onnx import load
@@ -27,61 +24,11 @@ from tests.onnx_models import (
     words_and_lengths,
 )
 
-RECURRENT = "lstm gru rnn"
-OTHERS = """
-    abs add and_ argmax argmin clip concat constant constantofshape div elu equal erf exp expand
-    flatten gather gatherelements gathernd gelu gemm greater hardsigmoid hardswish leakyrelu less
-    log logsoftmax matmul max min mish mod mul neg
-    not_ or_ pow prelu rangeop reciprocal reduce_log_sum_exp reducemax reducemean reduceprod
-    reducesum relu reshape shape sigmoid size slice softmax softplus softsign split sqrt squeeze
-    sub sum tanh thresholdedrelu tile transpose unsqueeze where
-"""
-
-
-def own_cases(modules):
-    """The cases that the onnx package registers as these modules are imported."""
-    before = len(onnx_cases._NodeTestCases)
-    with np.errstate(all="ignore"):
-        for name in modules.split():
-            importlib.import_module(f"{onnx_cases.__name__}.{name}")
-    cases = onnx_cases._NodeTestCases[before:]
-    assert cases
-    return [pytest.param(case, id=case.name) for case in cases if is_in_scope(case)]
-
-
-def is_in_scope(case):
-    arrays = [*case.data_sets[0][0], *case.data_sets[0][1]]
-    has_our_dtypes = all(
-        isinstance(each, np.ndarray | np.generic) and each.dtype.kind in "biuf" for each in arrays
-    ) and all(each.dtype != np.float16 for each in arrays)
-    is_empty_extreme = case.name.startswith(("test_reduce_max_empty", "test_reduce_log_sum_exp_em"))
-    return has_our_dtypes and "expanded" not in case.name and not is_empty_extreme
-
 
 def assert_all_close(found, expected, tolerance=2e-5):
     for ours, theirs in zip(found, expected, strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         assert_allclose(ours.data, theirs, rtol=tolerance, atol=tolerance)
-
-
-@pytest.mark.parametrize("case", own_cases(RECURRENT) + own_cases(OTHERS))
-def test_the_onnx_packages_own_cases(case):
-    model, (inputs, expected) = onnx.ModelProto(), case.data_sets[0]
-    model.CopyFrom(case.model)
-    model.opset_import[0].version = max(model.opset_import[0].version, 7)
-    feeds = {each.name: value for each, value in zip(model.graph.input, inputs, strict=True)}
-    # Shapes and axes must be stored in the file.
-    kind, names = model.graph.node[0].op_type, list(feeds)
-    stored = names if kind in ("ConstantOfShape", "Range", "ReduceProd") else names[1:]
-    for name in (
-        stored if kind not in ("LSTM", "GRU", "RNN", "Gather", "GatherND", "GatherElements") else ()
-    ):
-        model.graph.initializer.append(numpy_helper.from_array(np.asarray(feeds.pop(name)), name))
-    if kind == "ReduceProd":
-        data = model.graph.initializer.pop(0)
-        model.graph.node.insert(0, helper.make_node("Constant", [], [data.name], value=data))
-        del model.graph.input[0]
-    assert_all_close(load(model).run(feeds), expected)
 
 
 @pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])

@@ -1,4 +1,4 @@
-"""Translations of the nodes that compute: elementwise ops, products, reductions and norms."""
+"""Translations of the nodes that compute: elementwise ops, products and reductions."""
 
 import functools
 import math
@@ -12,8 +12,10 @@ from lodtensor.core.tensor import LoDTensor
 from lodtensor.interop.onnx import integers
 from lodtensor.interop.onnx.activations import ACTIVATIONS
 from lodtensor.interop.onnx.reading import Node, dtype_of
-from lodtensor.interop.onnx.shapes import axis_of, flatten, number_in, sizes
+from lodtensor.interop.onnx.shapes import axes_of, axis_of, filled, flatten, number_in, sizes
 from lodtensor.interop.onnx.table import translates
+from lodtensor.jit.sizes import equal
+from lodtensor.jit.typed import neutral
 from lodtensor.nn import functions
 from lodtensor.ops import elementwise, reduce
 from lodtensor.ops.matmul import linear, matmul
@@ -49,12 +51,19 @@ FUNCTIONS: dict[str, Callable[..., LoDTensor]] = {
     "Where": elementwise.where,
 }
 REDUCTIONS: dict[str, Callable[..., LoDTensor]] = {
+    "ReduceL1": lambda x, *how: reduce.sum(abs(x), *how),
+    "ReduceL2": lambda x, *how: elementwise.sqrt(reduce.sum(x * x, *how)),
+    "ReduceLogSum": lambda x, *how: elementwise.log(reduce.sum(x, *how)),
     "ReduceLogSumExp": reduce.logsumexp,
     "ReduceMax": reduce.amax,
     "ReduceMean": reduce.mean,
     "ReduceMin": reduce.amin,
+    "ReduceProd": reduce.prod,
     "ReduceSum": reduce.sum,
+    "ReduceSumSquare": lambda x, *how: reduce.sum(x * x, *how),
 }
+EXTREMES = {"ReduceLogSumExp": "maximum", "ReduceMax": "maximum", "ReduceMin": "minimum"}
+HALF_DIGITS = {10: 11, 16: 8}  # the binary digits of float16 and bfloat16, by element type
 
 
 @translates(*FUNCTIONS)
@@ -108,7 +117,12 @@ def clip(x: LoDTensor, min: LoDTensor | None = None, max: LoDTensor | None = Non
 @translates("Cast")
 def cast_to(x: LoDTensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> LoDTensor:
     """`saturate` and `round_mode` concern only 8-bit floats, which are refused."""
-    return cast(x, dtype_of(to, "the result"))
+    y = cast(x, dtype_of(to, "the result"))
+    if to not in HALF_DIGITS:
+        return y
+    # It stays float32, with the digits that the narrow type would keep (Veltkamp's splitting).
+    scaled = y * (2.0 ** (24 - HALF_DIGITS[to]) + 1)
+    return elementwise.where(abs(scaled) < math.inf, scaled - (scaled - y), y)
 
 
 @translates("CastLike")
@@ -118,11 +132,16 @@ def cast_like(x: LoDTensor, like: LoDTensor) -> LoDTensor:
 
 @translates("Dropout")
 def dropout(
-    x: LoDTensor, ratio: LoDTensor | None = None, training_mode: bool = False, *, seed: int = 0
-) -> LoDTensor:
+    x: LoDTensor,
+    ratio: LoDTensor | None = None,
+    training_mode: bool = False,
+    *,
+    node: Node,
+    seed: int = 0,
+) -> list[LoDTensor]:
     if training_mode:
         raise ValueError("training_mode is not supported. Export the model in eval mode.")
-    return x
+    return [x, filled(True, bool if node.opset >= 10 else x.dtype, sizes(x))]
 
 
 @translates("MatMul")
@@ -168,8 +187,14 @@ def reduction(
     keepdims: int = 1,
     noop_with_empty_axes: int = 0,
 ) -> LoDTensor:
-    if not axes and noop_with_empty_axes:
-        return x
+    if not axes and noop_with_empty_axes:  # each element is reduced alone
+        x, axes, keepdims = x[..., None], [-1], 0
+    chosen, shape = axes_of(axes or list(range(x.ndim)), x.ndim), sizes(x)
+    if node.kind in EXTREMES and any(equal(shape[axis], 0) for axis in chosen):
+        kept = [
+            1 if at in chosen else n for at, n in enumerate(shape) if keepdims or at not in chosen
+        ]
+        return filled(neutral(EXTREMES[node.kind], x.dtype), x.dtype, kept)
     if node.kind == "ReduceMean" and x.dtype.kind != "f":
         return integers.mean(x, axes or None, bool(keepdims))
     return cast(REDUCTIONS[node.kind](x, axes or None, bool(keepdims)), x.dtype)
@@ -192,21 +217,3 @@ def softmax(x: LoDTensor, *, node: Node, axis: int | None = None) -> LoDTensor:
     if node.opset >= 13:
         return normalise(x, -1 if axis is None else axis)
     return normalise(flatten(x, axis=1 if axis is None else axis)).reshape(x.shape)
-
-
-@translates("LayerNormalization")
-def layer_norm(
-    x: LoDTensor,
-    scale: LoDTensor,
-    bias: LoDTensor | None = None,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
-) -> LoDTensor:
-    if stash_type != 1:
-        raise ValueError(f"stash_type is {stash_type}, but must be 1.")
-    axis = axis_of(axis, x.ndim)
-    rows = x.reshape(*sizes(x)[:axis], math.prod(sizes(x)[axis:]))
-    y = functions.layer_norm(rows, eps=epsilon).reshape(x.shape) * scale
-    return y if bias is None else y + bias

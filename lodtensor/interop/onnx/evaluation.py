@@ -17,7 +17,15 @@ from lodtensor.core.op import recorder
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.snapshots import same_bits
 from lodtensor.core.tensor import LoDTensor
-from lodtensor.interop.onnx import arithmetic, indexing, recurrent, symbolic  # noqa: F401
+from lodtensor.interop.onnx import (  # noqa: F401
+    arithmetic,
+    attention,
+    functions,
+    indexing,
+    norms,
+    recurrent,
+    symbolic,
+)
 from lodtensor.interop.onnx.known import Known, Sizes, in_numbers
 from lodtensor.interop.onnx.limits import Bounded, Limit, recording
 from lodtensor.interop.onnx.reading import Node

@@ -6,6 +6,7 @@ import numpy as np
 
 from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.tensor import LoDTensor
+from lodtensor.interop.onnx import progressions
 from lodtensor.interop.onnx.shapes import axis_of, count_up, number_in, sizes
 from lodtensor.interop.onnx.table import translates
 from lodtensor.jit import arrays, ordering
@@ -39,18 +40,22 @@ class OrderOp(RowWiseOp):
 
 
 class PutOp(RowWiseOp):
-    """A vector with the entries at some distinct indices replaced."""
+    """A vector with the entries at some indices replaced, or combined with updates in turn."""
+
+    reduction: str = "none"
 
     indices = (1,)
 
     def compute(self, x: Array, indices: Array, updates: Array) -> Array:
         places = arrays.count_up(x, x.shape[0]).take(arrays.to_host(indices), 0)
         out = arrays.empty(x, x.shape)
-        ordering.put(1, x, places, updates, out)
+        ordering.put(1, x, places, updates, ordering.REDUCTIONS.index(self.reduction), out)
         return out
 
     def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
         _, indices, updates = inputs
+        if self.reduction not in ("none", "add"):
+            raise TypeError(f"A scatter with the reduction {self.reduction!r} has no gradient.")
         return TakeOp(-1)(d_out, indices) if index else self(d_out, indices, zeros_like(updates))
 
 
@@ -71,20 +76,44 @@ def gather(x: LoDTensor, indices: LoDTensor, *, axis: int = 0) -> LoDTensor:
     axis, indices = axis_of(axis, x.ndim), _integers(indices)
     if (index := number_in(indices)) is not None:
         return x[*[slice(None)] * axis, index]
+    if (view := progressions.gathered(x, indices, axis)) is not None:
+        return view
     if (axis, x.ndim) == (0, 2):
         return embedding(_from_start(indices, sizes(x)[0]), x)
     return TakeOp(axis - x.ndim)(x, indices)
 
 
+def _flat(x: LoDTensor, coordinates: list[LoDTensor], stray: Dim) -> LoDTensor:
+    """A position in each of the first axes of x as one index, or `stray` if one is out of range."""
+    flat, fits = constant(0, np.int64), constant(True, bool)
+    for indices, size in zip(coordinates, sizes(x), strict=False):
+        at = _from_start(indices, size)
+        flat, fits = flat * size + at, fits & (at >= 0) & (at < size)
+    return where(fits, flat, constant(stray, np.int64))
+
+
 def _picked(x: LoDTensor, coordinates: list[LoDTensor]) -> LoDTensor:
     """x at a position in each of its first axes. The coordinates broadcast."""
     shape, count = sizes(x), len(coordinates)
-    flat, fits = constant(0, np.int64), constant(True, bool)
-    for indices, size in zip(coordinates, shape, strict=False):
-        at = _from_start(indices, size)
-        flat, fits = flat * size + at, fits & (at >= 0) & (at < size)
     rows = x.reshape(product(shape[:count]), *shape[count:])
-    return embedding(where(fits, flat, -1), rows)  # which refuses -1
+    return embedding(_flat(x, coordinates, -1), rows)  # which refuses -1
+
+
+def _placed(x: LoDTensor, coordinates: list[LoDTensor], updates: LoDTensor, how: str) -> LoDTensor:
+    """Likewise, x with the updates at those positions."""
+    if how == "mean":
+        wide = x.dtype if x.dtype.kind == "f" else INT64
+        ones = [constant(1, wide, sizes(each)) for each in (x, updates)]
+        total = _placed(cast(x, wide), coordinates, cast(updates, wide), "add")
+        count = _placed(ones[0], coordinates, ones[1], "add")
+        return cast(total / count if x.dtype.kind == "f" else total // count, x.dtype)
+    if how not in ordering.REDUCTIONS:
+        raise ValueError(f"reduction is {how!r}, but must be 'mean' or in {ordering.REDUCTIONS}.")
+    shape, axes = sizes(x), len(coordinates)
+    rows, width = _flat(x, coordinates, product(shape[:axes])), product(shape[axes:])
+    places, size = rows[..., None] * width + count_up(width), product(sizes(updates))
+    flat = x.reshape(product(shape)), places.reshape(size), updates.reshape(size)
+    return PutOp(how)(*flat).reshape(shape)
 
 
 def _along(axis: int, shape: Dims) -> LoDTensor:
@@ -116,15 +145,24 @@ def gather_elements(x: LoDTensor, indices: LoDTensor, *, axis: int = 0) -> LoDTe
 def scatter(
     x: LoDTensor, indices: LoDTensor, updates: LoDTensor, *, axis: int = 0, reduction: str = "none"
 ) -> LoDTensor:
-    """PyTorch inverts the order in which it has sorted a batch. Nothing else is taken."""
-    if x.ndim != 1 or axis not in (0, -1):
-        raise ValueError(f"only vectors are supported, not axis {axis} of shape {x.shape}.")
-    if reduction != "none":
-        raise ValueError(f"reduction is {reduction!r}, but only 'none' is supported.")
-    fits = updates.dtype == x.dtype and shapes_agree(updates.shape, indices.shape)
-    if _integers(indices).ndim != 1 or not fits:
+    axis, shape = axis_of(axis, x.ndim), sizes(_integers(indices))
+    if len(shape) != x.ndim or updates.dtype != x.dtype or not shapes_agree(updates.shape, shape):
         raise ValueError(f"updates of {updates.spec} do not fit {x.spec} at {indices.spec}.")
-    return PutOp()(x, indices, updates)
+    coordinates = [indices if at == axis else _along(at, shape) for at in range(x.ndim)]
+    return _placed(x, coordinates, updates, reduction)
+
+
+@translates("ScatterND")
+def scatter_slices(
+    x: LoDTensor, indices: LoDTensor, updates: LoDTensor, *, reduction: str = "none"
+) -> LoDTensor:
+    *batch, count = sizes(_integers(indices)) or (0,)
+    fits = 0 < count <= x.ndim and shapes_agree(updates.shape, (*batch, *x.shape[int(count) :]))
+    if not fits or updates.dtype != x.dtype:
+        raise ValueError(f"updates of {updates.spec} do not fit {x.spec} at {indices.spec}.")
+    if reduction == "none" and (joined := progressions.assigned(x, indices, updates)) is not None:
+        return joined
+    return _placed(x, [indices[..., axis] for axis in range(count)], updates, reduction)
 
 
 @translates("TopK")

@@ -130,7 +130,9 @@ def load(source: Any) -> Model:
     stored = {tensor.name: reader.array(tensor) for tensor in graph.initializer}
     if len(stored) != len(graph.initializer) or graph.sparse_initializer:
         raise ValueError("The model's initializers must be dense, and have different names.")
-    weights = {name: Parameter(v) for name, v in stored.items() if v.dtype.kind == "f" and v.ndim}
+    weights = {
+        name: Parameter.owning(v) for name, v in stored.items() if v.dtype.kind == "f" and v.ndim
+    }
     network = OnnxNetwork(
         [reader.node(node) for node in graph.node],
         {name: value for name, value in stored.items() if name not in weights},

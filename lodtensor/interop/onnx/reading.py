@@ -19,7 +19,9 @@ OLDEST_OPSET = 7  # before it, broadcasting followed other rules
 DTYPES = {
     **{1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64"},
     **{9: "bool", 11: "float64", 12: "uint32", 13: "uint64"},
+    **{10: "float32", 16: "float32"},  # float16 and bfloat16 are widened
 }
+FLOAT16, BFLOAT16 = 10, 16
 
 
 class Node(NamedTuple):
@@ -46,7 +48,8 @@ class Feed(NamedTuple):
 def dtype_of(code: int, who: str) -> np.dtype[Any]:
     if code not in DTYPES:
         raise ValueError(
-            f"{who} has ONNX element type {code}, but must be float32, float64, an integer or bool."
+            f"{who} has ONNX element type {code}, but must be bool, an integer of 8 bits or more, "
+            "or a float of 16 bits or more."
         )
     return np.dtype(DTYPES[code])
 
@@ -138,6 +141,7 @@ class Reader:
     def array(self, proto: Any) -> Array:
         who, shape = f"The tensor {proto.name!r}", tuple(proto.dims)
         dtype, count = dtype_of(proto.data_type, who), math.prod(shape)
+        dtype = np.dtype(np.uint16) if proto.data_type in (FLOAT16, BFLOAT16) else dtype
         if min(shape, default=0) < 0 or proto.HasField("segment"):
             raise ValueError(f"{who} has the negative shape {shape}, or is stored in segments.")
         if proto.data_location == self.onnx.TensorProto.EXTERNAL:
@@ -153,7 +157,10 @@ class Reader:
                 f"{who} claims to be {dtype} of shape {shape}, but holds {len(raw)} bytes."
             )
         stored = np.uint8 if dtype.kind == "b" else dtype.newbyteorder("<")
-        return np.frombuffer(raw, stored).reshape(shape).astype(dtype)
+        array = np.frombuffer(raw, stored).reshape(shape).astype(dtype)
+        if proto.data_type == BFLOAT16:  # the upper half of a float32
+            return np.asarray(array.astype(np.uint32) << np.uint32(16)).view(np.float32)
+        return array.view(np.float16).astype(np.float32) if proto.data_type == FLOAT16 else array
 
     def external(self, proto: Any, size: int, who: str) -> bytes:
         entries = {entry.key: str(entry.value) for entry in proto.external_data}

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from lodtensor.core.graph import Variable
 from lodtensor.core.shapes import agree, broadcast_size
 from lodtensor.core.tensor import LoDTensor, wrap
-from lodtensor.interop.onnx.known import Known, Sizes, in_numbers
+from lodtensor.interop.onnx.known import Known, Sizes
 from lodtensor.interop.onnx.reading import Node
 from lodtensor.interop.onnx.table import translates
 from lodtensor.jit.arrays import Array
@@ -104,15 +104,6 @@ def steps(start: Known, limit: Known, delta: Known) -> LoDTensor:
 
 def only_item(known: Known) -> Dim:
     return (known.items if isinstance(known, Sizes) else known).item()
-
-
-@translates("ReduceProd")
-def product_of_sizes(
-    x: Known, axes: list[int] | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
-) -> LoDTensor:
-    chosen = tuple(axes) if axes else () if noop_with_empty_axes else None
-    numbers = np.prod(in_numbers(x), chosen, x.dtype, keepdims=bool(keepdims))
-    return wrap(np.asarray(numbers))
 
 
 @translates("Reshape")
