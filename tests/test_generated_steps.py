@@ -67,3 +67,71 @@ def test_fused_and_stepwise_agree(moves, results, size, lengths, reverse):
     assert_fused(fused, p, x, state, context=context)
     expected = results_and_gradients(lt.cell(step, fuse=False))
     assert_trees_close(results_and_gradients(fused), expected, 1e-8)
+
+
+# Each takes the parameters and two earlier values of shape (heads, n, n), and gives a third.
+MATRIX_MOVES = {
+    "add": lambda p, a, b: a + b,
+    "decay": lambda p, a, b: a * lt.sigmoid(b[:, 0])[:, :, None],
+    "for each head": lambda p, a, b: a * lt.tanh(lt.mean(b, (1, 2), keepdims=True)),
+    "outer": lambda p, a, b: a[:, 0, :, None] * b[:, None, -1] + a,
+    "read": lambda p, a, b: lt.tanh(b[:, :1] @ a) * p["heads"] + b,
+    "transpose": lambda p, a, b: a.swapaxes(1, 2) - b,
+    "product": lambda p, a, b: lt.tanh(a @ b),
+    "sandwich": lambda p, a, b: p["w"] @ lt.tanh(a) @ p["w"].T,
+    "blocks": lambda p, a, b: lt.einsum("hi,hij->hj", a[:, 0], p["heads"])[:, None] + b,
+    "across heads": lambda p, a, b: a - lt.max(b, 0),
+    "softmax": lambda p, a, b: lt.softmax(a, 1) * lt.logsumexp(b, 2, keepdims=True),
+    "shift": lambda p, a, b: lt.concat([a[:, 1:], b[:, :1]], 1),
+    "pick": lambda p, a, b: a[:, lt.argmax(b[0, 0])][:, None] + b,
+    "power": lambda p, a, b: (1 + a * a) ** 0.3 - b,
+    "flat": lambda p, a, b: lt.tanh(a.reshape(-1) + b.reshape(-1)).reshape(a.shape),
+}
+
+
+def matrix_case(moves, results, shape, lengths):
+    """A step, and the arguments for its cell."""
+
+    def step(p, x, state):
+        values = [x, *state]
+        for name, a, b in moves:
+            a, b = (values[-1 - pick % len(values)] for pick in (a, b))
+            values.append(MATRIX_MOVES[name](p, a, b))
+        y, s = (values[-1 - pick % len(values)] for pick in results)
+        return lt.sum(y * x, 1), (0.5 * s, lt.tanh(values[-1]))
+
+    (heads, size), rng = shape, np.random.default_rng(0)
+    p = {"w": rng.normal(size=(size, size)) / size, "heads": rng.normal(size=(heads, size, size))}
+    x, state = (
+        ragged(rng, lengths, heads, size, size),
+        rng.normal(size=(2, len(lengths), *p["heads"].shape)),
+    )
+
+    assert_fused(lt.cell(step), p, x, tuple(state))
+    return step, (p, x, tuple(state))
+
+
+def matrix_cases(shapes, steps):
+    return given(
+        moves=st.lists(
+            st.tuples(st.sampled_from(list(MATRIX_MOVES)), picks, picks), min_size=1, max_size=4
+        ),
+        results=st.tuples(picks, picks),
+        shape=st.sampled_from(shapes),
+        lengths=st.lists(st.integers(0, steps), max_size=5),
+        reverse=st.booleans(),
+    )
+
+
+@settings(max_examples=20)
+@matrix_cases([(1, 2), (2, 3), (3, 12), (4, 24), (2, 64)], steps=20)
+@example([(name, at, at + 1) for at, name in enumerate(MATRIX_MOVES)], (0, 1), (2, 9), [3, 0], True)
+@example([("decay", 0, 2), ("outer", 0, 3), ("read", 0, 4)], (0, 1), (2, 64), [40, 17, 16], False)
+def test_fused_and_stepwise_agree_on_matrices(moves, results, shape, lengths, reverse):
+    step, arguments = matrix_case(moves, results, shape, lengths)
+
+    def run(cell):
+        result, pullback = lt.vjp(lambda *given: cell(*given, reverse=reverse), *arguments)
+        return result, pullback(tree.map_leaves(lt.tanh, result))
+
+    assert_trees_close(run(lt.cell(step)), run(lt.cell(step, fuse=False)), 1e-7)

@@ -74,7 +74,7 @@ def explain(dispatcher: Dispatcher, function: Callable[..., object], *arguments:
     rewrites = ", ".join(f"{name} x{count}" for name, count in Counter(fired).items())
     lines = ["Before:", str(traced.program), "", "After:", str(program), ""]
     lines += [f"Rewrites: {rewrites or 'none'}", f"Runs as: {_outline(executable)}"]
-    lines += [f"{op} {report(op, backward=False)[0]}" for op in cells]
+    lines += [f"{op} {'; '.join(report(op, backward=False))}" for op in cells]
     return "\n".join(lines + dispatcher.traces.warnings)
 
 

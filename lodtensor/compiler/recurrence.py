@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lodtensor.compiler.fusion.hoist import CellOp, report
+from lodtensor.compiler.fusion.hoist import CellOp, hoisted, report
+from lodtensor.compiler.fusion.lower import Lines
+from lodtensor.compiler.origins import is_ours
 from lodtensor.compiler.step_net import NeedsWiderState, Signature, StepNet, trace_step
-from lodtensor.compiler.traces import Traces
+from lodtensor.compiler.traces import Traces, place_of
 from lodtensor.core import tree
 from lodtensor.core.graph import general_spec, without_symbols
 from lodtensor.core.op import as_operands, recorder
+from lodtensor.core.slow import warn_slow
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor
 from lodtensor.ops.levels import add_levels
 from lodtensor.ops.recurrent import RecurrentOp
@@ -45,9 +48,13 @@ class Application(NamedTuple):
     op: RecurrentOp
     inputs: list[LoDTensor]
     structure: tree.Structure
+    recurrence: Recurrence
+    lines: Lines
 
     def run(self) -> Any:
         op = run = self.op
+        if type(op) is CellOp and (refusal := hoisted(op.step_net, op.counts).refusal):
+            self.recurrence.warn(refusal.located(self.lines))
         # A trace keeps the op whole for the passes, unless it would then repeat random draws.
         if type(op) is CellOp and (recorder.get() is None or op.is_random):
             run = op.run_as_traced  # type: ignore[assignment]
@@ -60,13 +67,23 @@ class Recurrence:
     def __init__(self, function: Callable[..., Any], fuse: bool = True) -> None:
         self.function, self.fuse = function, fuse
         self.traces: Traces[StepNet] = Traces(function, is_step=True)
+        self.has_warned = False
+
+    def warn(self, cause: str) -> None:
+        if not (self.has_warned or is_ours(self.function)):
+            self.has_warned = True
+            warn_slow(
+                f"{place_of(self.function)}: this cell runs step by step in Python, since {cause}. "
+                "Write that part with other functions, compute it before the loop and pass it in "
+                "x, or use lt.cell(fuse=False) to accept the speed."
+            )
 
     def explain(self, p: Any, x: Any, state: Any = None, **options: Any) -> str:
         """For the arguments of a call: the step net, and how it is fused or why it is not."""
         options.pop("batch_first", None)  # the step net is the same
         self.traces.warnings = []
-        op = self.apply(p, x, state, **options).op
-        lines = report(op) if self.fuse else ["not fused: fuse=False"]
+        op, *_, places = self.apply(p, x, state, **options)
+        lines = report(op, lines=places) if self.fuse else ["not fused: fuse=False"]
         return "\n".join([str(op.step_net), *lines, *self.traces.warnings])
 
     def apply(
@@ -146,4 +163,4 @@ class Recurrence:
             results = tuple, None, (net.output, parts[2][1])
             inputs = [*inlinks, *boots, *contexts, *shared, *starts, *captured]
             op = op.for_quantized(*inputs) if any(x.is_quantized for x in inputs) else op
-            return Application(op, inputs, results)
+            return Application(op, inputs, results, self, net.lines)

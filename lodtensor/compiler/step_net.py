@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lodtensor.compiler.fusion.lower import Lines
 from lodtensor.compiler.traces import place_of
 from lodtensor.core import tree
 from lodtensor.core.context import isolated
-from lodtensor.core.graph import Recorder, Variable
+from lodtensor.core.graph import Recorder, Variable, ancestry
 from lodtensor.core.program import Program
 from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.stepping import PerSequence, Stepping, batched_spec
@@ -39,6 +40,7 @@ class Signature(NamedTuple):
 class StepNet(NamedTuple):
     program: Program
     output: tree.Structure
+    lines: Lines
 
     def serves(self, values: Sequence[LoDTensor]) -> bool:
         return True  # its widths are all in its signature
@@ -77,7 +79,8 @@ def trace_step(
                 "Pass it as context=."
             )
     inputs = [variable for role in roles for variable in role]
-    return StepNet(trace.program([*inputs, *shared], results), output_structure)
+    lines = {call.op.key: call.line for call in reversed(ancestry(map(trace.own, results)))}
+    return StepNet(trace.program([*inputs, *shared], results), output_structure, lines)
 
 
 def _tensor(value: Any, dtype: Any) -> LoDTensor:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from lodtensor.compiler.fusion import training
 from lodtensor.compiler.fusion.loop import FusedRecurrentOp
-from lodtensor.compiler.fusion.lower import Refusal, lower
+from lodtensor.compiler.fusion.lower import Lines, Refusal, lower
 from lodtensor.compiler.fusion.split import Split, split_step
 from lodtensor.compiler.passes import step
 from lodtensor.compiler.passes.kinds import ROW, SEQUENCE, input_kinds
@@ -124,28 +124,28 @@ def _run_in_parts(op: RecurrentOp, split: Split, *inputs: LoDTensor) -> list[LoD
     return [*(rows[at] for at in split.outlinks), *(finals[at] for at in range(op.memories))]
 
 
-def report(op: RecurrentOp, backward: bool = True) -> list[str]:
+def report(op: RecurrentOp, backward: bool = True, lines: Lines | None = None) -> list[str]:
     """Whether a recurrence is fused, forward and backward, and if not, why."""
     parts = hoisted(op.step_net, op.counts)
     if parts.refusal is not None:
-        return [f"not fused: {parts.refusal}"]
+        return [f"not fused: {parts.refusal.located(lines or {})}"]
     if split := split_step(parts.net, parts.counts):
         loops = [RecurrentOp(p.net, *map(len, p[1:])) for p in split.parts if p.memories]
-        lines = [line for each in loops for line in report(each, backward)]
-        return ["its products run outside the loop, on all rows at once", *lines]
+        said = [line for each in loops for line in report(each, backward)]
+        return ["its products run outside the loop, on all rows at once", *said]
     fused = FusedRecurrentOp(parts.net, *parts.counts)
-    lines = [f"fused: {_outline(fused)}"]
+    said = [f"fused: {_outline(fused)}"]
     if backward:
         specs = enumerate(parts.net.input_specs)
         wanted = [spec.dtype.kind == "f" and fused.passes_gradient(at) for at, spec in specs]
         try:
             outcome = training.parts_of(fused, wanted)
         except TypeError as error:
-            return [*lines, f"it has no gradient: {error}"]
+            return [*said, f"it has no gradient: {error}"]
         if isinstance(outcome, Refusal):
-            return [*lines, f"its gradient runs step by step: {outcome}"]
-        lines.append(f"gradient fused: {_outline(training.backward_loop(fused, outcome))}")
-    return lines
+            return [*said, f"its gradient runs step by step: {outcome}"]
+        said.append(f"gradient fused: {_outline(training.backward_loop(fused, outcome))}")
+    return said
 
 
 def _outline(op: FusedRecurrentOp) -> str:

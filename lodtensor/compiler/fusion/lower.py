@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import linecache
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 from lodtensor.compiler.passes.kinds import STATE
 from lodtensor.compiler.rewriting import Graph
@@ -22,6 +23,8 @@ from lodtensor.ops.convolution import ConvOp
 from lodtensor.ops.matmul import MatMulOp
 from lodtensor.ops.recurrent import RecurrentOp
 from lodtensor.ops.values import ConstantOp
+
+Lines: TypeAlias = Mapping[Hashable, str]  # where a step first calls each op, by its key
 
 
 class Lowered(NamedTuple):
@@ -42,6 +45,14 @@ class Refusal(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.call.op} cannot be fused, as {self.reason}" if self.call else self.reason
+
+    def located(self, lines: Lines) -> str:
+        """With the user's own words, since the op may be a part of the function that they called."""
+        if self.call is None or not (place := lines.get(self.call.op.key)):
+            return str(self)
+        file, _, number = place.rpartition(", line ")
+        source = linecache.getline(file, int(number)).strip()
+        return f"{self} ({place}{': ' * bool(source)}{source})"
 
 
 def lower(op: RecurrentOp, graph: Graph, totals: int = 0) -> Lowered | Refusal:

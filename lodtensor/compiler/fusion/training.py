@@ -12,6 +12,7 @@ from lodtensor.compiler.fusion.lower import Refusal
 from lodtensor.core.graph import record
 from lodtensor.core.lazy import lazy
 from lodtensor.core.program import Program
+from lodtensor.core.slow import warn_slow
 from lodtensor.core.tape import Watched
 from lodtensor.core.tensor import LoDTensor
 from lodtensor.ops.broadcast import unbroadcast
@@ -120,6 +121,10 @@ def _saving(op: FusedRecurrentOp, is_watched: tuple[bool, ...]) -> RecurrentOp:
     wanted = tuple(each and op.passes_gradient(at) for at, each in enumerate(is_watched))
     parts = parts_of(op, wanted)
     if isinstance(parts, Refusal):
+        warn_slow(
+            f"The gradient of a cell runs step by step in Python, since {parts}. Give that part "
+            "another gradient with lt.custom_vjp, or use lt.cell(fuse=False) to accept the speed."
+        )
         return op.recast(RecurrentOp)
     changes = {"step_net": parts.saving, "original": op.step_net, "wanted": wanted}
     return op.recast(SavingRecurrentOp, **changes).frozen()
