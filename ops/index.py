@@ -12,9 +12,11 @@ from lodtensor.core.tensor import LoDTensor, Shape, as_tensor
 from lodtensor.jit import arrays, sizes
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.sizes import Dim, Size
+from lodtensor.ops.picking import take_along_axis
 from lodtensor.ops.rowwise import RowWiseOp, own_axes, shapes_agree
 from lodtensor.ops.select import select
 from lodtensor.ops.sequence.lookup import embedding
+from lodtensor.ops.shape import ReshapeOp, last_sizes, reshape
 
 # A key as attributes hold it: an integer, None for a new axis, or (start, stop, step).
 Key = tuple[Dim | tuple[Dim | None, ...] | None, ...]
@@ -167,7 +169,7 @@ def index(x: LoDTensor, key: Any) -> LoDTensor:
         ids = _as_positions(entries[0], x.shape[0])
         if ids.ndim != 1 or isinstance(ids, PerSequence):
             table = _index_rows(x, [EVERYTHING, *entries[1:]])
-            return embedding(ids, table)
+            return _take(table, ids, -table.ndim) if _in_step(table) else embedding(ids, table)
     if x.levels and not isinstance(x, PerSequence) and entries[0] is not None:
         first, entries[0] = entries[0], EVERYTHING
         if isinstance(first, int | Size):
@@ -183,17 +185,32 @@ def index(x: LoDTensor, key: Any) -> LoDTensor:
     return _index_rows(x, entries[outer:])
 
 
+def _in_step(x: LoDTensor) -> bool:
+    return isinstance(x, PerSequence) and not x.levels
+
+
+def _take(x: LoDTensor, indices: LoDTensor, axis: int) -> LoDTensor:
+    """In a step, each sequence has its own indices."""
+    if x.levels or indices.levels or not (_in_step(x) or _in_step(indices)):
+        return TakeOp(axis)(x, indices)
+    after = last_sizes(x, -axis - 1)
+    spread = reshape(indices, *[1] * (x.ndim + axis), -1, *[1] * len(after))
+    shape = *last_sizes(indices, indices.ndim), *after
+    return ReshapeOp(-axis, shape)(take_along_axis(x, spread, axis))
+
+
 def _index_rows(x: LoDTensor, entries: list[Any]) -> LoDTensor:
-    lists = [at for at, each in enumerate(entries) if isinstance(each, LoDTensor)]
-    if lists:
-        at = lists[0]
+    tensors = [at for at, each in enumerate(entries) if isinstance(each, LoDTensor)]
+    lists = [at for at in tensors if entries[at].ndim or entries[at].dtype == bool]
+    for at in lists:
         # NumPy would pair several lists up, and move their axis first if they are not adjacent.
-        apart = any(isinstance(e, int | Size) and abs(k - at) > 1 for k, e in enumerate(entries))
-        if len(lists) > 1 or entries[at].ndim != 1 or apart:
+        singles = (k for k, each in enumerate(entries) if isinstance(each, int | Size | LoDTensor))
+        if lists[1:] or entries[at].ndim != 1 or any(abs(k - at) > 1 for k in singles):
             raise IndexError("Index with one flat list at a time, as in x[rows][:, columns].")
+    for at in reversed(tensors):
         axis = -sum(each is not None for each in entries[at:])
-        x = TakeOp(axis)(x, _as_positions(entries[at], x.shape[axis]))
-        entries[at] = EVERYTHING
+        x = _take(x, _as_positions(entries[at], x.shape[axis]), axis)
+        entries[at : at + 1] = [EVERYTHING] * (at in lists)
     while entries and _is_everything(entries[0]):
         entries = entries[1:]
     return IndexOp(tuple(entries))(x) if entries else x

@@ -10,7 +10,7 @@ from lodtensor import nn
 from lodtensor.jit import arrays
 from tests.cuda.compare import assert_same_on_gpu, moved
 from tests.helpers import assert_trees_close, ragged
-from tests.test_generated_steps import MOVES
+from tests.test_generated_steps import MATRIX_MOVES, MOVES, matrix_case
 
 LENGTHS = [2, 0, 3, 1, 3]
 
@@ -196,3 +196,15 @@ def test_a_step_that_mixes_every_kind_of_instruction(rng, loops):
     context = dense(rng, 3, 3), floats(rng, [2, 4, 0], 3)
     assert_same_on_gpu(run, p, floats(rng, [2, 1, 3], 3), dense(rng, 3, 3), context)
     assert len(loops()) == 2
+
+
+@pytest.mark.parametrize("first", range(0, len(MATRIX_MOVES), 5))
+def test_generated_steps_on_matrices(first):
+    moves = [(name, at, at + 1) for at, name in enumerate(MATRIX_MOVES)][first : first + 5]
+    step, arguments = matrix_case(moves, (0, 1), (2, 3), [2, 0, 1])
+    assert_same_on_gpu(lt.cell(step), *arguments, waits=2)
+
+
+def test_a_matrix_state_is_replayed_for_the_gradient():
+    step, arguments = matrix_case([("decay", 0, 2), ("outer", 0, 3)], (0, 1), (2, 8), [2, 1])
+    assert_same_on_gpu(lt.cell(step), *arguments)
