@@ -256,7 +256,7 @@ def test_a_step_that_cannot_be_fused_warns_and_generates():
         ({"rng": 0}, TypeError, "must be a NumPy Generator"),
         ({"top_k": 0, "rng": np.random.default_rng()}, ValueError, "top_k is 0"),
         ({"temperature": -1, "rng": np.random.default_rng()}, ValueError, "temperature is -1"),
-        ({"state": np.zeros((3, 1)), "start": [0, 0]}, ValueError, "each of the input's 2"),
+        ({"state": np.zeros((3, 1)), "start": [0, 0]}, ValueError, "must count the sequences"),
         ({"table": np.zeros((4, 2, 2))}, TypeError, "one vector of floats"),
         ({"table": np.eye(2, 4, 3)}, IndexError, "holds 3"),
     ],

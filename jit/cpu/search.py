@@ -23,7 +23,7 @@ from lodtensor.jit.cpu.machine import (
     set_float_mode,
     words,
 )
-from lodtensor.jit.cpu.simd import lanes, load, store
+from lodtensor.jit.cpu.simd import fold_add, keep, lanes, load, spread, store
 from lodtensor.jit.kernel import Kernel
 
 # The counts of a beam: its source, the steps taken, and its running and finished hypotheses.
@@ -73,15 +73,17 @@ def sample(scores: Array, temperature: float, draw: float, keys: Array, items: A
         count = len(scores)
         for token in range(count):
             keys[token], items[token] = scores[token], token
+    totals = spread(keys, 0)
     for at in range(0, count, lanes(keys)):
-        store(keys, at, count - at, math.exp(load(keys, at, count - at) / temperature))
-    total = 0.0
+        weights = keep(math.exp(load(keys, at, count - at) / temperature), count - at, 0)
+        store(keys, at, count - at, weights)
+        totals += weights
+    left, chosen = draw * fold_add(totals), -1
     for at in range(count):
-        total += keys[at]
-    left, chosen = draw * total, -1
-    for at in range(count):
-        if keys[at] > 0 and left >= 0:
+        if keys[at] > 0:
             left, chosen = left - keys[at], items[at]
+            if left < 0:
+                break
     keys[0], items[0] = 0.0, chosen
     return int(chosen >= 0)
 

@@ -13,7 +13,16 @@ from lodtensor.jit.cpu import product
 from lodtensor.jit.cpu.machine import address_of, call, fetch_add, reserve
 from lodtensor.jit.cpu.packing import padded_width
 from lodtensor.jit.cpu.product import describe, fill_frame
-from lodtensor.jit.cpu.simd import keep, lanes, load, spread, store, store_all, transpose_square
+from lodtensor.jit.cpu.simd import (
+    fold_add,
+    keep,
+    lanes,
+    load,
+    spread,
+    store,
+    store_all,
+    transpose_square,
+)
 from lodtensor.jit.cpu.tile import PANEL_BYTES, PANEL_VECTORS
 from lodtensor.jit.kernel import Kernel
 from lodtensor.jit.lanes import Lanes, formula
@@ -21,8 +30,8 @@ from lodtensor.jit.sizes import Dim, most
 
 KEYS = 96  # in a block, which has one panel of queries
 
-# The areas of a part's scratch. Those in capitals below have a row for each column or key, and a
-# lane for each query. `_ROWS` are the same values with a row for each query, packed as weights.
+# The areas of a part's scratch. Most have a row for each column or key, and a lane for each query.
+# Those named `_ROWS` have a row for each query, and are packed as weights.
 Q, Q_ROWS, SCORES, SUMS, TOTALS, D_OUT, D_OUT_ROWS, D_SCORES = range(8)
 FORWARD_AREAS, BACKWARD_AREAS = 5, 8
 
@@ -98,32 +107,29 @@ def to_lanes(
 ) -> None:
     """Some rows of one head times a factor, packed in `rows` and transposed in `out`."""
     size, width = lanes(x), x.shape[2]
-    panel, step = PANEL_VECTORS * size, x.shape[1] * width
+    panel, span = PANEL_VECTORS * size, count + size - 1 & -size
+    for query in range(count):
+        first = ((row + query) * x.shape[1] + head) * width
+        for col in range(0, width, size):
+            value = load(x, first + col, width - col) * spread(x, factor)
+            store_all(rows, (col // panel * count + query) * panel + col % panel, value)
     for col in range(0, width, size):
-        first, at = (
-            (row * x.shape[1] + head) * width + col,
-            col // panel * panel * count + col % panel,
-        )
-        for query in range(count):
-            value = load(x, first + query * step, width - col) * spread(x, factor)
-            store_all(rows, at + query * panel, value)
-        # The lanes past the last query are never read back, but must not be slow to compute on.
-        for query in range(count, count + size - 1 & -size):
-            store_all(rows, at + query * panel, spread(x, 0))
-        for lane in range(0, count, size):
+        at = col // panel * count * panel + col % panel
+        for lane in range(0, span, size):
             transpose_square(rows, out, (at + lane * panel, panel, col * panel + lane, panel))
 
 
 @helper
-def from_lanes(sums: Array, square: Array, out: Array, row: int, count: int, head: int) -> None:
+def from_lanes(sums: Array, rows: Array, out: Array, row: int, count: int, head: int) -> None:
     size, width = lanes(out), out.shape[2]
-    panel = PANEL_VECTORS * size
+    panel, pitch = PANEL_VECTORS * size, width + size - 1 & -size
     for lane in range(0, count, size):
         for col in range(0, width, size):
-            transpose_square(sums, square, (col * panel + lane, panel, 0, size))
-            for query in range(min(size, count - lane)):
-                at = ((row + lane + query) * out.shape[1] + head) * width + col
-                store(out, at, width - col, load(square, query * size, size))
+            transpose_square(sums, rows, (col * panel + lane, panel, col, pitch))
+        for query in range(min(size, count - lane)):
+            first = ((row + lane + query) * out.shape[1] + head) * width
+            for col in range(0, width, size):
+                store(out, first + col, width - col, load(rows, query * pitch + col, size))
 
 
 @helper
@@ -132,6 +138,13 @@ def clear(x: Array, start: int, stop: int, head: int) -> None:
     for row in range(start, stop):
         for col in range(0, width, lanes(x)):
             store(x, (row * x.shape[1] + head) * width + col, width - col, spread(x, 0))
+
+
+@helper
+def wipe(area: Array) -> None:
+    """Lanes past the last query are computed and never read. Stray bits would make that slow."""
+    for at in range(0, area.size, lanes(area)):
+        store_all(area, at, spread(area, 0))
 
 
 @helper
@@ -202,6 +215,7 @@ def attend(
 ) -> None:
     """Parts take turns at panels of queries, in the order of their tickets."""
     own, panel = scratch[part], scratch.shape[3]
+    wipe(own[Q_ROWS])
     turn, ticket = -1, fetch_add(address_of(tickets), 1)
     for seq in range(len(q_offsets) - 1):
         start, stop, first_key = q_offsets[seq], q_offsets[seq + 1], k_offsets[seq]
@@ -228,6 +242,15 @@ def attend(
                 from_lanes(own[SUMS], own[SCORES], out, row, count, head)
                 for query in range(count):
                     log_totals[row + query, head] = own[TOTALS, 0, query]
+
+
+@helper
+def dot(a: Array, b: Array, row: int, head: int) -> float:
+    width, total = a.shape[2], spread(a, 0)
+    for col in range(0, width, lanes(a)):
+        at = (row * a.shape[1] + head) * width + col
+        total += load(a, at, width - col) * load(b, at, width - col)
+    return fold_add(total)
 
 
 @helper
@@ -267,6 +290,8 @@ def attend_gradient(
     own, panel, size = scratch[part], scratch.shape[3], lanes(q)
     heads, batch = q.shape[1], len(q_offsets) - 1
     together = heads if batch >= 8 * len(scratch) else 1
+    for area in (Q_ROWS, D_OUT_ROWS, TOTALS):
+        wipe(own[area])
     while True:
         seq, first_head = divmod(fetch_add(address_of(tickets), together), heads)
         if seq >= batch:
@@ -280,15 +305,10 @@ def attend_gradient(
                 seen = min(seen, row - start + count) if causal else seen
                 span = count + size - 1 & -size
                 to_lanes(q, row, count, head, scale, own[Q_ROWS], own[Q])
-                to_lanes(out, row, count, head, 1.0, own[D_OUT_ROWS], own[SUMS])
                 to_lanes(d_out, row, count, head, 1.0, own[D_OUT_ROWS], own[D_OUT])
-                for lane in range(0, count, size):
-                    mean = spread(q, 0)
-                    for at in range(lane, v.shape[2] * panel, panel):
-                        mean += load(own[SUMS], at, size) * load(own[D_OUT], at, size)
-                    store_all(own[TOTALS], panel + lane, mean)
-                for query in range(span):
-                    own[TOTALS, 0, query] = log_totals[row + query, head] if query < count else 0
+                for query in range(count):
+                    own[TOTALS, 0, query] = log_totals[row + query, head]
+                    own[TOTALS, 1, query] = dot(out, d_out, row + query, head)
                 for done in range(0, max(seen, 1), KEYS):
                     key, keys = first_key + done, min(KEYS, seen - done)
                     score(task, k, key, keys, head, own[Q], span, own[SCORES])

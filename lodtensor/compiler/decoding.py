@@ -14,7 +14,9 @@ from lodtensor.compiler.recurrence import Kinds, Recurrence, with_kinds
 from lodtensor.core import tree
 from lodtensor.core.active import recorder
 from lodtensor.core.operands import as_operand
+from lodtensor.core.shapes import agree
 from lodtensor.core.slow import warn_slow
+from lodtensor.core.stepping import PerSequence
 from lodtensor.core.tensor import LoDTensor, Opaque, as_tensor
 from lodtensor.jit.sizes import Dim, Size
 from lodtensor.ops.broadcast import RepeatOp
@@ -42,8 +44,8 @@ class Request(NamedTuple):
 def require_count(who: str, name: str, value: object, least: int) -> int:
     if type(value) is not int and (type(value) is bool or not isinstance(value, numbers.Integral)):
         raise TypeError(f"{who}: {name} is {value!r}, but must be an integer.")
-    if (count := int(value)) < least:
-        raise ValueError(f"{who}: {name} is {value}, but must be {least} or more.")
+    if not least <= (count := int(value)) < 2**31:
+        raise ValueError(f"{who}: {name} is {value}, but must be from {least} to 2**31 - 1.")
     return count
 
 
@@ -105,11 +107,22 @@ def _starts(given: Request) -> LoDTensor:
             "sequence. To go on from a prompt, run the cell on all but its last id first."
         )
     start = cast(start, checks.INT64)
-    if start.ndim:
-        return start
-    leaves = map(as_tensor, tree.flatten((given.state, given.context))[0])
-    like = next((each for each in leaves if each.ndim), None)
-    return start[None] if like is None else RepeatOp()(start, like)
+    named = {"start": start, "the state": given.state, "the context": given.context}
+    leaves = [(name, as_tensor(x)) for name, own in named.items() for x in tree.flatten(own)[0]]
+    counted = [(name, x) for name, x in leaves if x.ndim]
+    if any(isinstance(x, PerSequence) for _, x in leaves):
+        raise TypeError(f"{given.who} cannot run inside a cell's step. Call it on the whole batch.")
+    if not counted:
+        return start[None]
+    first, like = counted[0]
+    for name, x in counted:
+        if not agree(x.shape[0], like.shape[0]):
+            raise ValueError(
+                f"{given.who}: {first} has shape {like.shape} and {name} {x.shape}, but the first "
+                "axis of each must count the sequences. A layer's state, (layers, B, H), needs "
+                "lt.transpose(state, (1, 0, 2))."
+            )
+    return start if start.ndim else RepeatOp()(start, like)
 
 
 def searched(cell: Recurrence, p: object, given: Request) -> list[LoDTensor]:

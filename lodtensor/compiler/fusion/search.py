@@ -21,11 +21,12 @@ from lodtensor.core.tensor import LoDTensor, Opaque, Spec, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.planner import INT64, Planner
 from lodtensor.jit.search import Search, Settings
-from lodtensor.jit.sizes import Dim
+from lodtensor.jit.sizes import Dim, Size
 from lodtensor.ops import reduce
 from lodtensor.ops.broadcast import RepeatOp
 from lodtensor.ops.recurrent import RecurrentOp
 from lodtensor.ops.select import take
+from lodtensor.ops.values import FLOAT64
 
 
 class DrawsOp(Op):
@@ -36,7 +37,7 @@ class DrawsOp(Op):
     is_random = True
 
     def infer(self, rng: LoDTensor, like: LoDTensor) -> Spec:
-        return Spec((like.shape[0], self.count), np.dtype(np.float64))
+        return Spec((like.shape[0], self.count), FLOAT64)
 
     def forward(self, rng: Opaque, like: LoDTensor) -> LoDTensor:
         return wrap(rng.value.random((len(like), self.count)))
@@ -108,17 +109,16 @@ class SearchOp(Op):
     def infer(self, *inputs: LoDTensor) -> list[Spec]:
         own = inputs[: len(self.step_net.inputs)]
         self.step.infer(*own)
-        knob, *draws = inputs[len(own) :]
-        kinds = [own[0].spec[1:], knob.spec, *(each.spec[1:] for each in draws)]
-        real = np.dtype(np.float64)
-        is_sound = kinds in ([(INT64, 0), Spec((), real)], [(INT64, 0), Spec((), real), (real, 0)])
-        if (
-            not is_sound
-            or self.beam_size < 0
-            or (self.top_k or 1) < 1
-            or len(self.logits.shape) != 2
-        ):
-            raise ValueError(f"{self} cannot search with inputs of {kinds}.")
+        # A file may hold any attributes and inputs, and the kernel trusts them.
+        given = [(x.ndim, x.dtype, x.levels) for x in (own[0], *inputs[len(own) :])]
+        kinds = [(1, INT64, 0), (0, FLOAT64, 0), (2, FLOAT64, 0)]
+        counts = self.max_length, self.beam_size, (self.top_k or 1) - 1, self.end or 0
+        are_counts = all(isinstance(n, Size) or (type(n) is int and 0 <= n < 2**31) for n in counts)
+        is_vector = (
+            self.step.outlinks == 1 and len(self.logits.shape) == 2 and not self.logits.levels
+        )
+        if given not in (kinds[:2], kinds) or not (are_counts and is_vector):
+            raise ValueError(f"{self} cannot search with {[x.spec for x in inputs]}.")
         batch = inputs[0].shape[0]
         if not self.beam_size:
             return [Spec((batch, None), INT64, 1)]
