@@ -6,6 +6,7 @@ from typing import Any
 
 from lodtensor.compiler.attention import OPTIONAL, AttentionLSTMOp
 from lodtensor.compiler.passes import step
+from lodtensor.compiler.passes.kinds import input_kinds
 from lodtensor.compiler.patterns import Bindings, Pattern, all_match, anything, call, function
 from lodtensor.compiler.rewriting import Graph, apply_rules, rewrite
 from lodtensor.core.context import isolated
@@ -98,7 +99,7 @@ def fuse_attention_lstm(graph: Graph, found: Any) -> Any:
         return None
     if any(isinstance(each, MatMulOp) and each.int8 for each in op.step_net.ops):
         return None
-    kinds = step.input_kinds(op)
+    kinds = input_kinds(op)
     with Recorder() as trace:
         net = Graph.of(
             apply_rules(op.net_for(*found.operands), step.NORMALISING, kinds), trace, kinds

@@ -5,6 +5,7 @@ from typing import Any
 from lodtensor.compiler.fusion.hoist import CellOp
 from lodtensor.compiler.passes import step
 from lodtensor.compiler.passes.dense import is_projection
+from lodtensor.compiler.passes.kinds import input_kinds
 from lodtensor.compiler.patterns import call
 from lodtensor.compiler.rewriting import Graph, apply_rules, rewrite
 from lodtensor.core.context import isolated
@@ -54,7 +55,7 @@ def project_table_of_loop(graph: Graph, found: Any) -> Any:
     shared = op.roles(operands)[3]
     if not _pays(graph, operands[0], 0) or any(map(graph.kind, shared)):
         return None
-    kinds = step.input_kinds(op)
+    kinds = input_kinds(op)
     with Recorder() as trace:
         net = Graph.of(apply_rules(op.step_net, step.RULES, kinds), trace, kinds)
     x = net.inputs[0]
