@@ -3,9 +3,10 @@
 import functools
 import importlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 from lodtensor.jit import views
 from lodtensor.jit.cpu import recycling, threads
@@ -13,8 +14,10 @@ from lodtensor.jit.planned import Planned
 from lodtensor.jit.planner import THREADS, Planner
 from lodtensor.jit.sizes import Dim
 
-# A NumPy array, or one on a GPU that NumPy's functions dispatch to.
-Array = Any
+# A NumPy array. An array on a GPU and a `Planned` one imitate it, and go by its type.
+Array: TypeAlias = NDArray[Any]
+
+T = TypeVar("T")
 
 DEVICES = ("cpu", "cuda")
 
@@ -39,7 +42,7 @@ def gpu() -> Any:
     return memory
 
 
-def on_gpu(value: Any) -> bool:
+def on_gpu(value: object) -> bool:
     return type(value) is not np.ndarray and hasattr(value, "__cuda_array_interface__")
 
 
@@ -64,7 +67,7 @@ def all_hold(test: Callable[[Array], Array], x: Array) -> bool:
     if type(x) is not Planned:
         return bool(test(x).all())
     if not (type(number := x.where.buffer.number) is int and test(number)):
-        x.planner.require(test(x))
+        x.planner.require(cast(Planned, test(x)))
     return True
 
 
@@ -72,7 +75,7 @@ def device_of(array: Array) -> str:
     return "cuda" if on_gpu(array) else "cpu"
 
 
-def to_host(value: Any) -> Any:
+def to_host(value: T) -> T:
     """An array on a GPU as a NumPy array, which waits for the GPU; anything else as it is."""
     return gpu().download(value) if type(value) is not np.ndarray and on_gpu(value) else value
 
@@ -98,19 +101,19 @@ def _memory(beside: Array) -> Any:
     return beside.planner if type(beside) is Planned else gpu() if on_gpu(beside) else recycling
 
 
-def empty(beside: Array, shape: tuple[int, ...], dtype: Any = None) -> Array:
+def empty(beside: Array, shape: tuple[Dim, ...], dtype: DTypeLike | None = None) -> Array:
     """An uninitialised C-contiguous array, with the dtype of `beside` unless one is given."""
     return _memory(beside).empty(shape, dtype or beside.dtype)
 
 
-def aligned(beside: Array, shape: tuple[int, ...]) -> Array:
+def aligned(beside: Array, shape: tuple[Dim, ...]) -> Array:
     """Like `empty` on the CPU, starting on a cache line as all of a plan's temporaries do."""
-    return (
-        empty(beside, shape) if type(beside) is Planned else recycling.aligned(shape, beside.dtype)
-    )
+    if type(beside) is Planned:
+        return empty(beside, shape)
+    return recycling.aligned(cast("tuple[int, ...]", shape), beside.dtype)
 
 
-def filled(x: Array, shape: tuple[int, ...]) -> Array:
+def filled(x: Array, shape: tuple[Dim, ...]) -> Array:
     """x, repeated to a shape."""
     if type(x) is Planned:
         return x.broadcast(shape)
@@ -141,7 +144,7 @@ def set_writable(array: Array, is_writable: bool) -> None:
         array.setflags(write=is_writable)
 
 
-def zeros(beside: Array, shape: tuple[int, ...], dtype: Any = None) -> Array:
+def zeros(beside: Array, shape: tuple[Dim, ...], dtype: DTypeLike | None = None) -> Array:
     return _memory(beside).zeros(shape, dtype or beside.dtype)
 
 
@@ -149,12 +152,12 @@ def is_contiguous(array: Array) -> bool:
     return views.is_contiguous(array.where) if type(array) is Planned else array.flags.c_contiguous
 
 
-def thread_count(beside: Array) -> int:
+def thread_count(beside: Array) -> Dim:
     """How many threads the CPU may use; a plan knows that only when it runs."""
     return THREADS if type(beside) is Planned else threads.get_num_threads()
 
 
-def contiguous(array: Array, dtype: Any = None) -> Array:
+def contiguous(array: Array, dtype: DTypeLike | None = None) -> Array:
     """`np.ascontiguousarray`, which is one of the few that do not dispatch."""
     if type(array) is Planned:
         return array.astype(dtype or array.dtype, copy=False).contiguous()

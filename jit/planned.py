@@ -4,6 +4,8 @@ They have the part of NumPy's interface that ops use, as a GPU's arrays do. So t
 an op also lowers it. Whatever would need their values raises `CannotLower`.
 """
 
+# mypy: disable-error-code="override"
+
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
@@ -20,6 +22,10 @@ from lodtensor.jit.sizes import Dim, Size
 if TYPE_CHECKING:
     from lodtensor.jit.planner import Planner
 
+    _Imitation = NDArray[Any]  # so that one may go wherever an `Array` does
+else:
+    _Imitation = NDArrayOperatorsMixin
+
 Operand: TypeAlias = "Planned | NDArray[Any] | float | Size"
 MIRRORED = {"greater": "less", "greater_equal": "less_equal"}
 RENAMED = {"bitwise_and": "logical_and", "bitwise_or": "logical_or", "invert": "logical_not"}
@@ -29,7 +35,7 @@ class CannotLower(Exception):
     """Why an op has to run in Python."""
 
 
-class Planned(NDArrayOperatorsMixin):
+class Planned(_Imitation):
     """A view in a plan that is being written. For offsets, `total` is the last of them."""
 
     def __init__(self, planner: Planner, view: View, total: Dim | None = None) -> None:

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 from lodtensor.core import hidden, tree
 from lodtensor.core import lod as lods
 from lodtensor.core.advice import explaining_numpy_calls
-from lodtensor.core.forms import Node
+from lodtensor.core.forms import Node, Tree
 from lodtensor.core.gradients import handed_over
 from lodtensor.core.op import as_operand
 from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.tape import Tape, Watched, snapshot
 from lodtensor.core.tensor import LoDTensor, TensorLike, as_tensor, is_float
-from lodtensor.core.tree import Leaf, Tree
+from lodtensor.core.tree import Leaf
 from lodtensor.ops.levels import lod_reset
 from lodtensor.ops.values import constant, zeros_like
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from lodtensor.core import lod as lods
 from lodtensor.core.lod import LoD
-from lodtensor.core.op import Op, user_line
+from lodtensor.core.op import Op, Own, user_line
 from lodtensor.core.shapes import agree as agree
 from lodtensor.core.shapes import shapes_agree as shapes_agree
 from lodtensor.core.stepping import PerSequence
@@ -22,20 +22,20 @@ class RowWiseOp(Op):
 
     is_native = is_cheap = True
 
-    def shape(self, *inputs: Any) -> Shape:
+    def shape(self, *inputs: Own) -> Shape:
         return inputs[0].shape
 
-    def dtype(self, *inputs: Any) -> np.dtype[Any]:
+    def dtype(self, *inputs: Own) -> np.dtype[Any]:
         return inputs[0].dtype
 
-    def compute(self, *arrays: Array) -> Array:
+    def compute(self, *arrays: Own) -> Array:
         raise NotImplementedError
 
-    def infer(self, *inputs: Any) -> Spec:
+    def infer(self, *inputs: Own) -> Spec:
         levels = common_levels(inputs, self)
         return Spec(self.shape(*inputs), self.dtype(*inputs), levels)
 
-    def forward(self, *inputs: Any) -> LoDTensor:
+    def forward(self, *inputs: Own) -> LoDTensor:
         arrays = []
         lod: LoD = ()
         for each in inputs:

@@ -8,12 +8,15 @@ import functools
 import logging
 import types
 from collections import defaultdict, deque
-from collections.abc import Hashable
-from typing import Any, ClassVar
+from collections.abc import Callable, Hashable
+from typing import Any, ClassVar, TypeAlias
 
-Children = dict[Any, Any]  # by key, position or attribute
+# Tensors in any nesting of containers and modules. Only the user knows which, so this is `Any`.
+Tree: TypeAlias = Any
+Children = dict[Tree, Tree]  # by key, position or attribute
 Kind = type | types.FunctionType  # a class, or for a closure its `blank`
 
+_attributes: Callable[[object], Children] = vars
 _HEAP_TYPE = 1 << 9  # every class that Python code defined, and some native ones
 
 
@@ -69,9 +72,9 @@ class Form:
         self.fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
         self.is_vars = self.has_dict and not (self.slots or self.cached or self.fields)
 
-    def read(self, tree: Any) -> Children:
+    def read(self, tree: Tree) -> Children:
         if self.is_vars:
-            return vars(tree)
+            return _attributes(tree)
         found = {f.name: getattr(tree, f.name) for f in self.fields if hasattr(tree, f.name)}
         for name, slot in self.slots.items():
             try:  # noqa: SIM105 (`suppress` is slower)
@@ -81,48 +84,48 @@ class Form:
         own = vars(tree).items() if self.has_dict else ()
         return found | {name: value for name, value in own if name not in self.cached}
 
-    def empty(self, kind: Any) -> Any:
+    def empty(self, kind: Tree) -> Tree:
         return self.native.__new__(kind) if self.is_mutable else kind
 
-    def fill(self, tree: Any, children: Children) -> Any:
+    def fill(self, tree: Tree, children: Children) -> Tree:
         if self.is_vars and "__dict__" not in children:
-            vars(tree).update(children)
+            _attributes(tree).update(children)
             return tree
         for name, child in children.items():
             if name in self.slots or name == "__dict__":
                 object.__setattr__(tree, name, child)
             else:
-                vars(tree)[name] = child
+                _attributes(tree)[name] = child
         return tree
 
 
 class _Items(Form):
     """Items first, then attributes."""
 
-    def items(self, tree: Any) -> Children:
+    def items(self, tree: Tree) -> Children:
         keys = getattr(type(tree), "_fields", None) or range(self.native.__len__(tree))
         return dict(zip(keys, self.native.__iter__(tree), strict=True))
 
-    def with_items(self, tree: Any, items: Children) -> Any:
+    def with_items(self, tree: Tree, items: Children) -> Tree:
         self.native.extend(tree, items.values())
         return tree
 
-    def read(self, tree: Any) -> Children:
+    def read(self, tree: Tree) -> Children:
         own = super().read(tree)
         own = {"__dict__": tree} if own is tree else own  # as after `self.__dict__ = self`
         return self.items(tree) | {Attribute(name): value for name, value in own.items()}
 
-    def fill(self, tree: Any, children: Children) -> Any:
+    def fill(self, tree: Tree, children: Children) -> Tree:
         items = {key: child for key, child in children.items() if type(key) is not Attribute}
         own = {key.name: child for key, child in children.items() if type(key) is Attribute}
         return super().fill(self.with_items(tree, items), own)
 
 
 class _Dict(_Items):
-    def items(self, tree: Any) -> Children:
+    def items(self, tree: Tree) -> Children:
         return dict(self.native.items(tree))
 
-    def with_items(self, tree: Any, items: Children) -> Any:
+    def with_items(self, tree: Tree, items: Children) -> Tree:
         for key, item in items.items():
             self.native.__setitem__(tree, key, item)
         return tree
@@ -131,15 +134,15 @@ class _Dict(_Items):
 class _Tuple(_Items):
     is_mutable = False
 
-    def with_items(self, tree: Any, items: Children) -> Any:
+    def with_items(self, tree: Tree, items: Children) -> Tree:
         return self.native.__new__(tree, items.values())
 
 
 class _Deque(_Items):
-    def read(self, tree: Any) -> Children:
+    def read(self, tree: Tree) -> Children:
         return super().read(tree) | {Attribute("maxlen"): tree.maxlen}
 
-    def fill(self, tree: Any, children: Children) -> Any:
+    def fill(self, tree: Tree, children: Children) -> Tree:
         rest = dict(children)
         deque.__init__(tree, (), rest.pop(Attribute("maxlen")))
         return super().fill(tree, rest)
@@ -148,10 +151,10 @@ class _Deque(_Items):
 class _Partial(Form):
     is_mutable = False
 
-    def read(self, tree: Any) -> Children:
+    def read(self, tree: Tree) -> Children:
         return {"func": tree.func, "args": tree.args, "keywords": tree.keywords} | vars(tree)
 
-    def fill(self, tree: Any, children: Children) -> Any:
+    def fill(self, tree: Tree, children: Children) -> Tree:
         own = dict(children)
         made = self.native.__new__(tree, own.pop("func"), *own.pop("args"), **own.pop("keywords"))
         return super().fill(made, own)
@@ -160,27 +163,27 @@ class _Partial(Form):
 class _Method(Form):
     is_mutable = False
 
-    def read(self, tree: Any) -> Children:
+    def read(self, tree: Tree) -> Children:
         return {"__func__": tree.__func__, "__self__": tree.__self__}
 
-    def fill(self, tree: Any, children: Children) -> Any:
+    def fill(self, tree: Tree, children: Children) -> Tree:
         return types.MethodType(children["__func__"], children["__self__"])
 
 
 class _Wrapper(Form):
     is_mutable = False
 
-    def read(self, tree: Any) -> Children:
+    def read(self, tree: Tree) -> Children:
         return {name: getattr(tree, name) for name in tree.parts}
 
-    def fill(self, tree: Any, children: Children) -> Any:
+    def fill(self, tree: Tree, children: Children) -> Tree:
         return tree(**children)
 
 
 class _Function(Form):
     """The variables of a closure, then its defaults and attributes."""
 
-    def read(self, tree: Any) -> Children:
+    def read(self, tree: Tree) -> Children:
         found: Children = {}
         if tree.__closure__:
             cells = zip(tree.__code__.co_freevars, tree.__closure__, strict=True)
@@ -190,10 +193,10 @@ class _Function(Form):
                 found[name] = value
         return found
 
-    def empty(self, kind: Any) -> Any:
+    def empty(self, kind: Tree) -> Tree:
         return _with_empty_cells(kind.__code__, kind.__globals__)
 
-    def fill(self, tree: Any, children: Children) -> Any:
+    def fill(self, tree: Tree, children: Children) -> Tree:
         cells = dict(zip(tree.__code__.co_freevars, tree.__closure__ or (), strict=True))
         for name, child in children.items():
             if name in cells:
@@ -218,7 +221,7 @@ _FORMS: dict[type, type[Form]] = {
 }
 
 
-def _with_empty_cells(code: types.CodeType, names: dict[str, Any]) -> types.FunctionType:
+def _with_empty_cells(code: types.CodeType, names: dict[str, object]) -> types.FunctionType:
     cells = tuple(types.CellType() for _ in code.co_freevars)
     return types.FunctionType(code, names, closure=cells)
 
@@ -226,7 +229,7 @@ def _with_empty_cells(code: types.CodeType, names: dict[str, Any]) -> types.Func
 class _Namespace:
     """A function's globals, as a key."""
 
-    def __init__(self, names: dict[str, Any]) -> None:
+    def __init__(self, names: dict[str, object]) -> None:
         self.names = names
 
     def __hash__(self) -> int:

@@ -3,12 +3,12 @@
 import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from lodtensor.core import tree
 from lodtensor.core.active import recorder
+from lodtensor.core.forms import Tree
 from lodtensor.core.op import Op, common
 from lodtensor.core.operands import as_operand
 from lodtensor.core.parameter import Parameter, is_concrete
@@ -37,7 +37,7 @@ class _SameValuesOp(Op):
         return self.expand(*inputs)
 
     def gradients(
-        self, wanted: Sequence[bool], d_out: list[LoDTensor | None], *values: Any
+        self, wanted: Sequence[bool], d_out: list[LoDTensor | None], *values: LoDTensor
     ) -> list[LoDTensor | None]:
         return d_out + [None] * (len(wanted) - self.count)
 
@@ -72,14 +72,14 @@ def handed_over(gradients: list[LoDTensor], variables: list[LoDTensor]) -> list[
 class MappedOp(_SameValuesOp):
     """What `tree_map` made of some leaves, then those. It is sparse if all of them are."""
 
-    def forward(self, result: LoDTensor, *leaves: Any) -> list[LoDTensor]:
+    def forward(self, result: LoDTensor, *leaves: LoDTensor) -> list[LoDTensor]:
         if result.is_parameter or result.levels or result.shape != leaves[0].shape:
             return [result]
         source = next(filter(lambda each: each is not None, map(source_of, leaves)), None)
         if isinstance(result, SparseRows):
             result = SparseRows(result.ids, result.values.copy(), result.height)
-        elif all(isinstance(each, SparseRows) for each in leaves):
-            result = SparseRows.of(result.data, [each.ids for each in leaves])
+        elif len(ids := [x.ids for x in leaves if isinstance(x, SparseRows)]) == len(leaves):
+            result = SparseRows.of(result.data, ids)
         elif source is not None:
             result = wrap(result.data)
         if source is not None:
@@ -92,7 +92,7 @@ def source_of(gradient: object) -> Parameter | None:
     return getattr(gradient, "gradient_of", None)
 
 
-def _mapped(function: Callable[..., Any], leaves: Sequence[Any]) -> Any:
+def _mapped(function: Callable[..., Tree], leaves: Sequence[Tree]) -> Tree:
     are_tensors = all(isinstance(each, LoDTensor) and not each.is_parameter for each in leaves)
     is_traced = bool(recorder.get()) or any(getattr(each, "trace", None) for each in leaves)
     are_sparse = all(isinstance(each, SparseRows) for each in leaves)
@@ -110,7 +110,7 @@ def _mapped(function: Callable[..., Any], leaves: Sequence[Any]) -> Any:
     return MappedOp(1).forward(result, *leaves)[0]
 
 
-def tree_map(function: Callable[..., Any], /, *trees: Any) -> Any:
+def tree_map(function: Callable[..., Tree], /, *trees: Tree) -> Tree:
     """A tree like the first, with `function` of the tensors or numbers at each place in all.
 
     Where all are sparse gradients, so is a result of their shape. Tied parameters stay tied.
@@ -142,7 +142,7 @@ def tree_map(function: Callable[..., Any], /, *trees: Any) -> Any:
     return tree.unflatten(structure, results)
 
 
-def _unmatched(other: object, matched: list[Any]) -> str | None:
+def _unmatched(other: object, matched: list[Tree]) -> str | None:
     leaves, structure = tree.flatten(other)
     spare = Counter(map(id, leaves)) - Counter(map(id, tree.flatten(matched)[0]))
     named = zip(tree.paths(structure), leaves, strict=True) if spare else ()

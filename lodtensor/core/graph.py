@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 
 from lodtensor.core.active import Recording, recorder, watcher
 from lodtensor.core.context import isolated
 from lodtensor.core.op import Op
-from lodtensor.core.operands import listed
+from lodtensor.core.operands import Results, listed
 from lodtensor.core.parameter import latest
 from lodtensor.core.program import Program
 from lodtensor.core.snapshots import Snapshots
@@ -69,7 +69,7 @@ class Recorder(Recording):
         self.snapshots, self.conditions = Snapshots(), sizes.Conditions()
         self.latest_version = latest[0]
         self.random_calls: list[Call] = []
-        self._results: dict[Hashable, Any] = {}
+        self._results: dict[Hashable, Results] = {}
 
     def __enter__(self) -> Self:
         self._token = recorder.set(self)
@@ -97,7 +97,7 @@ class Recorder(Recording):
             self.captured.setdefault(value, own)
         return self.captured[value]
 
-    def process(self, op: Op, inputs: Sequence[LoDTensor]) -> Any:
+    def process(self, op: Op, inputs: Sequence[LoDTensor]) -> Results:
         if tape := watcher.get():  # a snapshot would hide them from it
             tape.refuse_strays(x for at, x in enumerate(inputs) if op.passes_gradient(at))
         operands = [self.own(value) for value in inputs]
@@ -108,7 +108,7 @@ class Recorder(Recording):
             specs = op.infer(*operands if is_ours else map(self.in_numbers, operands))
             call = Call(op, operands, user_line())
             call.results = [Variable(self, spec, call) for spec in listed(specs)]
-            self._results[key] = call.results if type(specs) is list else call.results[0]
+            self._results[key] = [*call.results] if type(specs) is list else call.results[0]
             if op.is_random:
                 self.random_calls.append(call)
         result = self._results[key]
@@ -127,7 +127,7 @@ class Recorder(Recording):
             # What follows from snapshots alone may be a view of one, which no caller may get.
             calls = ancestry(results)
             fixed = dependants(arrays, calls) - dependants(inputs, calls)
-            results = [y.copy() if y in fixed else y for y in results]
+            results = [self.own(y.copy()) if y in fixed else y for y in results]
         draws = [call.results[0] for call in self.random_calls]
         return between([*inputs, *self.captured.values()], results, first=draws)
 

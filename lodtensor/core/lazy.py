@@ -12,7 +12,8 @@ class lazy(Generic[T]):
     def __init__(self, compute: Callable[[Any], T]) -> None:
         self.compute = compute
 
-    def __get__(self, instance: Any, owner: type | None = None) -> T:
+    def __get__(self, instance: object, owner: type | None = None) -> T:
         if instance is None:
             return self  # type: ignore[return-value]
-        return vars(instance).setdefault(self.compute.__name__, self.compute(instance))
+        kept: dict[str, T] = vars(instance)
+        return kept.setdefault(self.compute.__name__, self.compute(instance))

@@ -6,10 +6,9 @@ and are read-only from then on.
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from lodtensor.jit import arrays, ranges
 
@@ -26,7 +25,7 @@ def frozen(offsets: Offsets) -> Offsets:
     return offsets[:]  # unlike its owner, a view cannot be made writable again
 
 
-def integers(values: Any, what: str) -> Offsets:
+def integers(values: ArrayLike, what: str) -> Offsets:
     """A private int64 copy of a flat list of whole numbers."""
     array = np.asarray(arrays.to_host(values))
     if array.ndim != 1:
@@ -48,7 +47,7 @@ def from_counts(counts: NDArray[np.integer]) -> Offsets:
     return frozen(offsets)
 
 
-def from_lengths(lengths: Any, what: str) -> Offsets:
+def from_lengths(lengths: ArrayLike, what: str) -> Offsets:
     counts = integers(lengths, what)
     if counts.size and counts.min() < 0:
         at = int(np.argmax(counts < 0))
@@ -60,7 +59,7 @@ def lengths_of(offsets: Offsets) -> Offsets:
     return offsets[1:] - offsets[:-1]
 
 
-def validated(levels: Iterable[Any], rows: int) -> LoD:
+def validated(levels: Iterable[ArrayLike], rows: int) -> LoD:
     """Check the levels that a user gave for `rows` rows, and return a sealed copy."""
     lod = []
     for depth, level in enumerate(levels):
@@ -104,7 +103,7 @@ def absolute(lod: LoD) -> LoD:
     return tuple(levels)
 
 
-def relative(levels: Iterable[Any]) -> list[Offsets]:
+def relative(levels: Iterable[ArrayLike]) -> list[Offsets]:
     """The inverse of `absolute`. An empty sequence on a boundary goes to the earlier parent."""
     rows = [
         _validated_level(integers(level, f"lod[{depth}]"), f"lod[{depth}]")

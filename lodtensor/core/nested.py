@@ -2,17 +2,18 @@
 
 from collections.abc import Iterable
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from lodtensor.core import lod as lods
+from lodtensor.core.forms import Tree
 from lodtensor.core.lod import LoD
 from lodtensor.jit import arrays
+from lodtensor.jit.arrays import Array
 
 
-def join(sequences: Iterable[Any], levels: int, dtype: Any) -> tuple[NDArray[Any], LoD]:
+def join(sequences: Iterable[Tree], levels: int, dtype: DTypeLike | None) -> tuple[Array, LoD]:
     """Lay `levels` levels of lists end to end."""
     if levels < 1:
         raise ValueError(f"from_sequences: levels must be at least 1, not {levels}.")
@@ -30,7 +31,7 @@ def join(sequences: Iterable[Any], levels: int, dtype: Any) -> tuple[NDArray[Any
     return _concatenate(items, dtype), tuple(lod)
 
 
-def _concatenate(sequences: list[Any], dtype: Any) -> NDArray[Any]:
+def _concatenate(sequences: list[Tree], dtype: DTypeLike | None) -> Array:
     filled = [sequence for sequence in sequences if len(sequence)]
     if not filled:  # only now may an empty array say what its rows would look like
         empties = [np.asarray(arrays.to_host(s)) for s in sequences if hasattr(s, "dtype")]
@@ -44,7 +45,7 @@ def _concatenate(sequences: list[Any], dtype: Any) -> NDArray[Any]:
         raise ValueError(f"from_sequences: {_mismatch(sequences) or error}") from None
 
 
-def _mismatch(sequences: list[Any]) -> str | None:
+def _mismatch(sequences: list[Tree]) -> str | None:
     expected = None
     for seq, sequence in enumerate(sequences):
         try:
@@ -63,9 +64,9 @@ def _mismatch(sequences: list[Any]) -> str | None:
     return None
 
 
-def cut(data: Any, lod: LoD) -> list[Any]:
+def cut(data: Array, lod: LoD) -> list[Tree]:
     """Nested lists of views of the rows."""
-    items = data
+    items: Array | list[Tree] = data
     for offsets in reversed(lod):
         items = [items[start:stop] for start, stop in pairwise(offsets.tolist())]
     return list(items)
@@ -76,7 +77,7 @@ def real_places(lengths: NDArray[np.int64], length: int) -> NDArray[np.bool_]:
     return np.arange(length) < lengths[:, None]
 
 
-def pad(data: NDArray[Any], lod: LoD, value: Any) -> NDArray[Any]:
+def pad(data: Array, lod: LoD, value: ArrayLike) -> Array:
     for offsets in reversed(lod):
         lengths = lods.lengths_of(offsets)
         places = real_places(lengths, int(lengths.max(initial=0)))
@@ -87,7 +88,7 @@ def pad(data: NDArray[Any], lod: LoD, value: Any) -> NDArray[Any]:
     return data
 
 
-def unpad(padded: NDArray[Any], lengths: Any) -> tuple[NDArray[Any], LoD]:
+def unpad(padded: Array, lengths: ArrayLike) -> tuple[Array, LoD]:
     offsets = lods.from_lengths(lengths, "from_padded: lengths")
     counts = lods.lengths_of(offsets)
     if padded.ndim < 2 or len(padded) != len(counts) or counts.max(initial=0) > padded.shape[1]:

@@ -6,7 +6,17 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Container, Hashable, Sequence
-from typing import Any, ClassVar, Self, dataclass_transform
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    Protocol,
+    Self,
+    TypeAlias,
+    TypeVar,
+    cast,
+    dataclass_transform,
+)
 
 from lodtensor.core import devices
 from lodtensor.core.active import open_tapes, recorder, watcher
@@ -24,6 +34,20 @@ from lodtensor.jit.planner import Planner
 from lodtensor.jit.sizes import Dim, Size, Values, user_line
 
 MOST_OUTLINES = 256
+
+T = TypeVar("T")
+R = TypeVar("R", covariant=True)
+Kind = TypeVar("Kind", bound="Op")
+
+# In a method that subclasses override: tensors, whose number and kind each op states for itself.
+Own: TypeAlias = Any
+
+
+class _Giving(Protocol[R]):
+    """An op whose `forward` returns R. So does a call of it."""
+
+    @property
+    def forward(self) -> Callable[..., R]: ...
 
 
 @dataclass_transform(field_specifiers=(dataclasses.field,))
@@ -57,30 +81,30 @@ class Op:
         else:
             cls.is_native = False
 
-    def infer(self, *inputs: Any) -> Spec | list[Spec]:
+    def infer(self, *inputs: Own) -> Spec | list[Spec]:
         """Check shapes and dtypes, and describe the results. Sizes may be symbols in a trace."""
         raise NotImplementedError
 
-    def forward(self, *inputs: Any) -> Any:
+    def forward(self, *inputs: Own) -> Own:
         """Check what depends on offsets and values, then compute. `infer` has passed."""
         raise NotImplementedError
 
-    def lower(self, planner: Planner, *inputs: LoDTensor) -> Any:
+    def lower(self, planner: Planner, *inputs: LoDTensor) -> Own:
         """The results for tensors of planned arrays, or `CannotLower` to run in Python."""
         if not self.is_native:
             raise CannotLower("it has no native form")
         return self.forward(*inputs)
 
-    def lower_positions(self, planner: Planner, *inputs: LoDTensor) -> Any:
+    def lower_positions(self, planner: Planner, *inputs: LoDTensor) -> Own:
         """Likewise in a step, where a ragged value is dense: (live, positions, ...)."""
         raise CannotLower("it has no fused form on a sub-sequence")
 
-    def gradient(self, index: int, d_out: Any, out: Any, *inputs: Any) -> LoDTensor:
+    def gradient(self, index: int, d_out: Own, out: Own, *inputs: Own) -> LoDTensor:
         """The gradient of one input, made of ops. For an unused result `d_out` holds None."""
         raise TypeError(f"{type(self).__name__} has no gradient for its input {index}.")
 
     def gradients(
-        self, wanted: Sequence[bool], d_out: Any, out: Any, *inputs: Any
+        self, wanted: Sequence[bool], d_out: Own, out: Own, *inputs: Own
     ) -> Sequence[LoDTensor | None]:
         """All wanted gradients. Override this instead where they share work."""
         return [
@@ -88,7 +112,7 @@ class Op:
             for index, is_wanted in enumerate(wanted)
         ]
 
-    def expand(self, *inputs: Any) -> Any:
+    def expand(self, *inputs: Own) -> Own:
         """The same results from simpler ops, which is how a fused op is differentiated."""
         return NotImplemented
 
@@ -111,15 +135,15 @@ class Op:
         """What an error calls an input."""
         return f"input {index}"
 
-    def in_step(self, step: Any, *inputs: Any) -> Any:
+    def in_step(self, step: Own, *inputs: Own) -> Own:
         """Apply the op to every sequence's own values at once. See `core.stepping`."""
         return step.apply_batched(self, inputs)
 
-    def for_quantized(self, *inputs: Any) -> Callable[..., Any]:
+    def for_quantized(self, *inputs: Own) -> Callable[..., Own]:
         """What to call in its place when an input is a quantised weight."""
         return self
 
-    def __call__(self, *inputs: LoDTensor) -> Any:
+    def _call(self, *inputs: LoDTensor) -> Own:
         trace: Trace | None = recorder.get()
         # A later recorder captures the parameter itself, and hands it to an op afterwards.
         if (tape := watcher.get()) is not None and (trace is None or trace.depth < tape.depth):
@@ -156,6 +180,12 @@ class Op:
                     tape.note_strays(self.passes_gradient, inputs, result)
         return result
 
+    if TYPE_CHECKING:
+
+        def __call__(self: _Giving[R], *inputs: LoDTensor) -> R: ...
+    else:
+        __call__ = _call
+
     def infer_shape(self, scope: Scope) -> None:
         """Put a placeholder with each output's shape and dtype into the scope."""
         specs = listed(self.infer(*[as_operand(scope[name]) for name in self.inputs]))
@@ -168,7 +198,7 @@ class Op:
         for name, result in self._named(results):
             scope[name] = result.value if type(result) is Opaque else result
 
-    def _named(self, results: list[Any]) -> list[tuple[str, Any]]:
+    def _named(self, results: list[T]) -> list[tuple[str, T]]:
         if len(results) != len(self.outputs):
             raise ValueError(
                 f"{type(self).__name__} has {len(results)} results, but its outputs are named "
@@ -186,8 +216,13 @@ class Op:
     def symbolic(self) -> list[Size]:
         """The symbolic sizes among the attributes."""
         found: list[Size] = []
+
+        def note(size: Size) -> Size:
+            found.append(size)
+            return size
+
         for each in self.attributes.values():
-            _resized(each, lambda size: found.append(size) or size)
+            _resized(each, note)
         return found
 
     def resized(self, resize: Callable[[Size], Dim]) -> Self:
@@ -204,7 +239,7 @@ class Op:
         vars(self)["passed"] = set()
         return self
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """A copy leaves out what was worked out from the attributes, since they may change."""
         worked_out = self._worked_out
         return {name: value for name, value in vars(self).items() if name not in worked_out}
@@ -215,11 +250,11 @@ class Op:
         return op
 
     @property
-    def attributes(self) -> dict[str, Any]:
+    def attributes(self) -> dict[str, object]:
         return {name: getattr(self, name) for name in self.attribute_names}
 
     @property
-    def key(self) -> tuple[Any, ...]:
+    def key(self) -> tuple[object, ...]:
         """Equal for ops that compute the same function."""
         return type(self), *[_key_of(getattr(self, name)) for name in self.attribute_names]
 
@@ -234,20 +269,27 @@ def _resized(value: object, resize: Callable[[Size], Dim]) -> object:
     return resize(value) if type(value) is Size else value
 
 
-def _key_of(value: Any) -> Any:
+def _key_of(value: object) -> object:
     if isinstance(value, (float, list)):  # as text, NaN equals itself and -0.0 differs from 0.0
         return repr(value)
     return value.key if isinstance(value, Op) else value
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
-def common(kind: Any, *attributes: Any) -> Op:
-    """One frozen op for all calls with these attributes, which must be hashable."""
+def _common(kind: Callable[..., Op], *attributes: Hashable) -> Op:
     return kind(*attributes).frozen()
 
 
+class _Common(Protocol):
+    def __call__(self, kind: Callable[..., Kind], /, *attributes: Hashable) -> Kind: ...
+
+
+# One frozen op for all calls with these attributes.
+common = cast(_Common, _common)
+
+
 class _NeverRun(Trace):
-    def process(self, op: Op, inputs: Sequence[LoDTensor]) -> Any:
+    def process(self, op: Op, inputs: Sequence[LoDTensor]) -> Own:
         raise RuntimeError(
             f"An input of {type(op).__name__} has only its shape, from infer_shape. "
             "Run the op that writes it first."

@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeGuard, TypeVar
+from typing import TypeGuard, TypeVar, cast
 
 import numpy as np
 
 from lodtensor.core.active import recorder
-from lodtensor.core.tensor import LoDTensor, as_array
+from lodtensor.core.tensor import LoDTensor, TensorLike, as_array
 from lodtensor.core.tracer import Tracer
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
@@ -36,14 +36,14 @@ class Parameter(LoDTensor, metaclass=_WithStandIns):
     """A dense tensor with a private, read-only copy of its data. See `parameter`."""
 
     __slots__ = ("derived", "loaded_at", "outline", "version")
-    derived: dict[Hashable, tuple[list[int | None], Any]]
+    derived: dict[Hashable, tuple[list[int | None], object]]
     loaded_at: int | None  # its version when it came from a file
     outline: Hashable
     version: int
     is_parameter = True
     levels = 0
 
-    def __new__(cls, data: Any) -> Parameter:
+    def __new__(cls, data: TensorLike) -> Parameter:
         return cls.owning(as_array(data).copy(order="C"))
 
     @classmethod
@@ -67,7 +67,7 @@ class Parameter(LoDTensor, metaclass=_WithStandIns):
     def _over(self, data: Array) -> Parameter:
         return Parameter.owning(data)
 
-    def assign(self, value: Any) -> None:
+    def assign(self, value: TensorLike) -> None:
         """Replace the values with a copy of `value`, from any device, of the same shape."""
         if (trace := recorder.get()) and self.version <= trace.latest_version:
             raise RuntimeError(
@@ -106,7 +106,7 @@ class Parameter(LoDTensor, metaclass=_WithStandIns):
         # Two references are ours and the argument's; more are views that somebody still holds.
         in_use = max(sys.getrefcount(self._data), sys.getrefcount(self._data.base)) > 2
         is_piece = getattr(self._data.base, "shape", None) != self._data.shape
-        array = self._data.copy() if in_use or is_piece else self._data.base
+        array = self._data.copy() if in_use or is_piece else cast(Array, self._data.base)
         view, new = array[...], next(_versions)
         arrays.set_writable(view, False)
         try:
@@ -121,7 +121,7 @@ class Parameter(LoDTensor, metaclass=_WithStandIns):
         finally:
             arrays.set_writable(array, False)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Parameter, (self._data,)
 
 
@@ -139,7 +139,7 @@ def adopt_pieces(
         each._hold(flat[piece].reshape(shape))
 
 
-def parameter(data: Any) -> Parameter:
+def parameter(data: TensorLike) -> Parameter:
     """Copy an array into a weight that only `assign` and optimizers can change.
 
     Products pack such a weight once. A plain array may change at any time, so it is packed again
@@ -159,7 +159,7 @@ def derived(key: Hashable, sources: Sequence[LoDTensor], compute: Callable[..., 
     if not versions or None in versions:
         return compute(*sources)
     kept = sources[0].derived  # type: ignore[attr-defined]
-    entry = kept.get(key)
+    entry: tuple[list[int | None], T] | None = kept.get(key)
     if entry is None or entry[0] != versions:
         for oldest in list(kept)[: 1 - MOST_DERIVED]:
             kept.pop(oldest, None)

@@ -5,14 +5,15 @@ from __future__ import annotations
 import copy
 import textwrap
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any
 
 from lodtensor.core.lazy import lazy
 from lodtensor.core.op import Op
-from lodtensor.core.operands import as_operands, listed
+from lodtensor.core.operands import Operand, as_operands, listed
 from lodtensor.core.scope import Scope
 from lodtensor.core.tensor import LoDTensor, Spec
 from lodtensor.jit.sizes import Dim, Size, is_unknown
+
+Step = tuple[Op, Sequence[str], Sequence[str], list[str]]
 
 
 class Program:
@@ -54,15 +55,15 @@ class Program:
             op.run(scope)
 
     @lazy
-    def _steps(self) -> list[tuple[Op, Sequence[str], Sequence[str], list[str]]]:
+    def _steps(self) -> list[Step]:
         """Each op, its inputs and outputs, and the variables that nothing needs after it."""
         last = {name: at for at, op in enumerate(self.ops) for name in (*op.inputs, *op.outputs)}
-        steps: Any = [(copy.copy(op).frozen(), op.inputs, op.outputs, []) for op in self.ops]
+        steps: list[Step] = [(copy.copy(op).frozen(), op.inputs, op.outputs, []) for op in self.ops]
         for name in last.keys() - self.outputs:
             steps[last[name]][-1].append(name)
         return steps
 
-    def __call__(self, *inputs: Any) -> list[LoDTensor]:
+    def __call__(self, *inputs: Operand) -> list[LoDTensor]:
         """The outputs for these inputs. Each value is freed after its last use."""
         if len(inputs) != len(self.inputs):
             raise TypeError(f"The program reads {list(self.inputs)}, but got {len(inputs)} values.")
@@ -94,7 +95,9 @@ class Program:
         shapes = ((self.specs[name].shape, x.shape) for name, x in inputs.items())
         pairs = (pair for own, given in shapes for pair in zip(own, given, strict=True))
         return {
-            own.text: given for own, given in pairs if type(own) is Size and own.text.isidentifier()
+            own.text: given
+            for own, given in pairs
+            if type(own) is Size and own.text.isidentifier() and given is not None
         }
 
     @property
@@ -119,7 +122,7 @@ class Program:
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Program) and self._key == other._key)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Program, (self.ops, self.inputs, self.outputs, self.specs)
 
     def __repr__(self) -> str:

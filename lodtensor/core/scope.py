@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+
+from lodtensor.core.forms import Tree
 
 
 class Scope:
@@ -17,7 +18,7 @@ class Scope:
     """
 
     def __init__(
-        self, variables: Mapping[str, Any] | None = None, parent: Scope | None = None
+        self, variables: Mapping[str, Tree] | None = None, parent: Scope | None = None
     ) -> None:
         self.variables = dict(variables or {})
         self.parent = parent
@@ -33,7 +34,7 @@ class Scope:
             scope = scope.parent
         return scope
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> Tree:
         scope = self.find_scope(name)
         if scope is None:
             raise KeyError(
@@ -42,7 +43,7 @@ class Scope:
             )
         return scope.variables[name]
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: Tree) -> None:
         self.variables[name] = value
 
     def __delitem__(self, name: str) -> None:

@@ -6,11 +6,11 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Self
+from typing import Self, TypeGuard, cast
 
 import numpy as np
 
-from lodtensor.core.tensor import Binary, LoDTensor, Shape, Spec
+from lodtensor.core.tensor import Binary, LoDTensor, Shape, Spec, TensorLike
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.sequence.lookup import sum_rows_by_id
@@ -42,7 +42,7 @@ class SparseRows(LoDTensor):
         return SparseRows(rows, whole.take(rows, axis=0), len(whole))
 
     @property
-    def _data(self) -> Array:
+    def _data(self) -> Array:  # type: ignore[override]
         if self._whole is None:
             whole = sum_rows_by_id(self._ids, self._values, self.height)
             arrays.set_writable(self._values, False)
@@ -81,7 +81,7 @@ class SparseRows(LoDTensor):
         return self._values.shape[1:]
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype:
         return self._values.dtype
 
     @property
@@ -113,17 +113,18 @@ class SparseRows(LoDTensor):
         ids, places = np.unique(every_id, return_inverse=True)
         return SparseRows(ids, sum_rows_by_id(places, values, len(ids)), self.height)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         ids, values = self.parts()
         return SparseRows, (ids, values.copy(), self.height)
 
 
 def _scaling(operation: Binary, is_zero_allowed: bool) -> Callable[..., LoDTensor]:
-    def scaled(self: LinearRows, by: Any) -> LoDTensor:
+    def scaled(self: LinearRows, by: TensorLike) -> LoDTensor:
         is_number = isinstance(by, int | float | np.number) or (
             type(by) is LoDTensor and by.shape == ()
         )
-        if not (is_number and np.isfinite(float(by)) and (is_zero_allowed or float(by))):
+        factor = float(cast(float, by)) if is_number else np.nan
+        if not (np.isfinite(factor) and (is_zero_allowed or factor)):
             return operation(self, by)
         ids, values = self.parts()
         return LinearRows(ids, operation(LoDTensor(values), by).data, self.height)
@@ -140,15 +141,15 @@ class LinearRows(SparseRows):
     __truediv__ = _scaling(lambda x, by: LoDTensor.__truediv__(x, by), False)
     __neg__ = functools.partialmethod(__mul__, -1)
 
-    def _is_like(self, other: object) -> bool:
+    def _is_like(self, other: object) -> TypeGuard[LinearRows]:
         return isinstance(other, LinearRows) and other.spec == self.spec
 
-    def __add__(self, other: Any) -> LoDTensor:
+    def __add__(self, other: TensorLike) -> LoDTensor:
         if not self._is_like(other):
             return LoDTensor.__add__(self, other)
         return LinearRows(*self.joined(other).merged().parts(), self.height)
 
-    def __sub__(self, other: Any) -> LoDTensor:
+    def __sub__(self, other: TensorLike) -> LoDTensor:
         return (
             self + operator.neg(other) if self._is_like(other) else LoDTensor.__sub__(self, other)
         )

@@ -7,10 +7,10 @@ them becomes an op on those tensors. Op attributes count axes from the end, so m
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import overload
 
 from lodtensor.core.op import Op
-from lodtensor.core.operands import listed
+from lodtensor.core.operands import Results, listed
 from lodtensor.core.tensor import LoDTensor, Shape, Spec
 from lodtensor.core.trace import Trace
 from lodtensor.core.tracer import Tracer
@@ -54,14 +54,19 @@ class Stepping(Trace):
         super().__init__()
         self.anchor, self.repeat, self.expand_to = anchor, repeat, expand_to
 
-    def process(self, op: Op, inputs: Sequence[LoDTensor]) -> Any:
-        return op.in_step(self, *inputs)
+    def process(self, op: Op, inputs: Sequence[LoDTensor]) -> Results:
+        results: Results = op.in_step(self, *inputs)
+        return results
 
     def owns(self, value: LoDTensor) -> bool:
         return value.trace is self
 
-    def wrap(self, result: Any) -> Any:
-        values = [PerSequence(self, batch) for batch in listed(result)]
+    @overload
+    def wrap(self, result: LoDTensor) -> LoDTensor: ...
+    @overload
+    def wrap(self, result: list[LoDTensor]) -> list[LoDTensor]: ...
+    def wrap(self, result: Results) -> Results:
+        values: list[LoDTensor] = [PerSequence(self, batch) for batch in listed(result)]
         return values if type(result) is list else values[0]
 
     def unwrap(self, value: LoDTensor) -> LoDTensor:
@@ -74,7 +79,7 @@ class Stepping(Trace):
             return self.unwrap(value)
         return self.repeat(value, self.anchor)
 
-    def apply_batched(self, op: Op, inputs: Sequence[LoDTensor]) -> Any:
+    def apply_batched(self, op: Op, inputs: Sequence[LoDTensor]) -> Results:
         """The default rule: weights stay shared, and every other input gets a batch axis."""
         operands = []
         for index, value in enumerate(inputs):
@@ -85,4 +90,5 @@ class Stepping(Trace):
                     "takes such values as context=."
                 )
             operands.append(value if op.is_weight(index) else self.batch(value))
-        return self.wrap(op(*operands))
+        results: Results = op(*operands)
+        return self.wrap(results)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from operator import attrgetter
 from threading import get_ident
 from typing import NamedTuple
@@ -60,7 +60,7 @@ class Watched(Tracer):
 
     # What is known of the value is known of this. Such getters run in C.
     spec, shape, row_shape, ndim, levels, dtype, outline, lod, device = (
-        property(attrgetter(f"value.{name}"))  # type: ignore[assignment]
+        property(attrgetter(f"value.{name}"))
         for name in "spec shape row_shape ndim levels dtype outline lod device".split()  # noqa: SIM905
     )
 
@@ -82,9 +82,10 @@ class Tape(Watching):
 
     def beneath(self, op: Op, values: Iterable[LoDTensor]) -> Results:
         """Run an op on unwrapped values, which this tape must not see again."""
+        run: Callable[..., Results] = op
         if watcher.get() is self.outer:
-            return op(*values)
-        return within(watcher, self.outer, op, *values)
+            return run(*values)
+        return within(watcher, self.outer, run, *values)
 
     def watch(self, value: LoDTensor) -> Watched:
         if value.is_quantized:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, Union
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from lodtensor.core import lod as lods
 from lodtensor.core import nested
+from lodtensor.core.forms import Tree
 from lodtensor.core.lod import LoD, Offsets
 from lodtensor.core.trace import Trace
 from lodtensor.jit import arrays, sizes
@@ -24,6 +25,8 @@ Shape = tuple[Dim | None, ...]
 TensorLike = Union["LoDTensor", ArrayLike, Size]
 
 Method = Callable[..., "LoDTensor"]
+Rows = Union["LoDTensor", Array, Sequence[Tree]]  # one that has a first axis
+
 Unary = Callable[["LoDTensor"], "LoDTensor"]
 Binary = Callable[["LoDTensor", TensorLike], "LoDTensor"]
 
@@ -35,7 +38,7 @@ class Spec(NamedTuple):
     """What is known of a tensor without its rows and offsets."""
 
     shape: Shape
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     levels: int = 0
 
     def __str__(self) -> str:
@@ -59,7 +62,7 @@ def _converter(module: str, name: str) -> Callable[..., Any]:
     return convert
 
 
-def as_array(data: Any) -> Array:
+def as_array(data: TensorLike) -> Array:
     """Users' data as an array of numbers that kernels can read, shared where possible."""
     array = data if type(data) is np.ndarray else _shared(data)
     if array.dtype.kind == "c":
@@ -77,7 +80,7 @@ def as_array(data: Any) -> Array:
     return array
 
 
-def _shared(data: Any) -> Array:
+def _shared(data: TensorLike) -> Array:
     if isinstance(data, LoDTensor) and not data.levels:
         return data.data
     return arrays.gpu().share(data) if arrays.on_gpu(data) else np.asarray(data)
@@ -104,7 +107,7 @@ class LoDTensor:
     is_parameter = False  # true of a parameter, and of a tracer that stands for one
     is_quantized = False  # likewise; see `core.quantized`
 
-    def __new__(cls, data: Any, lod: Iterable[Any] = ()) -> LoDTensor:
+    def __new__(cls, data: TensorLike, lod: Iterable[ArrayLike] = ()) -> LoDTensor:
         if isinstance(data, LoDTensor):
             return data._with_lod(lod)
         array = as_array(data)
@@ -114,7 +117,9 @@ class LoDTensor:
         return wrap(array, lods.validated(levels, len(array)) if levels else ())
 
     @staticmethod
-    def from_sequences(sequences: Iterable[Any], levels: int = 1, dtype: Any = None) -> LoDTensor:
+    def from_sequences(
+        sequences: Iterable[Tree], levels: int = 1, dtype: DTypeLike | None = None
+    ) -> LoDTensor:
         """Copy a list of sequences, or with `levels=2` a list of lists of them, and so on.
 
         >>> LoDTensor.from_sequences([[1, 2], [], [3]]).lod
@@ -124,10 +129,10 @@ class LoDTensor:
         return wrap(as_array(data), lod)
 
     @staticmethod
-    def from_lengths(data: Any, lengths: Any) -> LoDTensor:
+    def from_lengths(data: Rows, lengths: Rows) -> LoDTensor:
         """Cut rows into sequences by their lengths, or by a list of lengths for each level."""
         is_nested = len(lengths) > 0 and np.ndim(lengths[0]) > 0
-        levels = lengths if is_nested else [lengths]
+        levels: Iterable[Tree] = lengths if is_nested else [lengths]
         lod = [lods.from_lengths(level, "lengths") for level in levels]
         if np.ndim(data) and lod[-1][-1] != len(data):
             raise ValueError(
@@ -136,18 +141,18 @@ class LoDTensor:
         return LoDTensor(data, lod)
 
     @staticmethod
-    def from_absolute(data: Any, offsets: Iterable[Any]) -> LoDTensor:
+    def from_absolute(data: TensorLike, offsets: Iterable[ArrayLike]) -> LoDTensor:
         """Cut rows by levels of offsets that all count rows."""
         return LoDTensor(data, lods.relative(offsets))
 
     @staticmethod
-    def from_padded(padded: Any, lengths: Any, batch_first: bool = True) -> LoDTensor:
+    def from_padded(padded: TensorLike, lengths: ArrayLike, batch_first: bool = True) -> LoDTensor:
         """Copy the first `lengths[seq]` steps of each sequence of a (B, T, ...) array."""
         array = as_array(padded)
         return wrap(*nested.unpad(array if batch_first else array.swapaxes(0, 1), lengths))
 
     @staticmethod
-    def from_resets(data: Any, resets: Any) -> LoDTensor:
+    def from_resets(data: Rows, resets: TensorLike) -> LoDTensor:
         """Start a sequence at the first row and at every flagged one."""
         flags = arrays.to_host(as_array(resets)).astype(bool)
         if flags.shape != (len(data),):
@@ -187,7 +192,7 @@ class LoDTensor:
         return len(self._lod)
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype:
         return self._data.dtype
 
     @property
@@ -227,17 +232,18 @@ class LoDTensor:
         """Every level as offsets of rows."""
         return lods.absolute(self.lod)
 
-    def to_sequences(self) -> list[Any]:
+    def to_sequences(self) -> list[Tree]:
         """Nested lists, one per level, of views of the rows."""
         return nested.cut(self.data, self.lod)
 
-    def to_padded(self, value: Any = 0) -> Array:
+    def to_padded(self, value: ArrayLike = 0) -> Array:
         """A (B, longest, ...) array filled up with `value`; every level is padded."""
         return nested.pad(self.data, self.lod, value)
 
-    def item(self) -> Any:
+    def item(self) -> float:
         """The only element, as a Python number."""
-        return np.asarray(self.to("cpu")).item()
+        number: float = np.asarray(self.to("cpu")).item()
+        return number
 
     def __len__(self) -> int:
         if not self.shape:
@@ -247,7 +253,7 @@ class LoDTensor:
     def __iter__(self) -> Iterator[LoDTensor]:
         return (self[index] for index in range(len(self)))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         data = self.data
         if self._lod:
             raise TypeError(
@@ -281,7 +287,7 @@ class LoDTensor:
     def __format__(self, layout: str) -> str:
         return format(self.item(), layout) if layout else str(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return LoDTensor, (self.data, self.lod)
 
     def __repr__(self) -> str:
@@ -333,7 +339,7 @@ class LoDTensor:
     argmax: ClassVar[Method]
     argmin: ClassVar[Method]
     cumsum: ClassVar[Method]
-    _with_lod: ClassVar[Callable[[LoDTensor, Iterable[Any]], LoDTensor]]
+    _with_lod: ClassVar[Callable[[LoDTensor, Iterable[ArrayLike]], LoDTensor]]
     __getitem__: ClassVar[Callable[[LoDTensor, object], LoDTensor]]
     __neg__: ClassVar[Unary]
     __abs__: ClassVar[Unary]
@@ -382,16 +388,16 @@ class Opaque(LoDTensor):
     """An operand that is not numbers: a random generator, or the scopes of a recurrence."""
 
     __slots__ = ("value",)
-    value: Any
+    value: Tree
     SPEC = Spec((), np.dtype(object))
 
-    def __new__(cls, value: Any) -> Opaque:
+    def __new__(cls, value: object) -> Opaque:
         self = object.__new__(cls)
         self._data, self._lod, self.value = np.empty((), object), (), value
         return self
 
 
-def as_tensor(value: Any) -> LoDTensor:
+def as_tensor(value: TensorLike) -> LoDTensor:
     """A tensor as it is, or an array as a dense one."""
     return value if isinstance(value, LoDTensor) else wrap(as_array(value))
 

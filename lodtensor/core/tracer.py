@@ -67,7 +67,8 @@ class Tracer(LoDTensor):
         return None, self.spec
 
     def __len__(self) -> int:
-        if self.ndim and not sizes.is_static([sizes.fixed(self.shape[0])]):
+        count = self.shape[0] if self.ndim else 0
+        if count is None or not sizes.is_static([sizes.fixed(count)]):
             raise TypeError(
                 f"{user_line()}: a trace serves all batches, so this value has no len(). "
                 "To average, use lt.mean or lt.sequence_pool."

@@ -20,17 +20,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import FunctionType
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
-from lodtensor.core.forms import Attribute, Children, Kind, blank, form_of
+from lodtensor.core.forms import Attribute, Children, Kind, Tree, blank, form_of
 from lodtensor.core.forms import Node as Node
 from lodtensor.core.forms import Wrapper as Wrapper
 from lodtensor.core.tensor import LoDTensor, TensorLike
-
-# Tensors in any nesting of containers and modules. Only the user knows which, so this is `Any`.
-Tree: TypeAlias = Any
 
 Leaf: TypeAlias = "TensorLike | np.random.Generator"
 
@@ -46,7 +43,7 @@ _MISSING = object()
 class Fixed(str):
     """A part of a tree that is no tensor. Plain values compare by value, others by identity."""
 
-    value: Any
+    value: Tree
 
 
 class Back(int):
@@ -78,13 +75,13 @@ def is_leaf(value: object) -> bool:
     return _is_leaf_type(type(value))  # type: ignore[arg-type]
 
 
-def flatten(tree: object, numbers: tuple[type, ...] = ()) -> tuple[list[Any], Structure]:
+def flatten(tree: object, numbers: tuple[type, ...] = ()) -> tuple[list[Tree], Structure]:
     """The tensors of a tree, and the rest. In containers but modules, `numbers` count too."""
-    leaves: list[Any] = []
+    leaves: list[Tree] = []
     return leaves, _flatten(tree, leaves, numbers, None)
 
 
-def joined(parts: list[tuple[list[Any], Structure]]) -> tuple[list[Any], Branch]:
+def joined(parts: list[tuple[list[Tree], Structure]]) -> tuple[list[Tree], Branch]:
     """Flattened trees as one flattened tuple of them."""
     leaves = [leaf for own, _ in parts for leaf in own]
     return leaves, (tuple, None, tuple([structure for _, structure in parts]))
@@ -103,10 +100,10 @@ def branches(tree: object) -> Children | None:
 
 
 def reaches_tensor(value: object, tensors: tuple[type, ...] = (LoDTensor,)) -> bool:
-    pending: list[Any] = [value]
+    pending: list[Tree] = [value]
     seen = {}
     while pending:
-        kind: Any = type(value := pending.pop())
+        kind: Tree = type(value := pending.pop())
         if issubclass(kind, tensors):
             return True
         if id(value) not in seen and (form := form_of(kind)) and not is_flat(value):
@@ -116,7 +113,7 @@ def reaches_tensor(value: object, tensors: tuple[type, ...] = (LoDTensor,)) -> b
     return False
 
 
-def is_flat(value: Any) -> bool:
+def is_flat(value: Tree) -> bool:
     """A quick way past a container of plain values, such as a vocabulary."""
     if type(value) is dict:
         return _PLAIN.issuperset(map(type, value.values()))
@@ -127,16 +124,16 @@ def kind_of(tree: object) -> Kind:
     return blank(tree) if isinstance(tree, FunctionType) else type(tree)
 
 
-def build(kind: Kind, children: Children) -> Any:
+def build(kind: Kind, children: Children) -> Tree:
     """The inverse of `branches`. No `__init__` runs."""
-    form: Any = form_of(kind)
+    form: Tree = form_of(kind)
     return form.fill(form.empty(kind), children)
 
 
 def _flatten(
-    tree: Any, leaves: list[Any], numbers: tuple[type, ...], above: Enclosing
+    tree: Tree, leaves: list[Tree], numbers: tuple[type, ...], above: Enclosing
 ) -> Structure:
-    kind: Any = type(tree)
+    kind: Tree = type(tree)
     if kind is tuple:
         return kind, None, _parts(tree, leaves, numbers, above)
     if _is_leaf_type(kind) or kind in numbers:
@@ -177,7 +174,7 @@ def _is_real(value: object) -> bool:
 
 
 def _parts(
-    children: Iterable[Any], leaves: list[Any], numbers: tuple[type, ...], above: Enclosing
+    children: Iterable[Tree], leaves: list[Tree], numbers: tuple[type, ...], above: Enclosing
 ) -> tuple[Structure, ...]:
     parts: list[Structure] = []
     for child in children:
@@ -191,11 +188,11 @@ def _parts(
     return tuple(parts)
 
 
-def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+def unflatten(structure: Structure, leaves: Iterable[Tree]) -> Tree:
     return _unflatten(structure, iter(leaves), None)
 
 
-def _unflatten(structure: Any, leaves: Iterator[Any], above: Any) -> Any:
+def _unflatten(structure: Tree, leaves: Iterator[Tree], above: Tree) -> Tree:
     if structure is LEAF:
         return next(leaves)
     if type(structure) is Fixed:
@@ -207,7 +204,7 @@ def _unflatten(structure: Any, leaves: Iterator[Any], above: Any) -> Any:
     kind, keys, parts = structure
     if kind is tuple:
         return tuple([next(leaves) if p is LEAF else _unflatten(p, leaves, above) for p in parts])
-    form: Any = None if kind is list or kind is dict else form_of(kind)
+    form: Tree = None if kind is list or kind is dict else form_of(kind)
     tree = form.empty(kind) if form else kind()
     above = above if form and not form.is_mutable else (tree, above)
     children = [next(leaves) if p is LEAF else _unflatten(p, leaves, above) for p in parts]
@@ -220,19 +217,19 @@ def _unflatten(structure: Any, leaves: Iterator[Any], above: Any) -> Any:
     return tree
 
 
-def rebuilt(structure: Structure, tree: object, leaves: Iterable[Any]) -> Any:
+def rebuilt(structure: Structure, tree: object, leaves: Iterable[Tree]) -> Tree:
     """`unflatten`, but with the tree's own cells and compiled functions that hold only parameters.
 
     A copy of one would have to be traced again.
     """
     if structure is LEAF:
         return next(iter(leaves))
-    kept: list[Any] = []
+    kept: list[Tree] = []
     return unflatten(_keeping_wrappers(structure, tree, iter(leaves), kept), kept)
 
 
 def _keeping_wrappers(
-    structure: Structure, tree: Any, leaves: Iterator[Any], kept: list[Any]
+    structure: Structure, tree: Tree, leaves: Iterator[Tree], kept: list[Tree]
 ) -> Structure:
     if not isinstance(structure, tuple):
         kept += [next(leaves)] if structure is LEAF else []
@@ -248,7 +245,7 @@ def _keeping_wrappers(
     return kind, keys, tuple([_keeping_wrappers(*pair, leaves, kept) for pair in pairs])
 
 
-def map_leaves(function: Callable[[Any], Any], tree: object) -> Any:
+def map_leaves(function: Callable[[Tree], Tree], tree: object) -> Tree:
     leaves, structure = flatten(tree)
     return unflatten(structure, map(function, leaves))
 
@@ -266,7 +263,7 @@ def walk(structure: Structure, path: str = "") -> Iterator[tuple[str, Structure]
             yield from walk(part, inside(path, key))
 
 
-def fixed_parts(structure: Structure) -> Iterator[Any]:
+def fixed_parts(structure: Structure) -> Iterator[Tree]:
     """The values that are no tensors, the kinds of the branches, and keys that are objects."""
     if isinstance(structure, Fixed):
         yield structure.value
@@ -283,15 +280,15 @@ def paths(structure: Structure, root: str = "") -> list[str]:
     return [path for path, part in walk(structure, root) if part is LEAF]
 
 
-def leaves_like(structure: Structure, tree: object, what: str) -> list[Any]:
+def leaves_like(structure: Structure, tree: object, what: str) -> list[Tree]:
     """The parts of `tree` that lie where `structure` has its leaves. Dicts match by key."""
-    found: list[Any] = []
+    found: list[Tree] = []
     _gather(structure, tree, found, what, ())
     return found
 
 
 def _gather(
-    structure: Structure, tree: Any, found: list[Any], what: str, path: tuple[Hashable, ...]
+    structure: Structure, tree: Tree, found: list[Tree], what: str, path: tuple[Hashable, ...]
 ) -> None:
     if not isinstance(structure, tuple):
         found += [tree] if structure is LEAF else []
@@ -314,7 +311,7 @@ def _gather(
             _gather(part, child, found, what, (*path, key))
 
 
-def _children_like(branch: Branch, tree: Any) -> Iterable[Any] | None:
+def _children_like(branch: Branch, tree: Tree) -> Iterable[Tree] | None:
     """Any sequence can stand for another, and a dict for an object. Only tensors must be there."""
     kind, keys, parts = branch
     if keys is None:

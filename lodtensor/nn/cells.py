@@ -4,49 +4,54 @@ Biases are optional. Each returns its first state as its output.
 """
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 from lodtensor.compiler.cell import Cell
+from lodtensor.core.forms import Tree
+from lodtensor.core.tensor import LoDTensor
 from lodtensor.nn.functions import layer_norm
 from lodtensor.ops.elementwise import activation, exp, maximum, sigmoid, tanh, where
 from lodtensor.ops.join import split
 from lodtensor.ops.matmul import linear
 
+Weights = dict[str, Tree]  # of one direction of one layer, and its options
+Pair = tuple[LoDTensor, LoDTensor]
 
-def from_input(p: Any, x: Any) -> Any:
+
+def from_input(p: Weights, x: LoDTensor) -> LoDTensor:
     return linear(x, p["weight_ih"], p.get("bias_ih"))
 
 
-def from_state(p: Any, h: Any, gates: slice = slice(None)) -> Any:
+def from_state(p: Weights, h: LoDTensor, gates: slice = slice(None)) -> LoDTensor:
     """The recurrent product, where `p["keep"]` is a sequence's one dropout mask for all steps."""
     bias = p["bias_hh"][gates] if "bias_hh" in p else None
     return linear(kept(p, h), p["weight_hh"][gates], bias)
 
 
-def kept(p: Any, h: Any) -> Any:
+def kept(p: Weights, h: LoDTensor) -> LoDTensor:
     return h * p["keep"] if "keep" in p else h
 
 
-def update_cell(gates: Any, c: Any) -> tuple[Any, Any]:
+def update_cell(gates: Sequence[LoDTensor], c: LoDTensor) -> Pair:
     """The output gate before its sigmoid, and the LSTM's new cell state."""
     write, keep, candidate, show = gates  # PyTorch's i, f, g, o
     return show, sigmoid(keep) * c + sigmoid(write) * tanh(candidate)
 
 
-def blend(update: Any, h: Any, candidate: Any) -> tuple[Any, Any]:
+def blend(update: LoDTensor, h: LoDTensor, candidate: LoDTensor) -> Pair:
     """The GRU's output and new state."""
     h = candidate + sigmoid(update) * (h - candidate)
     return h, h
 
 
 @Cell
-def rnn(p: Any, x: Any, h: Any) -> Any:
+def rnn(p: Weights, x: LoDTensor, h: LoDTensor) -> Pair:
     h = activation(p.get("nonlinearity", "tanh"))(from_input(p, x) + from_state(p, h))
     return h, h
 
 
 @Cell
-def lstm(p: Any, x: Any, state: Any) -> Any:
+def lstm(p: Weights, x: LoDTensor, state: Pair) -> tuple[LoDTensor, Pair]:
     h, c = state
     show, c = update_cell(split(from_input(p, x) + from_state(p, h), 4), c)
     h = sigmoid(show) * tanh(c)
@@ -55,7 +60,7 @@ def lstm(p: Any, x: Any, state: Any) -> Any:
 
 
 @Cell
-def peephole_lstm(p: Any, x: Any, state: Any) -> Any:
+def peephole_lstm(p: Weights, x: LoDTensor, state: Pair) -> tuple[LoDTensor, Pair]:
     """The input and forget gates also see the old cell state, and the output gate the new one."""
     h, c = state
     write, keep, candidate, show = split(from_input(p, x) + from_state(p, h), 4)
@@ -65,7 +70,7 @@ def peephole_lstm(p: Any, x: Any, state: Any) -> Any:
     return h, (h, c)
 
 
-def normalised(p: Any, x: Any, h: Any) -> tuple[Any, Any]:
+def normalised(p: Weights, x: LoDTensor, h: LoDTensor) -> Pair:
     """Both products under layer norm, whose shifts are the biases (Ba et al. 2016)."""
     return (
         layer_norm(linear(x, p["weight_ih"]), p["gain_ih"], p.get("bias_ih")),
@@ -74,7 +79,7 @@ def normalised(p: Any, x: Any, h: Any) -> tuple[Any, Any]:
 
 
 @Cell
-def layer_norm_lstm(p: Any, x: Any, state: Any) -> Any:
+def layer_norm_lstm(p: Weights, x: LoDTensor, state: Pair) -> tuple[LoDTensor, Pair]:
     h, c = state
     inputs, states = normalised(p, x, h)
     show, c = update_cell(split(inputs + states, 4), c)
@@ -82,24 +87,24 @@ def layer_norm_lstm(p: Any, x: Any, state: Any) -> Any:
     return h, (h, c)
 
 
-def gru_gates(inputs: Any, states: Any, h: Any) -> Any:
+def gru_gates(inputs: LoDTensor, states: LoDTensor, h: LoDTensor) -> Pair:
     (x_reset, x_update, x_new), (h_reset, h_update, h_new) = split(inputs, 3), split(states, 3)
     return blend(x_update + h_update, h, tanh(x_new + sigmoid(x_reset + h_reset) * h_new))
 
 
 @Cell
-def gru(p: Any, x: Any, h: Any) -> Any:
+def gru(p: Weights, x: LoDTensor, h: LoDTensor) -> Pair:
     """The reset comes after the product, as in PyTorch and cuDNN."""
     return gru_gates(from_input(p, x), from_state(p, h), h)
 
 
 @Cell
-def layer_norm_gru(p: Any, x: Any, h: Any) -> Any:
+def layer_norm_gru(p: Weights, x: LoDTensor, h: LoDTensor) -> Pair:
     return gru_gates(*normalised(p, x, h), h)
 
 
 @Cell
-def reset_before_gru(p: Any, x: Any, h: Any) -> Any:
+def reset_before_gru(p: Weights, x: LoDTensor, h: LoDTensor) -> Pair:
     """The reset comes before the product, as in Cho et al. 2014."""
     size = 2 * len(h)
     x_gates, x_new = split(from_input(p, x), [size, len(h)])
@@ -108,7 +113,9 @@ def reset_before_gru(p: Any, x: Any, h: Any) -> Any:
 
 
 @Cell
-def slstm(p: Any, x: Any, state: Any) -> Any:
+def slstm(
+    p: Weights, x: LoDTensor, state: tuple[LoDTensor, ...]
+) -> tuple[LoDTensor, tuple[LoDTensor, ...]]:
     """Exponential gates, kept finite by the running maximum m (Beck et al. 2024)."""
     h, c, n, m = state
     write, keep, candidate, show = split(from_input(p, x) + from_state(p, h), 4)
@@ -121,14 +128,14 @@ def slstm(p: Any, x: Any, state: Any) -> Any:
 
 
 @Cell
-def min_gru(p: Any, x: Any, h: Any) -> Any:
+def min_gru(p: Weights, x: LoDTensor, h: LoDTensor) -> Pair:
     """Gate and candidate see only the input (Feng et al. 2024)."""
     write, candidate = split(from_input(p, x), 2)
     return blend(write, candidate, h)
 
 
 @Cell
-def ind_rnn(p: Any, x: Any, h: Any) -> Any:
+def ind_rnn(p: Weights, x: LoDTensor, h: LoDTensor) -> Pair:
     """Each unit sees only its own past (Li et al. 2018)."""
     h = activation(p.get("nonlinearity", "relu"))(from_input(p, x) + p["weight_hh"] * kept(p, h))
     return h, h

@@ -3,18 +3,22 @@
 import operator
 import reprlib
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self, cast
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from lodtensor.core import hidden, tree
-from lodtensor.core.forms import form_of
+from lodtensor.core.forms import Tree, form_of
 from lodtensor.core.parameter import Parameter, is_concrete
 from lodtensor.core.quantized import Quantized
 from lodtensor.core.tensor import LoDTensor, as_array, as_tensor
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.interrupts import uninterrupted
+
+Seed = int | np.random.Generator | None  # of first weights
+Generator = np.random.Generator | None  # for the draws of one call
 
 
 class Module(tree.Node):
@@ -23,7 +27,7 @@ class Module(tree.Node):
     The gradient of a module is a module of the same class that holds gradients.
     """
 
-    def _tensors(self) -> dict[str, Any]:
+    def _tensors(self) -> dict[str, Tree]:
         named = named_leaves(*tree.flatten(self), type(self).__name__).items()
         return {name: leaf for name, leaf in named if not isinstance(leaf, np.random.Generator)}
 
@@ -40,9 +44,9 @@ class Module(tree.Node):
         for each in self._tensors().values():  # it raises if a parameter would be left behind
             if isinstance(each, Quantized):
                 each.to(device)  # it refuses a GPU, before anything has moved
-        return _moved(self, device, {})
+        return cast(Self, _moved(self, device, {}))
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Tree]) -> None:
         """Copy values into every tensor. If anything does not fit, nothing changes."""
         own, who = self._tensors(), type(self).__name__
         given = {id(own[name]) for name in own.keys() & state.keys()}
@@ -73,7 +77,7 @@ class Module(tree.Node):
                     data[...] = arrays.beside(data, values[name])
 
     def __getstate__(self) -> object:
-        form: Any = form_of(type(self))  # type: ignore[arg-type]
+        form: Tree = form_of(type(self))  # type: ignore[arg-type]
         slots = {name: value for name, value in form.read(self).items() if name in form.slots}
         return (vars(self), slots) if slots else vars(self)
 
@@ -87,7 +91,7 @@ class Module(tree.Node):
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
-def named_leaves(leaves: list[Any], structure: tree.Structure, who: str) -> dict[str, Any]:
+def named_leaves(leaves: list[Tree], structure: tree.Structure, who: str) -> dict[str, Tree]:
     """A model's leaves by dotted name. It raises if that would leave a parameter out."""
     hidden.require_none(structure, leaves, who)
     names = tree.paths(structure)
@@ -109,11 +113,11 @@ def chosen_leaves(named: Mapping[str, object], frozen: object) -> set[int]:
     return found
 
 
-def _moved(value: Any, device: str, seen: dict[int, object]) -> Any:
+def _moved(value: Tree, device: str, seen: dict[int, object]) -> Tree:
     """Parameters and modules stay the objects that they are, since others may hold them too."""
     if is_concrete(value):
         if (moved := value.to(device)) is not value:
-            value.adopt(moved.data.base)
+            value.adopt(cast(Array, moved.data.base))
         return value
     if isinstance(value, LoDTensor):
         return value.to(device)
@@ -135,7 +139,7 @@ def _moved(value: Any, device: str, seen: dict[int, object]) -> Any:
     return tree.build(tree.kind_of(value), changed)
 
 
-def weights_of(value: Any) -> Array:
+def weights_of(value: Tree) -> Array:
     """A NumPy array from any library. Floats that NumPy lacks, such as bfloat16, become float32."""
     is_narrow = any(name in str(getattr(value, "dtype", "")) for name in ("bfloat16", "float8"))
     if hasattr(value, "detach"):  # PyTorch
@@ -146,19 +150,21 @@ def weights_of(value: Any) -> Array:
     return arrays.to_host(as_array(value))
 
 
-def require_size(name: str, size: Any, least: int = 1) -> int:
+def require_size(name: str, size: int, least: int = 1) -> int:
     if isinstance(size, bool) or operator.index(size) < least:
         raise ValueError(f"{name} must be an integer of at least {least}, not {size!r}.")
     return int(size)
 
 
-def require_dtype(dtype: Any) -> np.dtype[Any]:
+def require_dtype(dtype: DTypeLike) -> np.dtype:
     if dtype is None or np.dtype(dtype) not in (np.float32, np.float64):
         raise TypeError(f"dtype must be float32 or float64, not {dtype}.")
     return np.dtype(dtype)
 
 
-def uniform(rng: np.random.Generator, shape: tuple[int, ...], fan: float, dtype: Any) -> Parameter:
+def uniform(
+    rng: np.random.Generator, shape: tuple[int, ...], fan: float, dtype: DTypeLike
+) -> Parameter:
     """PyTorch's default for weights: uniform within 1 / sqrt(fan)."""
     return Parameter.owning(
         rng.uniform(-(fan**-0.5), fan**-0.5, shape).astype(require_dtype(dtype))

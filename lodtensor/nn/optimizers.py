@@ -4,11 +4,11 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 
 from lodtensor.core import devices, tree
+from lodtensor.core.forms import Tree
 from lodtensor.core.gradients import source_of
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.sparse import SparseRows
@@ -44,7 +44,7 @@ class Optimizer(Module):
     _stray: dict[str, tuple[int | None, weakref.ref[LoDTensor]]]  # see `_require_progress`
 
     def __init__(
-        self, model: Any, lr: Rate, clip_norm: float | None, frozen: Any, moments: int
+        self, model: Tree, lr: Rate, clip_norm: float | None, frozen: Tree, moments: int
     ) -> None:
         self.model, self.lr = model, lr if callable(lr) else _require("lr", lr)
         self.clip_norm = None if clip_norm is None else _require("clip_norm", clip_norm)
@@ -58,7 +58,8 @@ class Optimizer(Module):
     @property
     def frozen(self) -> tuple[str, ...]:
         """The names of what is left alone. Set it to such names, or to parameters and modules."""
-        return vars(self)["frozen"]
+        names: tuple[str, ...] = vars(self)["frozen"]
+        return names
 
     @frozen.setter
     def frozen(self, parts: object) -> None:
@@ -66,11 +67,11 @@ class Optimizer(Module):
         skipped = chosen_leaves(named, parts)
         vars(self)["frozen"] = tuple(name for name, leaf in named.items() if id(leaf) in skipped)
 
-    def _tensors(self) -> dict[str, Any]:
+    def _tensors(self) -> dict[str, Tree]:
         own = {name: value for name, value in vars(self).items() if name not in ("model", "lr")}
         return named_leaves(*tree.flatten(own), type(self).__name__)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Tree]) -> None:
         """Copy values into the moments and the counts. A missing count is that of the steps."""
         counts = {f"counts.{name}": state["steps"] for name in self.counts if "steps" in state}
         super().load_state_dict(counts | dict(state))
@@ -81,7 +82,7 @@ class Optimizer(Module):
         """New weights for `scale` times the gradient. The moments change in place."""
         raise NotImplementedError
 
-    def step(self, gradients: Any) -> None:
+    def step(self, gradients: Tree) -> None:
         """Update every parameter once. If a gradient does not fit, nothing changes."""
         leaves, structure = tree.flatten(self.model)
         given = tree.leaves_like(structure, gradients, "The gradient")
@@ -120,7 +121,7 @@ class Optimizer(Module):
         for moment, rows in zip(bucket.moments, own, strict=True):
             moment[ids] = rows
 
-    def _checked(self, trained: Trained, given: list[Any]) -> LoDTensor | None:
+    def _checked(self, trained: Trained, given: list[Tree]) -> LoDTensor | None:
         """The gradient of one parameter, with each row once."""
         parameter, name, places, moments, _ = trained
         for at in places:
@@ -159,7 +160,7 @@ class Optimizer(Module):
         last[name] = source.version, weakref.ref(gradient)
 
 
-def _values(gradient: Any) -> Array:
+def _values(gradient: Tree) -> Array:
     return gradient.values if isinstance(gradient, SparseRows) else gradient.data
 
 
@@ -177,20 +178,20 @@ class SGD(Optimizer):
 
     def __init__(
         self,
-        model: Any,
+        model: Tree,
         lr: Rate = 1e-3,
         momentum: float = 0.0,
         weight_decay: float = 0.0,
         nesterov: bool = False,
         *,
         clip_norm: float | None = None,
-        frozen: Any = (),
+        frozen: Tree = (),
     ) -> None:
         self.momentum, self.nesterov = _require("momentum", momentum), nesterov
         self.weight_decay = _require("weight_decay", weight_decay)
         super().__init__(model, lr, clip_norm, frozen, moments=1 if momentum else 0)
 
-    def step(self, gradients: Any) -> None:
+    def step(self, gradients: Tree) -> None:
         """Update every parameter once. If a gradient does not fit, nothing changes."""
         if self.momentum and not any(self.moments.values()):
             raise ValueError(
@@ -219,14 +220,14 @@ class Adam(Optimizer):
 
     def __init__(
         self,
-        model: Any,
+        model: Tree,
         lr: Rate = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float | None = None,
         *,
         clip_norm: float | None = None,
-        frozen: Any = (),
+        frozen: Tree = (),
     ) -> None:
         self.betas = _require("betas[0]", betas[0], 1), _require("betas[1]", betas[1], 1)
         default = 0.01 if self.decouples_decay else 0.0

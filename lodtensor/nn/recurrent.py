@@ -1,8 +1,8 @@
 """The recurrent layers: a step function and the shapes of its weights, nothing else."""
 
-from typing import Any
-
+from lodtensor.core.forms import Tree
 from lodtensor.nn import cells
+from lodtensor.nn.cells import Weights
 from lodtensor.nn.module import require_size
 from lodtensor.nn.stack import RecurrentLayer, Shapes
 from lodtensor.ops.elementwise import activation
@@ -19,15 +19,15 @@ class RNN(RecurrentLayer):
         hidden_size: int,
         num_layers: int = 1,
         nonlinearity: str = "tanh",
-        *args: Any,
-        **options: Any,
+        *args: Tree,
+        **options: Tree,
     ) -> None:
         activation(nonlinearity)
         super().__init__(input_size, hidden_size, num_layers, *args, **options)
         self.nonlinearity = nonlinearity
 
     @property
-    def options(self) -> dict[str, Any]:
+    def options(self) -> Weights:
         return super().options | {"nonlinearity": self.nonlinearity}
 
 
@@ -52,7 +52,7 @@ class LSTM(RecurrentLayer):
         dropout: float = 0.0,
         bidirectional: bool = False,
         proj_size: int = 0,
-        **options: Any,
+        **options: Tree,
     ) -> None:
         self.proj_size = require_size("proj_size", proj_size, least=0)
         sizes = input_size, hidden_size, num_layers
@@ -75,12 +75,12 @@ class GRU(RecurrentLayer):
 
     gates = 3
 
-    def __init__(self, *args: Any, reset_after: bool = True, **options: Any) -> None:
+    def __init__(self, *args: Tree, reset_after: bool = True, **options: Tree) -> None:
         super().__init__(*args, **options)
         self.reset_after = reset_after
 
     @property
-    def options(self) -> dict[str, Any]:
+    def options(self) -> Weights:
         return {"cell": cells.gru if self.reset_after else cells.reset_before_gru}
 
 
@@ -138,8 +138,8 @@ class IndRNN(RNN):
         hidden_size: int,
         num_layers: int = 1,
         nonlinearity: str = "relu",
-        *args: Any,
-        **options: Any,
+        *args: Tree,
+        **options: Tree,
     ) -> None:
         super().__init__(input_size, hidden_size, num_layers, nonlinearity, *args, **options)
 

@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 import re
+import typing
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from lodtensor.compiler.cell import Cell
 from lodtensor.compiler.dispatch import Dispatcher
 from lodtensor.core import tree
+from lodtensor.core.forms import Tree
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.stepping import PerSequence
-from lodtensor.core.tensor import LoDTensor, as_tensor
-from lodtensor.nn.module import Module, require_dtype, require_size, uniform, weights_of
+from lodtensor.core.tensor import LoDTensor, TensorLike, as_tensor
+from lodtensor.nn.cells import Weights
+from lodtensor.nn.module import (
+    Generator,
+    Module,
+    Seed,
+    require_dtype,
+    require_size,
+    uniform,
+    weights_of,
+)
 from lodtensor.nn.tallies import tallies_of, without_tallies
 from lodtensor.ops.broadcast import RepeatOp
 from lodtensor.ops.dropout import bernoulli, dropout, require_rate
@@ -26,11 +38,14 @@ from lodtensor.ops.rowwise import agree, shapes_agree
 from lodtensor.ops.shape import transpose
 from lodtensor.ops.values import cast, constant, float_type
 
+State = TensorLike | tuple[TensorLike, ...] | None
 Shapes = dict[str, tuple[int, ...]]
 
 
 @Cell
-def regularised(p: Any, x: Any, state: Any, keep: Any = None) -> Any:
+def regularised(
+    p: Weights, x: LoDTensor, state: list[LoDTensor], keep: LoDTensor | None = None
+) -> tuple[LoDTensor, list[LoDTensor]]:
     """The step `p["cell"]` on a list of states, with zoneout and one dropout mask for all steps."""
     rate, rng = p["zoneout"], p["rng"]
     own = p if keep is None else p | {"keep": keep}
@@ -43,7 +58,7 @@ def regularised(p: Any, x: Any, state: Any, keep: Any = None) -> Any:
     return new[0], new
 
 
-def _through_layers(layer: RecurrentLayer, *arguments: Any) -> tuple[LoDTensor, Any]:
+def _through_layers(layer: RecurrentLayer, *arguments: Tree) -> tuple[LoDTensor, Tree]:
     return layer.through_layers(*arguments)
 
 
@@ -73,8 +88,8 @@ class RecurrentLayer(Module):
         *,
         recurrent_dropout: float = 0.0,
         zoneout: float = 0.0,
-        dtype: Any = np.float32,
-        rng: Any = None,
+        dtype: DTypeLike = np.float32,
+        rng: Seed = None,
     ) -> None:
         self.input_size = require_size("input_size", input_size)
         self.hidden_size = require_size("hidden_size", hidden_size)
@@ -105,26 +120,27 @@ class RecurrentLayer(Module):
         return (self.hidden_size,) * self.states
 
     @property
-    def options(self) -> dict[str, Any]:
+    def options(self) -> Weights:
         """What the cell reads besides its weights."""
         return {"cell": type(self).cell}
 
     @property
-    def dtype(self) -> np.dtype[Any]:
-        return vars(self)["weight_ih_l0"].dtype
+    def dtype(self) -> np.dtype:
+        first: LoDTensor = vars(self)["weight_ih_l0"]
+        return first.dtype
 
     def suffixes(self) -> list[list[str]]:
         directions = ["", "_reverse"][: 1 + self.bidirectional]
         return [[f"_l{layer}{each}" for each in directions] for layer in range(self.num_layers)]
 
-    def weights(self, suffix: str, rng: Any = None) -> dict[str, Any]:
+    def weights(self, suffix: str, rng: Generator = None) -> Weights:
         """The `p` of one direction of one layer."""
         named = vars(self).copy().items()  # another thread may add one
         own = {name.removesuffix(suffix): v for name, v in named if name.endswith(suffix)}
         return own | self.options | {"zoneout": self.zoneout, "rng": rng if self.zoneout else None}
 
     @classmethod
-    def from_state_dict(cls, state: Mapping[str, Any], **options: Any) -> Self:
+    def from_state_dict(cls, state: Mapping[str, Tree], **options: Tree) -> Self:
         """A layer with these weights, from which its sizes and dtype are inferred."""
         arrays = {name: weights_of(value) for name, value in state.items()}
         first = arrays.get("weight_ih_l0")
@@ -135,7 +151,7 @@ class RecurrentLayer(Module):
                 f"input_size). The state dict has {list(arrays)[:8]}; strip any prefix."
             )
         layers = {match[1] for name in arrays if (match := re.search(r"_l(\d+)(_reverse)?$", name))}
-        inferred: dict[str, Any] = {
+        inferred: dict[str, Tree] = {
             "num_layers": len(layers),
             "bias": any(name.startswith("bias") for name in arrays),
             "bidirectional": any(name.endswith("_reverse") for name in arrays),
@@ -147,21 +163,25 @@ class RecurrentLayer(Module):
         return layer
 
     @classmethod
-    def from_onnx(cls, model: Any, node: str | int | None = None) -> Self:
+    def from_onnx(cls, model: object, node: str | int | None = None) -> Self:
         """A recurrent node of a path or `ModelProto`; `node` is its name or position if needed."""
         # The one import from a layer above. It is late, since it needs the onnx package.
         from lodtensor.interop.onnx import layer_from_onnx
 
-        return layer_from_onnx(cls, model, node)
+        return typing.cast(Self, layer_from_onnx(cls, model, node))
 
-    def __call__(self, x: Any, state: Any = None, *, rng: Any = None) -> tuple[LoDTensor, Any]:
+    def __call__(
+        self, x: TensorLike, state: State = None, *, rng: Generator = None
+    ) -> tuple[LoDTensor, Tree]:
         """The output of the last layer, cut like x, and the last state of every layer.
 
         x is ragged, or dense (T, B, D). A state is (layers * directions, B, H), and zero at first.
         """
         return self.run(x, state, rng, "batch_major" if self.batch_first else "time_major")
 
-    def step(self, x: Any, state: Any = None, *, rng: Any = None) -> tuple[LoDTensor, Any]:
+    def step(
+        self, x: TensorLike, state: State = None, *, rng: Generator = None
+    ) -> tuple[LoDTensor, Tree]:
         """One step of each of B streams: x is (B, D), and the state is as in a call."""
         if self.bidirectional:
             raise ValueError("A bidirectional layer needs whole sequences, so it cannot step.")
@@ -175,30 +195,39 @@ class RecurrentLayer(Module):
     def zeros(self) -> list[LoDTensor]:
         return [constant(0, self.dtype, (size,)) for size in self.state_sizes]
 
-    def run(self, x: Any, state: Any, rng: Any, dense: str) -> tuple[LoDTensor, Any]:
+    def run(
+        self, x: TensorLike, state: State, rng: Generator, dense: str
+    ) -> tuple[LoDTensor, Tree]:
         if type(x) is not np.ndarray and not (x := as_tensor(x)).row_shape:
             x = self.with_width(x)
-        layer = without_tallies(self, tallies) if (tallies := tallies_of(type(self))) else self
-        return _dispatcher(_through_layers, layer, x, state, rng, dense)
+        kind: type = type(self)
+        layer = without_tallies(self, tallies) if (tallies := tallies_of(kind)) else self
+        result: tuple[LoDTensor, Tree] = _dispatcher(_through_layers, layer, x, state, rng, dense)
+        return result
 
     def with_width(self, x: LoDTensor) -> LoDTensor:
         """Empty lists have none."""
         is_void = x.levels and x.trace is None and not x.data.size
         return LoDTensor(x.data.reshape(0, self.input_size), x.lod) if is_void else x
 
-    def through_layers(self, x: Any, state: Any, rng: Any, dense: str) -> tuple[LoDTensor, Any]:
+    def through_layers(
+        self, x: TensorLike, state: State, rng: Generator, dense: str
+    ) -> tuple[LoDTensor, Tree]:
         """What a call computes. This is traced."""
         x = self.checked_input(x, dense)
         boots = self.checked_state(state, x, dense)
-        finals: list[Any] = []
+        finals: list[list[LoDTensor]] = []
         for layer, suffixes in enumerate(self.suffixes()):
             x, outputs = dropout(x, self.dropout, rng) if layer else x, []
             for direction, suffix in enumerate(suffixes):
                 start = boots and [boot[len(finals)] for boot in boots]
-                given = {"init": self.zeros(), "context": self.recurrent_mask(x, dense, rng)}
+                given: dict[str, object] = {
+                    "init": self.zeros(),
+                    "context": self.recurrent_mask(x, dense, rng),
+                }
                 if dense != "step":
                     given |= {"reverse": direction == 1, "batch_first": dense == "batch_major"}
-                run: Any = regularised.step if dense == "step" else regularised
+                run: Tree = regularised.step if dense == "step" else regularised
                 y, last = run(self.weights(suffix, rng), x, start, **given)
                 outputs.append(y)
                 finals.append(last)
@@ -206,7 +235,7 @@ class RecurrentLayer(Module):
         last = tuple(map(stack, zip(*finals, strict=True)))
         return x, last if self.states > 1 else last[0]
 
-    def recurrent_mask(self, x: LoDTensor, dense: str, rng: Any) -> Any:
+    def recurrent_mask(self, x: LoDTensor, dense: str, rng: Generator) -> LoDTensor | None:
         if rng is None or not self.recurrent_dropout:
             return None
         if dense == "step" or isinstance(x, PerSequence):
@@ -220,7 +249,7 @@ class RecurrentLayer(Module):
         ones = RepeatOp()(constant(1, self.dtype, self.state_sizes[:1]), each)
         return dropout(ones, self.recurrent_dropout, rng)
 
-    def checked_input(self, x: Any, dense: str) -> LoDTensor:
+    def checked_input(self, x: TensorLike, dense: str) -> LoDTensor:
         x, who = cast(x, self.dtype), type(self).__name__
         axes = (2 if dense == "step" else 3) - isinstance(x, PerSequence)
         if dense == "step" and (x.levels or x.ndim != axes):
@@ -236,7 +265,7 @@ class RecurrentLayer(Module):
             )
         return x
 
-    def checked_state(self, state: Any, x: LoDTensor, dense: str) -> list[LoDTensor] | None:
+    def checked_state(self, state: Tree, x: LoDTensor, dense: str) -> list[LoDTensor] | None:
         if state is None:
             return None
         who, is_tuple = type(self).__name__, isinstance(state, tuple | list)

@@ -13,17 +13,16 @@ from torch.nn.utils.rnn import PackedSequence
 from lodtensor.compiler.dispatch import Dispatcher
 from lodtensor.core import lod as lods
 from lodtensor.core import tree
+from lodtensor.core.forms import Tree
 from lodtensor.core.operands import as_operand
 from lodtensor.core.tensor import LoDTensor, wrap
-from lodtensor.core.tree import Tree
 from lodtensor.interop.torch import saving
 from lodtensor.interop.torch.data import Packing, array_of, tensor_of, torch_context
 from lodtensor.interop.torch.modes import refuse_tracers, uncompiled
 from lodtensor.interop.torch.traced import Traced
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
-
-Generator = np.random.Generator | None
+from lodtensor.nn.module import Generator
 
 
 class Bridge:
@@ -96,7 +95,7 @@ class Call:
         return self.values[-1]
 
     def outward(self, dense: Callable[[Array], Array]) -> list[torch.Tensor]:
-        self.result_packings, tensors = {}, []
+        self.result_packings, tensors = {}, list[torch.Tensor]()
         for y in self.found[: self.traced.count]:
             tensors.append(tensor_of(self.packed(y, len(tensors)) if y._lod else dense(y._data)))
         return tensors
@@ -123,8 +122,8 @@ class Call:
         for at, d in enumerate(d_results):
             if d is not None:
                 packing, rows = self.result_packings.get(at), arrays.contiguous(array_of(d))
-                given[at] = own = packing.unpack(rows) if packing else wrap(rows)
-                taken.add(arrays.memory_of(own._data))
+                given[at] = ours = packing.unpack(rows) if packing else wrap(rows)
+                taken.add(arrays.memory_of(ours._data))
         gradients: list[torch.Tensor | None] = []
         for at, own in enumerate(self.traced.gradients(given, *read)):
             if own is None:

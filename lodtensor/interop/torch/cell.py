@@ -10,10 +10,11 @@ from torch.nn.utils.rnn import PackedSequence
 
 from lodtensor.compiler.cell import Cell
 from lodtensor.core import tree
+from lodtensor.core.forms import Tree
 from lodtensor.core.tensor import LoDTensor
-from lodtensor.core.tree import Tree
-from lodtensor.interop.torch.autograd import Bridge, Generator, seeded_generator, weights_of
+from lodtensor.interop.torch.autograd import Bridge, seeded_generator, weights_of
 from lodtensor.interop.torch.modes import uncompiled
+from lodtensor.nn.module import Generator
 
 Names = tuple[str | None, ...]  # of the leaves of `p` and `init`; a generator has none
 

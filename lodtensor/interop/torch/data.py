@@ -62,7 +62,8 @@ def torch_memory(device: torch.device) -> AbstractContextManager[None]:
         storage = torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
         return storage.data_ptr(), storage
 
-    return arrays.gpu().using_memory(allocate)
+    context: AbstractContextManager[None] = arrays.gpu().using_memory(allocate)
+    return context
 
 
 @contextmanager

@@ -12,10 +12,11 @@ from torch.nn.utils.rnn import PackedSequence
 
 from lodtensor import nn
 from lodtensor.core import tree
+from lodtensor.core.forms import Tree
 from lodtensor.core.tensor import LoDTensor
-from lodtensor.core.tree import Tree
-from lodtensor.interop.torch.autograd import Bridge, Generator, seeded_generator, weights_of
+from lodtensor.interop.torch.autograd import Bridge, seeded_generator, weights_of
 from lodtensor.interop.torch.modes import uncompiled
+from lodtensor.nn.module import Generator
 
 OPTIONS = (
     "input_size",
@@ -70,7 +71,8 @@ class _DropIn(torch.nn.RNNBase):
         return y.squeeze(axis), tree.map_leaves(lambda each: each.squeeze(1), hx)
 
     def run_batch(self, x: Input, hx: State | None) -> tuple[Tree, Tree]:
-        bridge, names = _bridge(type(self), self.read_options(self))
+        owner: type = type(self)
+        bridge, names = _bridge(owner, self.read_options(self))
         weights = weights_of(self, names)
         if (dtype := weights[0].dtype) not in FLOATS:
             raise TypeError(f"The weights must be float32 or float64, not {dtype}. Use .float().")

@@ -5,9 +5,10 @@ import math
 import torch
 
 from lodtensor.core.tensor import LoDTensor
-from lodtensor.interop.torch.autograd import Bridge, Generator
+from lodtensor.interop.torch.autograd import Bridge
 from lodtensor.interop.torch.modes import uncompiled
 from lodtensor.nn.mixers import Named, Pair, selective_scan
+from lodtensor.nn.module import Generator
 from lodtensor.ops.values import constant
 
 
