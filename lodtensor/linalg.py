@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lodtensor.compiler.compiled import Compiled
-from lodtensor.core.op import user_line
 from lodtensor.core.shapes import agree
 from lodtensor.core.tensor import LoDTensor, TensorLike, as_tensor
+from lodtensor.jit.sizes import user_line
 from lodtensor.ops import reduce
 from lodtensor.ops.diagonals import eye
 from lodtensor.ops.elementwise import log, sign, sqrt, where

@@ -8,7 +8,7 @@ from lodtensor.core import lod as lods
 from lodtensor.core.advice import explaining_numpy_calls
 from lodtensor.core.forms import Node, Tree
 from lodtensor.core.gradients import handed_over
-from lodtensor.core.op import as_operand
+from lodtensor.core.operands import as_operand
 from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.tape import Tape, Watched, snapshot
 from lodtensor.core.tensor import LoDTensor, TensorLike, as_tensor, is_float

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from lodtensor.core.active import open_tapes, recorder
 from lodtensor.core.graph import record
-from lodtensor.core.op import open_tapes, recorder
 from lodtensor.core.program import Program
 from lodtensor.core.tensor import LoDTensor, Spec, wrap
 from lodtensor.jit import native, typed

@@ -5,15 +5,17 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from lodtensor.core.graph import without_symbols
-from lodtensor.core.op import Op, user_line
+from lodtensor.core.op import Op
+from lodtensor.core.shapes import agree, shapes_agree
 from lodtensor.core.tensor import LoDTensor, Spec, wrap
 from lodtensor.jit import convolution, products, sizes
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.convolution import Geometry, Padding
 from lodtensor.jit.padding import Window
+from lodtensor.jit.sizes import user_line
 from lodtensor.ops.broadcast import unbroadcast
 from lodtensor.ops.matmul import MatMulOp, PackOp, gains_from_int8
-from lodtensor.ops.rowwise import agree, common_lod, own_axes, shapes_agree
+from lodtensor.ops.rowwise import common_lod, own_axes
 from lodtensor.ops.shape import ReshapeOp, TransposeOp
 from lodtensor.ops.values import require_floats
 from lodtensor.ops.windows import FrameOp, InterleaveOp, WindowsOp, framed, padded_shape, places_of

@@ -12,12 +12,13 @@ from lodtensor.core import tree
 from lodtensor.core.active import recorder, watcher
 from lodtensor.core.context import isolated, within
 from lodtensor.core.graph import Recorder
-from lodtensor.core.op import Op, user_line
+from lodtensor.core.op import Op
 from lodtensor.core.operands import as_operands
 from lodtensor.core.program import Program
 from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.stepping import PerSequence, Stepping, is_batched
 from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, as_tensor, is_float
+from lodtensor.jit.sizes import user_line
 from lodtensor.ops.broadcast import RepeatOp, unbroadcast
 from lodtensor.ops.sequence.pool import expand_to
 from lodtensor.ops.values import cast, stop_gradient, zeros_like

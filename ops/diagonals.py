@@ -2,11 +2,10 @@
 
 from numpy.typing import DTypeLike
 
-from lodtensor.core.op import user_line
 from lodtensor.core.shapes import as_size
 from lodtensor.core.tensor import LoDTensor, TensorLike, as_tensor
 from lodtensor.jit import sizes
-from lodtensor.jit.sizes import Dim
+from lodtensor.jit.sizes import Dim, user_line
 from lodtensor.ops import reduce
 from lodtensor.ops.elementwise import where
 from lodtensor.ops.margins import padded

@@ -5,11 +5,12 @@ import dataclasses
 
 import numpy as np
 
-from lodtensor.core.op import Op, user_line
+from lodtensor.core.op import Op
 from lodtensor.core.stepping import Stepping
 from lodtensor.core.tensor import LoDTensor, Opaque, Spec, TensorLike, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
+from lodtensor.jit.sizes import user_line
 from lodtensor.ops import reduce
 from lodtensor.ops.cumulative import cumsum
 from lodtensor.ops.elementwise import exp, where

@@ -7,13 +7,12 @@ import re
 from collections.abc import Container, Sequence
 from typing import NamedTuple, NoReturn
 
-from lodtensor.core.op import user_line
 from lodtensor.core.shapes import broadcast_size
 from lodtensor.core.stepping import PerSequence
 from lodtensor.core.tensor import LoDTensor, TensorLike, as_tensor
 from lodtensor.jit import sizes
 from lodtensor.jit.arrays import Array
-from lodtensor.jit.sizes import Dim
+from lodtensor.jit.sizes import Dim, user_line
 from lodtensor.ops import reduce
 from lodtensor.ops.diagonals import diagonal
 from lodtensor.ops.levels import add_levels, rows

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from lodtensor.core.op import common, user_line
+from lodtensor.core.op import common
 from lodtensor.core.shapes import broadcast_size
 from lodtensor.core.stepping import Stepping
 from lodtensor.core.tensor import LoDTensor, Shape, TensorLike, as_tensor
 from lodtensor.jit import elementwise
 from lodtensor.jit.arrays import Array, all_hold
+from lodtensor.jit.sizes import user_line
 from lodtensor.ops.broadcast import unbroadcast
 from lodtensor.ops.chain import arguments_read, in_one_pass
 from lodtensor.ops.rowwise import RowWiseOp, own_axes

@@ -5,15 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from lodtensor.core.op import user_line
-from lodtensor.core.shapes import as_size
+from lodtensor.core.shapes import as_size, shapes_agree
 from lodtensor.core.stepping import PerSequence
 from lodtensor.core.tensor import LoDTensor, Shape, as_tensor
 from lodtensor.jit import arrays, sizes
 from lodtensor.jit.arrays import Array
-from lodtensor.jit.sizes import Dim, Size
+from lodtensor.jit.sizes import Dim, Size, user_line
 from lodtensor.ops.picking import take_along_axis
-from lodtensor.ops.rowwise import RowWiseOp, own_axes, shapes_agree
+from lodtensor.ops.rowwise import RowWiseOp, own_axes
 from lodtensor.ops.select import select
 from lodtensor.ops.sequence.lookup import embedding
 from lodtensor.ops.shape import ReshapeOp, last_sizes, reshape

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from lodtensor.core.op import Op, common, user_line
-from lodtensor.core.shapes import agree, as_size
+from lodtensor.core.op import Op, common
+from lodtensor.core.shapes import agree, as_size, shapes_agree
 from lodtensor.core.tensor import LoDTensor, Shape, Spec, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.plan import Dims
-from lodtensor.jit.sizes import Dim, is_static, is_unknown, least, may_hold
-from lodtensor.ops.rowwise import RowWiseOp, own_axes, row_axis, shapes_agree
+from lodtensor.jit.sizes import Dim, is_static, is_unknown, least, may_hold, user_line
+from lodtensor.ops.rowwise import RowWiseOp, own_axes, row_axis
 from lodtensor.ops.shape import insert_axis
 from lodtensor.ops.values import promoted, zeros_like
 

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lodtensor.core.op import user_line
 from lodtensor.core.shapes import as_size
 from lodtensor.core.stepping import Stepping
 from lodtensor.core.tensor import LoDTensor, Shape, TensorLike, as_tensor
 from lodtensor.jit import sizes
 from lodtensor.jit.arrays import Array, filled
-from lodtensor.jit.sizes import Dim
+from lodtensor.jit.sizes import Dim, user_line
 from lodtensor.ops.broadcast import unbroadcast
 from lodtensor.ops.join import concat, resized
 from lodtensor.ops.rowwise import RowWiseOp, own_axes, row_axis

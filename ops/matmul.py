@@ -6,10 +6,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from lodtensor.core.op import Op, common, user_line
+from lodtensor.core.op import Op, common
 from lodtensor.core.parameter import derived
 from lodtensor.core.quantized import NO_GRADIENT
-from lodtensor.core.shapes import broadcast_size
+from lodtensor.core.shapes import agree, broadcast_size, shapes_agree
 from lodtensor.core.stepping import PerSequence
 from lodtensor.core.tensor import LoDTensor, Shape, Spec, wrap
 from lodtensor.jit import arrays, products
@@ -19,11 +19,11 @@ from lodtensor.jit.cpu.packing import padded_width
 from lodtensor.jit.plan import Dims
 from lodtensor.jit.planned import CannotLower
 from lodtensor.jit.planner import Planner, broadcast_shape
-from lodtensor.jit.sizes import Dim
+from lodtensor.jit.sizes import Dim, user_line
 from lodtensor.ops import reduce
 from lodtensor.ops.broadcast import unbroadcast
 from lodtensor.ops.levels import rows
-from lodtensor.ops.rowwise import RowWiseOp, agree, common_lod, own_axes, shapes_agree
+from lodtensor.ops.rowwise import RowWiseOp, common_lod, own_axes
 from lodtensor.ops.shape import Transposed, TransposeOp, drop_axis, insert_axis, transpose
 from lodtensor.ops.values import as_floats, require_floats
 

@@ -5,13 +5,14 @@ import operator
 import numpy as np
 from numpy.typing import DTypeLike
 
-from lodtensor.core.op import common, user_line
+from lodtensor.core.op import common
 from lodtensor.core.shapes import as_size, broadcast_size
 from lodtensor.core.stepping import Stepping
 from lodtensor.core.tensor import LoDTensor, Shape, TensorLike, as_tensor
 from lodtensor.jit import arrays, picking, sizes, typed
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.planner import INT64
+from lodtensor.jit.sizes import user_line
 from lodtensor.ops import reduce
 from lodtensor.ops.broadcast import unbroadcast
 from lodtensor.ops.elementwise import where

@@ -8,13 +8,12 @@ import numpy as np
 
 from lodtensor.core import lod as lods
 from lodtensor.core.lod import LoD
-from lodtensor.core.op import Op, Own, user_line
-from lodtensor.core.shapes import agree as agree
-from lodtensor.core.shapes import shapes_agree as shapes_agree
+from lodtensor.core.op import Op, Own
 from lodtensor.core.stepping import PerSequence
 from lodtensor.core.tensor import LoDTensor, Shape, Spec, wrap
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.planner import Planner
+from lodtensor.jit.sizes import user_line
 
 
 class RowWiseOp(Op):

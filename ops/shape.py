@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lodtensor.core.op import common, user_line
+from lodtensor.core.op import common
 from lodtensor.core.shapes import agree, as_size
 from lodtensor.core.stepping import PerSequence
 from lodtensor.core.tensor import LoDTensor, Shape, TensorLike, as_tensor
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.plan import Dims
-from lodtensor.jit.sizes import Dim, equal, is_unknown, least, may_hold, product, settled
+from lodtensor.jit.sizes import Dim, equal, is_unknown, least, may_hold, product, settled, user_line
 from lodtensor.ops.rowwise import RowWiseOp, from_end, own_axes, row_axis
 
 

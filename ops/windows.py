@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from lodtensor.core.op import user_line
 from lodtensor.core.tensor import LoDTensor, Shape
 from lodtensor.jit import arrays, padding, sizes
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.convolution import Padding
 from lodtensor.jit.padding import Window
+from lodtensor.jit.sizes import user_line
 from lodtensor.ops import reduce
 from lodtensor.ops.rowwise import RowWiseOp
 from lodtensor.ops.shape import ReshapeLikeOp

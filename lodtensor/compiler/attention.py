@@ -5,11 +5,11 @@ from typing import Any
 
 from lodtensor.compiler.recurrence import Recurrence
 from lodtensor.core.op import Op
+from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.tensor import LoDTensor, Spec
 from lodtensor.jit.sizes import fixed
 from lodtensor.ops.elementwise import activation, relu
 from lodtensor.ops.join import concat, split
-from lodtensor.ops.rowwise import shapes_agree
 from lodtensor.ops.sequence.softmax import sequence_softmax
 from lodtensor.ops.values import require_floats
 

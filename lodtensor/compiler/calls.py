@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lodtensor.compiler.pipeline import Optimised, optimise
+from lodtensor.core.active import recorder
 from lodtensor.core.context import isolated
 from lodtensor.core.graph import Recorder, Variable, ancestry, between, crossing
 from lodtensor.core.lazy import lazy
-from lodtensor.core.op import Op, recorder
+from lodtensor.core.op import Op
 from lodtensor.core.operands import listed
 from lodtensor.core.program import Program
 from lodtensor.core.tape import Tape

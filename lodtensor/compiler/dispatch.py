@@ -15,8 +15,9 @@ from lodtensor.compiler.origins import is_ours
 from lodtensor.compiler.specialisation import Specialisation, general_outline
 from lodtensor.compiler.traces import MOST_MISSES, Kept, Traces
 from lodtensor.core import tree
+from lodtensor.core.active import open_tapes, recorder
 from lodtensor.core.gradients import HandOverOp
-from lodtensor.core.op import as_operands, open_tapes, recorder
+from lodtensor.core.operands import as_operands
 from lodtensor.core.slow import warn_slow
 from lodtensor.core.tape import Watched
 from lodtensor.core.tensor import LoDTensor

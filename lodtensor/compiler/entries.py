@@ -13,8 +13,8 @@ from lodtensor.compiler.source import Source, spelt
 from lodtensor.compiler.specialisation import Specialisation, free_axes, general_outline
 from lodtensor.compiler.traces import Kept
 from lodtensor.core import tree
+from lodtensor.core.active import open_tapes, recorder
 from lodtensor.core.forms import Form, form_of
-from lodtensor.core.op import open_tapes, recorder
 from lodtensor.core.parameter import Parameter, is_concrete
 from lodtensor.core.tensor import LoDTensor, Opaque, wrap
 

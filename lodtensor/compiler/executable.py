@@ -10,7 +10,8 @@ import numpy as np
 from lodtensor.compiler.lowering import Operand, Run, lower
 from lodtensor.compiler.source import Source, spelt
 from lodtensor.core.lazy import lazy
-from lodtensor.core.op import Op, listed
+from lodtensor.core.op import Op
+from lodtensor.core.operands import listed
 from lodtensor.core.parameter import Parameter, derived
 from lodtensor.core.program import Program
 from lodtensor.core.tensor import LoDTensor, Spec, wrap

@@ -8,7 +8,8 @@ from collections.abc import Container, Iterator
 from typing import NamedTuple, cast
 
 from lodtensor.core.lod import LoD
-from lodtensor.core.op import Op, listed
+from lodtensor.core.op import Op
+from lodtensor.core.operands import listed
 from lodtensor.core.program import Program
 from lodtensor.core.tensor import LoDTensor, wrap
 from lodtensor.jit import sizes, typed, views

@@ -14,8 +14,9 @@ from lodtensor.compiler.origins import is_ours
 from lodtensor.compiler.step_net import NeedsWiderState, Signature, StepNet, trace_step
 from lodtensor.compiler.traces import Traces, place_of
 from lodtensor.core import tree
+from lodtensor.core.active import recorder
 from lodtensor.core.graph import general_spec, without_symbols
-from lodtensor.core.op import as_operands, recorder
+from lodtensor.core.operands import as_operands
 from lodtensor.core.slow import warn_slow
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor
 from lodtensor.ops.levels import add_levels

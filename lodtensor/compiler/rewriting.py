@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from lodtensor.compiler.patterns import Pattern, matches, spelt
 from lodtensor.core.context import isolated
 from lodtensor.core.graph import Call, Recorder, Variable, ancestry, between
-from lodtensor.core.op import listed
+from lodtensor.core.operands import listed
 from lodtensor.core.program import Program
 
 

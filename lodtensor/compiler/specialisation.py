@@ -9,7 +9,7 @@ from lodtensor.compiler.source import Source
 from lodtensor.core import tree
 from lodtensor.core.graph import Recorder, record
 from lodtensor.core.lazy import lazy
-from lodtensor.core.op import as_operands
+from lodtensor.core.operands import as_operands
 from lodtensor.core.tensor import LoDTensor, Spec
 from lodtensor.jit import sizes
 from lodtensor.jit.sizes import Size

@@ -25,10 +25,11 @@ from lodtensor.compiler.names import Names, names_in
 from lodtensor.compiler.origins import is_ours, is_pure, library_of
 from lodtensor.core import tree
 from lodtensor.core.forms import is_written_in_python
-from lodtensor.core.op import Op, Tracer
+from lodtensor.core.op import Op
 from lodtensor.core.parameter import Parameter, is_concrete
 from lodtensor.core.snapshots import SMALL, same_bits
 from lodtensor.core.tensor import LoDTensor, Spec
+from lodtensor.core.tracer import Tracer
 
 MOST_CHECKS = 4096  # beyond this, tracing again costs about as much as checking
 MOST_ITEMS = 2048  # of one container

@@ -15,12 +15,12 @@ from lodtensor.core import tree
 from lodtensor.core.advice import explaining_numpy_calls
 from lodtensor.core.context import isolated
 from lodtensor.core.graph import Recorder
-from lodtensor.core.op import Tracer
 from lodtensor.core.parameter import latest
 from lodtensor.core.program import Program
 from lodtensor.core.slow import warn_slow
 from lodtensor.core.snapshots import same_bits
 from lodtensor.core.tensor import LoDTensor, Opaque
+from lodtensor.core.tracer import Tracer
 from lodtensor.jit import arrays
 
 MOST_TRACES = 512

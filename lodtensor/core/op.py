@@ -22,7 +22,6 @@ from lodtensor.core import devices
 from lodtensor.core.active import open_tapes, recorder, watcher
 from lodtensor.core.lazy import lazy
 from lodtensor.core.operands import as_operand, listed
-from lodtensor.core.operands import as_operands as as_operands
 from lodtensor.core.quantized import moved
 from lodtensor.core.scope import Scope
 from lodtensor.core.tensor import LoDTensor, Opaque, Spec

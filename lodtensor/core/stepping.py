@@ -14,7 +14,7 @@ from lodtensor.core.operands import Results, listed
 from lodtensor.core.tensor import LoDTensor, Shape, Spec
 from lodtensor.core.trace import Trace
 from lodtensor.core.tracer import Tracer
-from lodtensor.jit.plan import LIVE as LIVE
+from lodtensor.jit.plan import LIVE
 from lodtensor.jit.sizes import user_line
 
 Spreading = Callable[[LoDTensor, LoDTensor], LoDTensor]  # of a value over a larger tensor

@@ -13,9 +13,9 @@ from lodtensor.compiler.dispatch import Dispatcher
 from lodtensor.compiler.survey import Immutable
 from lodtensor.core.lazy import lazy
 from lodtensor.core.parameter import Parameter
+from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor
 from lodtensor.nn.module import Module
-from lodtensor.ops.rowwise import shapes_agree
 from lodtensor.ops.values import cast
 
 T = TypeVar("T")

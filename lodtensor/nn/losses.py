@@ -8,16 +8,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lodtensor.compiler.compiled import Compiled
+from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.tensor import LoDTensor, as_tensor
 from lodtensor.jit import arrays
 from lodtensor.jit.sizes import may_hold
 from lodtensor.ops import reduce
 from lodtensor.ops.elementwise import softplus, where
 from lodtensor.ops.levels import lod_reset
-from lodtensor.ops.rowwise import (
-    RowWiseOp,
-    shapes_agree,
-)
+from lodtensor.ops.rowwise import RowWiseOp
 from lodtensor.ops.shape import insert_axis
 from lodtensor.ops.values import arange, as_floats, cast
 

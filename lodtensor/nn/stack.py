@@ -15,6 +15,7 @@ from lodtensor.compiler.dispatch import Dispatcher
 from lodtensor.core import tree
 from lodtensor.core.forms import Tree
 from lodtensor.core.parameter import Parameter
+from lodtensor.core.shapes import agree, shapes_agree
 from lodtensor.core.stepping import PerSequence
 from lodtensor.core.tensor import LoDTensor, TensorLike, as_tensor
 from lodtensor.nn.cells import Weights
@@ -34,7 +35,6 @@ from lodtensor.ops.elementwise import where
 from lodtensor.ops.join import concat, stack
 from lodtensor.ops.levels import drop_levels
 from lodtensor.ops.recurrent.layout import Layout
-from lodtensor.ops.rowwise import agree, shapes_agree
 from lodtensor.ops.shape import transpose
 from lodtensor.ops.values import cast, constant, float_type
 

@@ -8,16 +8,18 @@ from typing import Any
 import numpy as np
 
 from lodtensor.core.accumulation import accumulate
-from lodtensor.core.op import Op, as_operand, listed
+from lodtensor.core.op import Op
+from lodtensor.core.operands import as_operand, listed
 from lodtensor.core.program import Program
 from lodtensor.core.scope import Scope
+from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.tape import Record, Tape, backpropagate
 from lodtensor.core.tensor import LoDTensor, Opaque, Spec, is_float, wrap
 from lodtensor.jit import arrays
 from lodtensor.ops.broadcast import unbroadcast
 from lodtensor.ops.recurrent.forward import RecurrentOp
 from lodtensor.ops.recurrent.schedule import Schedule
-from lodtensor.ops.rowwise import common_lod, shapes_agree
+from lodtensor.ops.rowwise import common_lod
 from lodtensor.ops.select import take
 from lodtensor.ops.values import zeros_like
 

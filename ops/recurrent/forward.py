@@ -12,12 +12,13 @@ from lodtensor.core.graph import general_spec, record, without_symbols
 from lodtensor.core.op import Op
 from lodtensor.core.program import Program
 from lodtensor.core.scope import Scope, StepScopes
-from lodtensor.core.stepping import LIVE, batched_spec
+from lodtensor.core.shapes import agree, shapes_agree
+from lodtensor.core.stepping import batched_spec
 from lodtensor.core.tensor import LoDTensor, Opaque, Spec, wrap
 from lodtensor.jit.arrays import filled
+from lodtensor.jit.plan import LIVE
 from lodtensor.ops.recurrent.layout import Layout
 from lodtensor.ops.recurrent.schedule import Schedule, entries, join
-from lodtensor.ops.rowwise import agree, shapes_agree
 from lodtensor.ops.select import take
 
 T = TypeVar("T")

@@ -6,12 +6,12 @@ import numpy as np
 
 from lodtensor.core import lod as lods
 from lodtensor.core.op import Op, common
+from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.sequence import crf
 from lodtensor.jit.sequence.layout import part_count, whole_vectors
-from lodtensor.ops.rowwise import shapes_agree
 from lodtensor.ops.sequence import checks
 from lodtensor.ops.values import FLOAT64, require_floats
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from lodtensor.core import lod as lods
 from lodtensor.core.op import Op, common
+from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.sparse import SparseRows
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
 from lodtensor.jit import arrays
@@ -14,7 +15,6 @@ from lodtensor.jit.planned import CannotLower
 from lodtensor.jit.planner import Planner
 from lodtensor.jit.sequence import lookup
 from lodtensor.jit.sequence.layout import as_matrix, as_words
-from lodtensor.ops.rowwise import shapes_agree
 from lodtensor.ops.sequence import checks
 from lodtensor.ops.values import promoted
 

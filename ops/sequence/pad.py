@@ -7,14 +7,13 @@ import numpy as np
 
 from lodtensor.core import lod as lods
 from lodtensor.core.op import Op, common
-from lodtensor.core.shapes import as_size
+from lodtensor.core.shapes import as_size, shapes_agree
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.sequence import move
 from lodtensor.jit.sequence.layout import as_words
 from lodtensor.jit.sizes import Dim, may_hold
-from lodtensor.ops.rowwise import shapes_agree
 from lodtensor.ops.sequence import checks
 from lodtensor.ops.values import cast, constant
 

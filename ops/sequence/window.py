@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from lodtensor.core.op import Op, common
+from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.sequence import window
 from lodtensor.jit.sequence.layout import as_matrix, as_words, part_count
-from lodtensor.ops.rowwise import shapes_agree
 from lodtensor.ops.sequence import checks
 from lodtensor.ops.values import require_floats
 

@@ -8,9 +8,10 @@ from typing import NamedTuple, TypeAlias
 
 from lodtensor.compiler.passes.kinds import STATE
 from lodtensor.compiler.rewriting import Graph
+from lodtensor.core.active import recorder
 from lodtensor.core.context import within
 from lodtensor.core.graph import Call, Variable, ancestry, between
-from lodtensor.core.op import listed, recorder
+from lodtensor.core.operands import listed
 from lodtensor.core.program import Program
 from lodtensor.core.stepping import is_batched
 from lodtensor.core.tensor import LoDTensor, wrap

@@ -9,12 +9,12 @@ from lodtensor.core.context import isolated
 from lodtensor.core.graph import Recorder, general_spec
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.program import Program
+from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor
 from lodtensor.interop.files import programs
 from lodtensor.interop.files.binding import call_by_names
 from lodtensor.interop.files.container import PathLike, Reader, Writer, replacing
 from lodtensor.interop.model import Model, Network, conformed
-from lodtensor.ops.rowwise import shapes_agree
 
 # A graph's values may be this much larger than all its weights before it is taken for damaged.
 SPARE_ELEMENTS = 2**24

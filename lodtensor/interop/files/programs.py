@@ -8,8 +8,8 @@ import numpy as np
 from lodtensor.core.graph import record, without_symbols
 from lodtensor.core.op import Op
 from lodtensor.core.program import Program
-from lodtensor.core.stepping import LIVE
 from lodtensor.core.tensor import Spec
+from lodtensor.jit.plan import LIVE
 
 # The names and attributes of these ops are part of the format.
 OPS = frozenset(

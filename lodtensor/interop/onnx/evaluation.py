@@ -12,8 +12,8 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 import numpy as np
 
 from lodtensor.core import devices
+from lodtensor.core.active import recorder
 from lodtensor.core.context import isolated
-from lodtensor.core.op import recorder
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.snapshots import same_bits
 from lodtensor.core.tensor import LoDTensor

@@ -3,9 +3,10 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from lodtensor.core.active import Recording
+from lodtensor.core.active import Recording, recorder
 from lodtensor.core.graph import Recorder
-from lodtensor.core.op import Op, listed, recorder
+from lodtensor.core.op import Op
+from lodtensor.core.operands import listed
 from lodtensor.core.tensor import LoDTensor, Spec
 from lodtensor.jit import sizes
 from lodtensor.jit.plan import Dims

@@ -11,7 +11,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from lodtensor.core.op import listed
+from lodtensor.core.operands import listed
 from lodtensor.core.tensor import wrap
 from lodtensor.interop.onnx.known import Known, in_numbers
 from lodtensor.interop.onnx.reading import Node

@@ -5,12 +5,12 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.tensor import LoDTensor
 from lodtensor.interop.paddle.layout import dims, dtype_of, is_column, scalars, show, with_lod_of
 from lodtensor.interop.paddle.vocabulary import translates
 from lodtensor.nn import functions
 from lodtensor.ops import elementwise, join, reduce
-from lodtensor.ops.rowwise import shapes_agree
 from lodtensor.ops.sequence.lookup import embedding
 from lodtensor.ops.shape import ReshapeOp, TransposeOp
 from lodtensor.ops.values import cast

@@ -4,13 +4,13 @@ import os
 from pathlib import Path
 
 from lodtensor.core.parameter import Parameter
+from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.tensor import LoDTensor, Spec
 from lodtensor.interop.locations import permitted
 from lodtensor.interop.model import Model
 from lodtensor.interop.paddle.layout import show
 from lodtensor.interop.paddle.program import read_program
 from lodtensor.interop.paddle.records import deserialize
-from lodtensor.ops.rowwise import shapes_agree
 
 
 def _programs(path: Path) -> list[Path]:

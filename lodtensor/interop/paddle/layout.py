@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 
 from lodtensor.core.graph import Variable
+from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.tensor import LoDTensor, Shape
 from lodtensor.jit.sizes import Dim, equal, fixed, has_example
 from lodtensor.ops.levels import lod_reset
 from lodtensor.ops.recurrent import RecurrentOp
-from lodtensor.ops.rowwise import RowWiseOp, shapes_agree
+from lodtensor.ops.rowwise import RowWiseOp
 from lodtensor.ops.sequence.lookup import EmbeddingOp
 from lodtensor.ops.shape import drop_axis, insert_axis
 

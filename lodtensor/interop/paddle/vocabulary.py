@@ -11,7 +11,7 @@ from typing import Any, TypeVar, get_args
 
 import numpy as np
 
-from lodtensor.core.op import listed
+from lodtensor.core.operands import listed
 from lodtensor.core.tensor import LoDTensor, as_tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
