@@ -343,3 +343,9 @@ def test_the_size_of_a_ragged_batch_can_be_used(function):
 def test_a_size_that_would_need_a_trace_for_each_batch_is_refused(function):
     with pytest.raises(TypeError, match=r"test_compile.py, line \d+: .* this size is not known"):
         lt.compile(function)(lt.LoDTensor.from_lengths(np.ones((3, 4)), [1, 2]))
+
+
+def test_equal_results_have_their_own_memory():
+    results = lt.compile(lambda x: [x + 1 for _ in range(3)])(np.ones(2))
+    results[1].data[0] = 5
+    assert [each.data[0] for each in results] == [2, 5, 2]

@@ -51,7 +51,7 @@ class Specialisation:
         trace.snapshots.note_arguments(inputs, values)
         outputs, self.output = _flattened(function(*tree.unflatten(structure, given)))
         trace.snapshots.require_unchanged(*inputs)
-        program = trace.program(inputs, as_operands(outputs))
+        program = trace.program(inputs, _apart(as_operands(outputs), inputs))
         # From here on the symbols have no examples, so the passes can rely on none.
         plain = {name: sizes.symbol(name) for name in conditions.examples}
 
@@ -73,6 +73,17 @@ class Specialisation:
         return not self.required or self._meets_conditions(
             *[size for x in values for size in x.shape[: len(free_axes(x))]]
         )
+
+
+def _apart(outputs: list[LoDTensor], inputs: Sequence[LoDTensor]) -> list[LoDTensor]:
+    """A repeated call is recorded once, but its results must not share their memory."""
+    latest: dict[LoDTensor, LoDTensor] = {}
+    given, results = set(inputs), []
+    for each in outputs:
+        is_computed = each.trace and each not in given and each.dtype.kind != "O"
+        latest[each] = latest[each].copy() if is_computed and each in latest else each
+        results.append(latest[each])
+    return results
 
 
 def _flattened(result: object) -> tuple[list[object], tree.Structure]:
