@@ -224,6 +224,7 @@ def test_no_training_and_no_gpu():
         (["model.onnx"], "load_model first"),
         ([lt.nn.Linear(64, 64, dtype=np.float64)], "weight is float64"),
         ([{"w": np.full((64, 64), np.inf, F)}], "w holds a NaN or an infinity"),
+        ([lt.nn.Adam(lt.nn.Linear(64, 64))], "Pass only its model"),
         ([lt.nn.Linear(64, 64), ["wieght"]], "frozen must hold"),
     ],
 )
@@ -247,3 +248,24 @@ def test_a_dense_convolution_runs_in_int8():
     expected = int8_product(np.stack([x[0, :2].ravel(), x[0, 1:].ravel()]), w.data.reshape(-1, 40))
     assert_array_equal(lt.conv(x, w).data[0, :, 0], expected)
     assert_array_equal(lt.compile(lt.conv)(x, w).data[0, :, 0], expected)
+
+
+def test_generation_runs_in_int8(tmp_path):
+    @lt.cell
+    def step(p, token, h):
+        h = lt.tanh(lt.embedding(token, p["weight"]) + h @ p["w"])
+        return h @ p["w"], h
+
+    def search(p, h):
+        return step.beam_search(p, h, start=2, end=None, max_length=1, beam_size=1)[1]
+
+    p = {"weight": lt.parameter(normal(64, 8).repeat(8, 1)), "w": lt.parameter(normal(64, 64) / 8)}
+    small, h = lt.quantize(p), normal(3, 64, seed=1)
+    state = np.tanh(small["weight"].data[2] + int8_product(h, small["w"]))
+    logits = int8_product(state, small["w"])
+    expected = logits.max(1) - np.log(np.exp(logits).sum(1))
+    assert_allclose(search(small, h).data, expected, atol=1e-5)
+    lt.export(tmp_path / "model", lambda h: search(p, h), h=h)
+    (found,) = lt.quantize(lt.load_model(tmp_path / "model")).run({"h": h})
+    assert_allclose(found.data, expected, atol=1e-5)
+    assert "int8 product" in lt.quantize(lt.load_model(tmp_path / "model")).explain({"h": h})

@@ -20,8 +20,8 @@ from lodtensor.jit.cpu import int8
 
 NO_GRADIENT = (
     "A quantised weight has no gradient, and passes none on. Train the float32 model and quantise "
-    "it afterwards, or cut the quantised part off with lt.stop_gradient and keep it out of the "
-    "arguments that are differentiated."
+    "it afterwards, or keep the quantised part out of the arguments that are differentiated and "
+    "run it first."
 )
 
 

@@ -19,9 +19,9 @@ from lodtensor.interop.model import Model
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cpu.int8 import MOST_DEPTH
 from lodtensor.nn.module import Module, chosen_leaves, named_leaves
+from lodtensor.nn.optimizers import Optimizer
 from lodtensor.ops.index import TakeOp
 from lodtensor.ops.matmul import LEAST_INT8_SIZE, LEAST_INT8_WIDTH, MatMulOp, gains_from_int8
-from lodtensor.ops.recurrent import RecurrentOp
 from lodtensor.ops.sequence.lookup import EmbeddingOp
 
 T = TypeVar("T")
@@ -43,10 +43,14 @@ def quantize(model: T, frozen: object = ()) -> T:
     if not named:
         raise TypeError(
             f"quantize: model must be a layer, a loaded model or a tree of weights, but this "
-            f"{type(model).__name__} holds none. Open a file with lt.load_model first."
+            f"{type(model).__name__} holds none. Open a file with lt.load_model first, and turn "
+            "PyTorch's layers into ours with from_state_dict."
         )
+    if any(isinstance(each, Optimizer) for each in _parts(model)):
+        raise TypeError("quantize: an optimizer cannot be quantised. Pass only its model.")
     spared, kinds = chosen_leaves(named, frozen), dict(tree.walk(structure))
-    traced = {key: axes for each in _models_in(model) for key, axes in _traced_axes(each).items()}
+    graphs = [each for each in _parts(model) if isinstance(each, Model)]
+    traced = {key: axes for each in graphs for key, axes in _traced_axes(each).items()}
     copies: dict[int, object] = {}
     for name, leaf in named.items():
         if id(leaf) in copies:
@@ -96,13 +100,11 @@ def _usual_axes(name: str, shape: tuple[int, ...], is_layer: bool) -> Axes:
     return axes if gains_from_int8(min(depth, MOST_DEPTH), math.prod(shape) // depth) else ()
 
 
-def _models_in(root: object) -> Iterator[Model]:
-    pending, seen = [root], {}
+def _parts(root: object) -> Iterator[object]:
+    pending, seen = [root], dict[int, object]()
     while pending:
-        if isinstance(value := pending.pop(), Model):
-            yield value
-        elif id(value) not in seen:
-            seen[id(value)] = value
+        if id(value := pending.pop()) not in seen:
+            yield seen.setdefault(id(value), value)
             pending += (tree.branches(value) or {}).values()
 
 
@@ -145,8 +147,8 @@ def _uses(program: Program, inputs: Sequence[LoDTensor | None]) -> Iterator[tupl
         known = [each for each in operands if each is not None]
         if op.only_moves and len(known) == len(operands) and not op.symbolic:
             values.update(zip(op.outputs, listed(op(*known)), strict=True))
-        elif isinstance(op, RecurrentOp):
-            yield from _uses(op.step_net, operands)
+        elif net := getattr(op, "step_net", None):
+            yield from _uses(net, operands[: len(net.inputs)])
         elif isinstance(op, MatMulOp) and op.int8 and (matrix := operands[1]) is not None:
             yield (matrix.data if op.transposed else matrix.data.T)[0], True
         elif isinstance(op, EmbeddingOp | TakeOp) and known and known[0].ndim == 2:

@@ -121,7 +121,7 @@ def _is_trained(name: str, leaf: object) -> bool:
     if leaf.is_quantized:
         raise TypeError(
             f"{name or 'The model'} is quantised, so an optimizer cannot update it. Train the "
-            "float32 model, or list it in frozen=."
+            "float32 model, or keep the quantised part out of the optimizer's."
         )
     if leaf.dtype.char not in "fd":
         raise TypeError(

@@ -25,6 +25,7 @@ from lodtensor.jit.sizes import Dim, Size
 from lodtensor.ops import reduce
 from lodtensor.ops.broadcast import RepeatOp
 from lodtensor.ops.recurrent import RecurrentOp
+from lodtensor.ops.recurrent.forward import with_int8
 from lodtensor.ops.select import take
 from lodtensor.ops.values import FLOAT64
 
@@ -123,6 +124,11 @@ class SearchOp(Op):
         if not self.beam_size:
             return [Spec((batch, None), INT64, 1)]
         return [Spec((batch, None, None), INT64, 2), Spec((batch, None), self.logits.dtype, 1)]
+
+    def for_quantized(self, *inputs: LoDTensor) -> Op:
+        shared = range(sum(self.counts), len(self.step_net.inputs))
+        net = with_int8(self.step_net, tuple(at for at in shared if inputs[at].is_quantized))
+        return self if net == self.step_net else dataclasses.replace(self, step_net=net)
 
     def begin(self, starts: LoDTensor, knob: LoDTensor, draws: LoDTensor | None = None) -> Search:
         vocabulary = self.logits.shape[1]
