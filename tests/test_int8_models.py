@@ -79,3 +79,16 @@ def test_run_with_int8(tmp_path, monkeypatch):
     assert main(["run", "model", "in.npz", "-o", "out.npz", "--int8"]) == 0
     with np.load("out.npz") as out:
         assert_array_equal(out["output"], lt.quantize(layer)(x))
+
+
+def test_an_onnx_convolution_keeps_a_scale_for_each_filter():
+    sizes = np.logspace(-3, 3, 40, dtype=F)[:, None, None]
+    node = helper.make_node("Conv", ["x", "w"], ["y"], pads=[1] * 4, strides=[2, 1])
+    weights = {"w": normal(40, 16, 3, 3) * sizes[..., None]}
+    model, feeds = (
+        onnx.load(onnx_model([node], [1, 16, "H", "W"], weights)),
+        {"x": normal(1, 16, 5, 7)},
+    )
+    small = lt.quantize(model)
+    assert 1e-4 < error(small.run(feeds)[0] / sizes, model.run(feeds)[0] / sizes) < 0.02
+    assert "int8 product x1" in small.explain(feeds)

@@ -79,8 +79,11 @@ def explain(dispatcher: Dispatcher, function: Callable[..., object], *arguments:
 
 
 def _kind(instruction: Instruction) -> str | None:
-    is_int8 = isinstance(instruction, Product) and instruction.is_int8
-    return "int8 product" if is_int8 else INSTRUCTIONS.get(type(instruction))
+    kind, body = INSTRUCTIONS.get(type(instruction)), getattr(instruction, "body", None)
+    parts = [*body.ahead, *body.step] if body else [instruction]
+    if not any(isinstance(each, Product) and each.is_int8 for each in parts):
+        return kind
+    return f"{kind} with int8 products" if body else "int8 product"
 
 
 def _outline(executable: Executable) -> str:
