@@ -79,7 +79,9 @@ def explain(dispatcher: Dispatcher, function: Callable[..., object], *arguments:
 
 
 def _kind(instruction: Instruction) -> str | None:
-    kind, body = INSTRUCTIONS.get(type(instruction)), getattr(instruction, "body", None)
+    kind = INSTRUCTIONS.get(type(instruction))
+    loop = instruction.scan if isinstance(instruction, Launch) else instruction
+    body = loop.body if isinstance(loop, Scan) else None
     parts = [*body.ahead, *body.step] if body else [instruction]
     if not any(isinstance(each, Product) and each.is_int8 for each in parts):
         return kind
