@@ -128,7 +128,7 @@ def _starts(given: Request) -> LoDTensor:
 def searched(cell: Recurrence, p: object, given: Request) -> list[LoDTensor]:
     """The results of `SearchOp`. This is traced."""
     who, starts = given.who, _starts(given)
-    step, inputs, _ = cell.apply(
+    step, inputs, *_ = cell.apply(
         p, starts, given.state, given.init, given.context, dense_layout="step", kinds=given.kinds
     )
     net = step.step_net
