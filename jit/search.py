@@ -36,7 +36,8 @@ class Search:
     ) -> None:
         self.settings, self.size = settings, max(settings.beam_size, 1)
         batch, size, limit = starts.shape[0], self.size, settings.max_length
-        self.parts, beams = 1, batch
+        self.parts: Dim = 1
+        beams = batch
         if type(starts) is Planned:
             self.parts = most(1, least(THREADS, batch, batch * size // LEAST_ROWS))
             beams = least(batch, self.parts * max(MOST_ROWS // size, 1))

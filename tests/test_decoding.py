@@ -240,7 +240,7 @@ def test_a_step_that_cannot_be_fused_warns_and_generates():
             return lt.LoDTensor(np.roll(x.data, 1, -1))
 
     slow = lt.cell(lambda p, last, state: (Shifted()(lt.embedding(last, p)), state))
-    with pytest.warns(lt.PerformanceWarning, match="step by step.*Shifted"):
+    with pytest.warns(lt.PerformanceWarning, match="Shifted"):
         assert lists(slow.generate(np.eye(5), (), start=0, end=4, max_length=9)) == [[1, 2, 3]]
 
 
@@ -265,3 +265,21 @@ def test_bad_input_is_named(options, error, message):
     options = {"table": np.eye(4), "state": (), "start": 0, "end": 1, "max_length": 3} | options
     with pytest.raises(error, match=message):
         chain.generate(options.pop("table"), **options)
+
+
+@pytest.mark.parametrize("kind", ["Mamba", "LSTM"])
+def test_a_layers_step_scores_as_its_call_does(kind):
+    sizes = (8,) if kind == "Mamba" else (8, 8)
+    layer = getattr(lt.nn, kind)(*sizes, dtype=np.float64, rng=0)
+    table = np.random.default_rng(0).normal(size=(8, 8))
+
+    def run(ids):
+        return layer(lt.embedding(lt.LoDTensor.from_sequences(ids), table))
+
+    cell = lt.cell(lambda layer, last, state: layer.step(lt.embedding(last, table), state))
+    state = run([[5, 6], [7]])[1]
+    state = state if kind == "Mamba" else tuple(lt.transpose(each, (1, 0, 2)) for each in state)
+    ids, scores = cell.beam_search(layer, state, start=[2, 3], end=None, max_length=4)
+    for prompt, found, own in zip([[5, 6, 2], [7, 3]], lists(ids), lists(scores), strict=True):
+        terms = lt.log_softmax(run([prompt + each[:-1] for each in found])[0]).to_padded()[:, -4:]
+        assert_allclose(np.take_along_axis(terms, np.array(found)[..., None], 2).sum((1, 2)), own)

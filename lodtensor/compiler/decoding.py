@@ -15,7 +15,6 @@ from lodtensor.core import tree
 from lodtensor.core.active import recorder
 from lodtensor.core.operands import as_operand
 from lodtensor.core.shapes import agree
-from lodtensor.core.slow import warn_slow
 from lodtensor.core.stepping import PerSequence
 from lodtensor.core.tensor import LoDTensor, Opaque, as_tensor
 from lodtensor.jit.sizes import Dim, Size
@@ -128,10 +127,10 @@ def _starts(given: Request) -> LoDTensor:
 def searched(cell: Recurrence, p: object, given: Request) -> list[LoDTensor]:
     """The results of `SearchOp`. This is traced."""
     who, starts = given.who, _starts(given)
-    step, inputs, *_ = cell.apply(
+    applied = cell.apply(
         p, starts, given.state, given.init, given.context, dense_layout="step", kinds=given.kinds
     )
-    net = step.step_net
+    step, net = applied.op, applied.op.step_net
     specs = [net.specs[name] for name in net.outputs[: step.outlinks]]
     specs = [each._replace(shape=each.shape[1:]) for each in specs]
     if len(specs) != 1 or len(specs[0].shape) != 1 or specs[0].levels or specs[0].dtype.kind != "f":
@@ -139,19 +138,16 @@ def searched(cell: Recurrence, p: object, given: Request) -> list[LoDTensor]:
             f"{who}: the step's output is {', '.join(map(str, specs)) or None}, but must be one "
             "vector of floats, with a logit for each id."
         )
-    if given.end is not None and given.end >= (vocabulary := specs[0].shape[0]):
-        raise ValueError(
-            f"{who}: end is {given.end}, but the step has logits only for the ids below "
-            f"{vocabulary}. For no end, pass None."
-        )
     length = given.room if isinstance(given.room, int | Size) else given.room.shape[0]
     settings = given.end, length, given.beam_size, given.top_k, cell.fuse
     op = SearchOp(net, step.memories, step.contexts, step.shared_boot, *settings)
-    if cell.fuse and op.refusal:
-        warn_slow(
-            f"{who} runs step by step in Python: {op.refusal}. Rewrite that part of the step, or "
-            "accept it with lt.cell(fuse=False)."
+    if given.end is not None and given.end >= op.vocabulary:
+        raise ValueError(
+            f"{who}: end is {given.end}, but the step has logits only for the ids below "
+            f"{op.vocabulary}. For no end, pass None."
         )
+    if cell.fuse and op.refusal:
+        cell.warn(op.refusal.located(applied.lines))
     knob = constant(given.knob, FLOAT64) if type(given.knob) is float else as_tensor(given.knob)
     draws = [] if given.rng is None else [DrawsOp(length)(as_operand(given.rng), starts)]
-    return op(*inputs, knob, *draws)
+    return op(*applied.inputs, knob, *draws)

@@ -62,7 +62,7 @@ class MultiheadAttention(Module):
         key = query if key is None else key
         given = {"query": query, "key": key, "value": key if value is None else value}
         if self.in_proj_weight is None:
-            weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
+            weights: list[LoDTensor] = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
         else:
             weights = split(self.in_proj_weight, 3, axis=0)
         biases = [None] * 3 if self.in_proj_bias is None else split(self.in_proj_bias, 3)
@@ -75,4 +75,5 @@ class MultiheadAttention(Module):
                     f"(B, None, {weight.shape[1]}). See LoDTensor.from_sequences and from_padded."
                 )
             heads.append(linear(cast(x, weight.dtype), weight, bias).reshape(self.num_heads, -1))
-        return self.out_proj(sequence_attention(*heads, causal=causal).reshape(-1))
+        q, k, v = heads
+        return self.out_proj(sequence_attention(q, k, v, causal).reshape(-1))

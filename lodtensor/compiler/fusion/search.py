@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from lodtensor.compiler.fusion.hoist import Hoisted, hoisted
 from lodtensor.compiler.fusion.loop import FusedRecurrentOp, ScanOp, alone
+from lodtensor.compiler.fusion.lower import Refusal
 from lodtensor.compiler.passes.kinds import SEQUENCE, input_kinds
 from lodtensor.compiler.passes.tables import project_table
 from lodtensor.compiler.rewriting import apply_rules
@@ -65,13 +67,11 @@ class SearchOp(Op):
     top_k: int | None = None
     fuse: bool = True
 
+    indices = range(sys.maxsize)  # the ops of its step see to the devices
+
     @property
     def counts(self) -> tuple[int, int, int]:
         return 1, self.memories, self.contexts
-
-    @property
-    def indices(self) -> tuple[int, ...]:  # type: ignore[override]
-        return 0, len(self.step_net.inputs), len(self.step_net.inputs) + 1
 
     @property
     def is_random(self) -> bool:  # type: ignore[override]
@@ -80,6 +80,10 @@ class SearchOp(Op):
     @property
     def logits(self) -> Spec:
         return self.step_net.specs[self.step_net.outputs[0]]
+
+    @property
+    def vocabulary(self) -> int:
+        return int(self.logits.shape[1] or 0)
 
     @lazy
     def step(self) -> RecurrentOp:
@@ -101,11 +105,16 @@ class SearchOp(Op):
         return hoisted(self.step.step_net, self.counts)
 
     @lazy
-    def refusal(self) -> str | None:
+    def refusal(self) -> Refusal | None:
         """Why the search cannot be one native loop. No work on an id can be done ahead of it."""
         if self.parts.refusal is None and self.parts.counts[0] == 1:
             return None
-        return str(self.parts.refusal or self.step.recast(FusedRecurrentOp).outcome)
+        outcome = self.parts.refusal or self.step.recast(FusedRecurrentOp).outcome
+        return (
+            outcome
+            if isinstance(outcome, Refusal)
+            else Refusal("it works ahead on its input", None)
+        )
 
     def infer(self, *inputs: LoDTensor) -> list[Spec]:
         own = inputs[: len(self.step_net.inputs)]
@@ -131,7 +140,7 @@ class SearchOp(Op):
         return self if net == self.step_net else dataclasses.replace(self, step_net=net)
 
     def begin(self, starts: LoDTensor, knob: LoDTensor, draws: LoDTensor | None = None) -> Search:
-        vocabulary = self.logits.shape[1]
+        vocabulary = self.vocabulary
         if draws is None:
             candidates = min(2 * self.beam_size or 1, max(self.beam_size, 1) * vocabulary)
         else:
@@ -145,22 +154,33 @@ class SearchOp(Op):
         return Search(settings, self.logits.dtype, *given)
 
     def forward(self, *inputs: LoDTensor) -> list[LoDTensor]:
-        count, device = len(self.step_net.inputs), max(each.device for each in inputs)
-        if self.fuse and device == "cpu" and not self.refusal and (results := alone(self, inputs)):
+        is_native = self.fuse and not self.refusal and all(x.device == "cpu" for x in inputs)
+        if is_native and (results := alone(self, inputs)):
             return results
-        (starts,), states, contexts, shared = self.step.roles(inputs[:count])
+        count = len(self.step_net.inputs)
+        found = self.in_steps(self.step.step_net, self.step.roles(inputs[:count]), inputs[count:])
+        return HypothesesOp(self.beam_size > 0)(*found)
+
+    def in_steps(
+        self,
+        step: Callable[..., Sequence[LoDTensor]],
+        roles: tuple[Sequence[LoDTensor], ...],
+        rest: Sequence[LoDTensor],
+    ) -> list[LoDTensor]:
+        """`Search.results`, from a call of `step` for each step. Ids are chosen on the host."""
+        (starts,), states, contexts, shared = roles
+        devices = {x.device for role in roles for x in role}
+        device = "cuda" if "cuda" in devices else "cpu"
         states = [RepeatOp()(each, starts) if self.shared_boot else each for each in states]
-        search = self.begin(starts, *inputs[count:])
+        search = self.begin(starts, *rest)
         before = np.arange(len(starts)) * search.size
         for rows, sources in search.steps():
             parents = np.searchsorted(before, search.parents[rows])
             own = [*(take(x, parents) for x in states), *(take(x, sources) for x in contexts)]
-            scores, *states = self.step.step_net(
-                wrap(search.tokens[rows]).to(device), *own, *shared
-            )
+            scores, *states = step(wrap(search.tokens[rows]).to(device), *own, *shared)
             search.scores[rows], before = arrays.to_host(scores.data), rows
-        results = HypothesesOp(self.beam_size > 0)(*map(wrap, search.results()))
-        return [each.to(device) for each in results]
+        ids, scores, *offsets = map(wrap, search.results())
+        return [ids.to(device), scores.to(device), *offsets]
 
     def general_spec(self, index: int, x: LoDTensor) -> Spec:
         return self.step.recast(FusedRecurrentOp).general_spec(index, x)
@@ -181,14 +201,11 @@ class SearchOp(Op):
         op = SearchLoopOp(self, loop, len(own) + len(constants), self.max_length)
         return HypothesesOp(self.beam_size > 0)(*op(*own, *constants, *inputs[count:]))
 
-    def gradient(self, *_: object) -> LoDTensor:  # type: ignore[override]
+    def gradient(self, *_: object) -> LoDTensor:
         raise TypeError(
             "beam_search: the scores have no gradient. Use lt.stop_gradient on them, or score the "
             "hypotheses by calling the cell on them."
         )
-
-    def input_name(self, index: int) -> str:
-        return self.step.input_name(index) if index else "start"
 
     def __repr__(self) -> str:
         return f"SearchOp(max_length={self.max_length}, beam_size={self.beam_size})"
@@ -203,14 +220,26 @@ class SearchLoopOp(Op):
     max_length: Dim
 
     is_fused = True
+    indices = range(sys.maxsize)  # its step sees to the devices
+
+    @property
+    def sized(self) -> SearchOp:
+        """A symbol gets its value only among an op's own attributes."""
+        return dataclasses.replace(self.search, max_length=self.max_length)
 
     def infer(self, *inputs: LoDTensor) -> list[Spec]:
         return [Spec((None,), each) for each in (INT64, self.search.logits.dtype, INT64, INT64)]
 
+    def forward(self, *inputs: LoDTensor) -> list[LoDTensor]:
+        """On a GPU, where each step is one launch."""
+        step = ScanOp(dataclasses.replace(self.loop, shared_boot=False))
+        roles = self.loop.roles(inputs[: self.count])
+        return self.sized.in_steps(step, roles, inputs[self.count :])
+
     def lower(self, planner: Planner, *inputs: LoDTensor) -> list[LoDTensor]:
         # In a buffer of their own, the ids that the step reads can be told from all else.
         given = planner.empty(inputs[0].data.shape, INT64)
-        search = self.search.begin(inputs[0], *inputs[self.count :])
+        search = self.sized.begin(inputs[0], *inputs[self.count :])
         scores = ScanOp(self.loop).lower(planner, wrap(given), *inputs[1 : self.count])[0]
         search.take_over(given, scores.data)
         return list(map(wrap, search.results()))
@@ -222,6 +251,7 @@ class HypothesesOp(Op):
     has_beam: bool
 
     is_fused = True
+    indices = (2, 3)
 
     def infer(self, ids: LoDTensor, scores: LoDTensor, *offsets: LoDTensor) -> list[Spec]:
         if not self.has_beam:
