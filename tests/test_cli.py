@@ -33,7 +33,7 @@ def test_run_on_npz(x, capsys):
         assert out["y.lod0"].tolist() == x.lod[0].tolist()
     assert main(["run", "model", "in.npz", "-o", "y.npz", "--batch-size", "2", "--fetch", "y"]) == 0
     assert_allclose(np.load("y.npz")["y"], LAYER(x)[0].data, atol=1e-6)
-    assert "3/3" in capsys.readouterr().err
+    assert "5/5" in capsys.readouterr().err
 
 
 def test_run_on_parquet_as_pandas_would_write_it(x):
@@ -52,6 +52,10 @@ def pooled(x):
     [
         (lambda x: lt.softmax(lt.concat([pooled(x), pooled(LAYER(x)[0])]) @ np.eye(7)), True),
         (lambda x: lt.layer_norm(x - lt.sequence_expand_as(pooled(x), x)), True),
+        (lambda x: pooled(x)[:, ::-1].T.T, True),
+        (lambda x: lt.cumsum(pooled(x), 0), False),
+        (lambda x: pooled(x) @ pooled(x).T, False),
+        (lambda x: lt.reshape(pooled(x).T, (-1, 3)), False),
         (lt.mean, False),
         (lt.sequence_pad, False),
         (lambda x: pooled(x) - lt.mean(pooled(x), 0), False),
@@ -65,9 +69,12 @@ def pooled(x):
 )
 def test_only_what_is_per_sequence_is_computed_in_pieces(function, in_pieces, x, capsys):
     lt.export("model", function, x=x)
-    assert main(["run", "model", "in.npz", "-o", "out.npz", "--batch-size", "2"]) == 0
+    command = ["run", "model", "in.npz", "-o", "out.npz"]
+    assert main([*command, "--batch-size", "2"]) == (0 if in_pieces else 1)
+    if not in_pieces:
+        assert "cannot run with --batch-size 2" in capsys.readouterr().err
+        assert main(command) == 0
     assert_allclose(np.load("out.npz")["output"], function(x).data, atol=1e-6, strict=True)
-    assert ("3/3" in capsys.readouterr().err) == in_pieces
 
 
 def test_parquet_refuses_an_output_that_is_not_a_column(x, capsys):
@@ -115,7 +122,7 @@ def test_mistakes_give_one_line(arguments, message, x, tmp_path, capsys):
     np.savez("other.npz", words=x.data)
     (tmp_path / "cut.npz").write_bytes((tmp_path / "in.npz").read_bytes()[:-30])
     assert main(["run", *arguments.split()]) == 1
-    assert re.search(f"^lodtensor: .*{message}", capsys.readouterr().err)
+    assert re.search(f"^lodtensor: .*{message}", capsys.readouterr().err, re.M)
     assert not list(tmp_path.glob("out*"))
 
 

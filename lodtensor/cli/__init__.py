@@ -8,6 +8,17 @@ from pathlib import Path
 import lodtensor as lt
 from lodtensor.cli import demo, scoring, warmup
 
+EXPECTED = (
+    ArithmeticError,
+    ImportError,
+    IndexError,
+    MemoryError,
+    NotImplementedError,
+    OSError,
+    TypeError,
+    ValueError,
+)
+
 
 def positive(text: str) -> int:
     if int(text) < 1:
@@ -30,7 +41,7 @@ def parser() -> argparse.ArgumentParser:
     command.add_argument("input", type=Path, help="an array or a column for each feed")
     command.add_argument("-o", "--output", type=Path, required=True, help=".npz or .parquet")
     command.add_argument("--fetch", action="append", help="a variable to write; may be repeated")
-    command.add_argument("--batch-size", type=positive, default=1024, help="sequences at a time")
+    command.add_argument("--batch-size", type=positive, help="sequences at a time; default: 1024")
     command.add_argument("--int8", action="store_true", help="quantise the model first")
 
     command = commands.add_parser("explain", help="show a model before and after the passes")
@@ -62,7 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 print(model.explain(model.example_feeds()))
             case "warmup":
                 warmup.run(options.models)
-    except (ArithmeticError, ImportError, IndexError, OSError, TypeError, ValueError) as error:
+    except EXPECTED as error:
         print(f"lodtensor: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -1,57 +1,106 @@
 """Whether a model gives the same answers on pieces of its input as on the whole."""
 
-from lodtensor.core.graph import general_spec, record
+from lodtensor.cli.columns import declared
+from lodtensor.core.graph import Recorder
 from lodtensor.core.op import Op
 from lodtensor.core.tensor import LoDTensor, Spec
 from lodtensor.interop.model import Model
-from lodtensor.jit.sizes import is_static
-from lodtensor.ops.broadcast import RepeatOp
+from lodtensor.interop.onnx.network import OnnxNetwork
+from lodtensor.jit.sizes import Size, is_static, product
+from lodtensor.ops.broadcast import BroadcastOp, RepeatOp
+from lodtensor.ops.convolution import ConvOp
+from lodtensor.ops.cumulative import CumsumOp
 from lodtensor.ops.elementwise import ElementwiseOp
+from lodtensor.ops.index import EVERYTHING, IndexOp, TakeOp
 from lodtensor.ops.join import ConcatOp, SplitOp
 from lodtensor.ops.levels import AddLevelsOp
-from lodtensor.ops.matmul import MatMulOp
+from lodtensor.ops.margins import MarginOp
+from lodtensor.ops.matmul import BatchedMatMulOp, MatMulOp
 from lodtensor.ops.recurrent import RecurrentOp
 from lodtensor.ops.reduce import ReduceOp
 from lodtensor.ops.select import SelectOp
+from lodtensor.ops.sequence.lookup import EmbeddingOp
 from lodtensor.ops.sequence.pool import SequenceExpandAsOp
-from lodtensor.ops.shape import ReshapeOp
-from lodtensor.ops.values import CastOp, StopGradientOp
+from lodtensor.ops.shape import ReshapeOp, TransposeOp
+from lodtensor.ops.values import CastOp, ConstantOp, StopGradientOp, ZerosLikeOp
 
-# On dense values, these treat each entry of axis 0 on its own, provided that the axis remains.
-ENTRYWISE = AddLevelsOp, CastOp, MatMulOp, ReduceOp, RepeatOp, SequenceExpandAsOp, StopGradientOp
+# These treat each entry of the batch on its own, provided that its axis remains, and only once.
+ENTRYWISE = (
+    AddLevelsOp | BatchedMatMulOp | BroadcastOp | CastOp | ConcatOp | ElementwiseOp | EmbeddingOp
+    | MarginOp | MatMulOp | ReduceOp | RepeatOp | SequenceExpandAsOp | SplitOp | StopGradientOp
+    | TransposeOp | ZerosLikeOp
+)  # fmt: skip
 
 
-def _has_only_the_batch_free(spec: Spec) -> bool:
-    return not is_static(spec.shape[:1]) and is_static(spec.shape[spec.levels + 1 :])
+def _batch_axis(spec: Spec, batch: Size) -> int | None:
+    """None unless there is just one, and no other size depends on the batch."""
+    if spec.levels:
+        return 0 if is_static(spec.shape[spec.levels + 1 :]) else None
+    free = [at for at, size in enumerate(spec.shape) if not is_static([size])]
+    return free[0] if len(free) == 1 and spec.shape[free[0]] in (batch, None) else None
 
 
-def _keeps_entries_apart(op: Op, inputs: dict[int, Spec]) -> bool:
-    """`inputs` has those that depend on the feeds, by position."""
-    ranks = {len(spec.shape) for spec in inputs.values()}
-    if any(map(op.is_weight, inputs)) or isinstance(op, SelectOp):
+def _keeps_entries_apart(op: Op, inputs: dict[int, Spec], out: Spec, batch: Size) -> bool:
+    """`inputs` has those that have the batch's axis, by position."""
+    if isinstance(op, ConstantOp):
+        return not isinstance(op.value, Size)
+    if not inputs or any(map(op.is_weight, inputs)) or isinstance(op, SelectOp):
         return False
-    if all(spec.levels for spec in inputs.values()) or isinstance(op, ENTRYWISE):
+    if all(spec.levels for spec in inputs.values()):
         return True
-    if isinstance(op, RecurrentOp):
-        return 0 in inputs and (inputs[0].levels > 0 or op.dense_layout == "step")
-    if isinstance(op, ConcatOp | SplitOp | ReshapeOp):
-        return (op.axes if isinstance(op, ReshapeOp) else -op.axis) < min(ranks)
-    return isinstance(op, ElementwiseOp) and len(ranks) == 1
+    x = inputs[min(inputs)]
+    axis = _batch_axis(x, batch) or 0
+    match op:
+        case RecurrentOp():
+            return 0 in inputs and axis == int(not x.levels and op.dense_layout == "time_major")
+        case ReshapeOp():
+            ahead = out.shape[: _batch_axis(out, batch)]
+            return product(x.shape[:axis]) == product(ahead)  # type: ignore[arg-type]
+        case IndexOp():
+            key = [EVERYTHING] * len(x.shape) + [each for each in op.index if each is not None]
+            return key[axis - len(x.shape)] in (EVERYTHING, (0, None, None), (0, None, 1))
+        case ConcatOp() | SplitOp() | CumsumOp() | TakeOp():
+            return op.axis != axis - len(x.shape)
+        case ConvOp():
+            return axis == 0
+    return isinstance(op, ENTRYWISE)
 
 
-def is_per_sequence(model: Model, feeds: dict[str, LoDTensor], fetch: list[str] | None) -> bool:
-    """False in any doubt. Only a ragged feed says for sure which axis is the batch."""
-    if len({x.shape[:1] for x in feeds.values()}) != 1 or not all(x.levels for x in feeds.values()):
-        return False
-    program = record(
-        lambda *values: model.run(dict(zip(feeds, values, strict=False)), fetch),
-        map(general_spec, feeds.values()),
-    )
-    varying = set(program.inputs[: len(feeds)])
+def obstacle(
+    model: Model, feeds: dict[str, LoDTensor], split: set[str], fetch: list[str] | None
+) -> str | None:
+    """Why the feeds in `split` cannot be cut along their first axis. Any doubt is a reason."""
+    if isinstance(model.network, OnnxNetwork) and any(x.levels for x in feeds.values()):
+        # It gives each ragged sequence what that would get alone, so only dense feeds are in doubt.
+        for name, x in feeds.items():
+            shape = declared(model, name).shape
+            fits = shape[:1] in ((), (1,), (None,)) if name in split else x.shape == shape
+            if not (x.levels or fits):
+                return f"the first axis of its feed {name!r} is not the batch"
+        return None
+    with Recorder() as trace:
+        batch = trace.conditions.new(max(len(feeds[min(split)]), 2))
+        given = {}
+        for name, x in feeds.items():
+            shape = (batch, *x.shape[1:]) if name in split else x.shape
+            given[name] = trace.input(Spec(shape, x.dtype, x.levels), False, False)
+        try:
+            program = trace.program(list(given.values()), model.run(given, fetch))
+        except (TypeError, ValueError):
+            return "it does not take batches of other sizes"
+    if trace.conditions.bound:
+        return "it does not take batches of other sizes"
+    varying = {each for each, name in zip(program.inputs, feeds, strict=False) if name in split}
     for op in program.ops:
         inputs = {at: program.specs[name] for at, name in enumerate(op.inputs) if name in varying}
-        if inputs and not _keeps_entries_apart(op, inputs):
-            return False
-        varying.update(op.outputs if inputs else ())
-    is_free = all(_has_only_the_batch_free(program.specs[name]) for name in varying)
-    return is_free and varying.issuperset(program.outputs)
+        specs = [program.specs[name] for name in op.outputs]
+        counts = isinstance(op, ConstantOp) and isinstance(op.value, Size)
+        if inputs or counts or any(batch in spec.shape for spec in specs):
+            has_axis = all(_batch_axis(spec, batch) is not None for spec in specs)
+            if not (has_axis and _keeps_entries_apart(op, inputs, specs[0], batch)):
+                return f"its {type(op).__name__} may let one entry affect another"
+            varying.update(op.outputs)
+    for name, each in zip(fetch or model.fetches, program.outputs, strict=True):
+        if each not in varying or _batch_axis(program.specs[each], batch) != 0:
+            return f"the first axis of its output {name!r} is not the batch; see --fetch"
+    return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from lodtensor import nn
@@ -107,3 +108,17 @@ def layer_from_onnx(
     suffixes = zip(("_l0", "_l0_reverse"), directions, strict=False)
     state = {name + suffix: value for suffix, own in suffixes for name, value in own.items()}
     return layer.from_state_dict(state, **options)
+
+
+def liftable(source: Any) -> list[str]:
+    """The names of the layers whose `from_onnx` takes some node of a model."""
+    graphs = nested_graphs(Reader(source).graph)
+    kinds = [kind_of(node) for each in graphs for node in each[-1].node]
+    found = []
+    for layer, kind in NODE_KINDS.items():
+        for at in range(kinds.count(kind)):
+            with contextlib.suppress(ValueError):
+                layer_from_onnx(layer, source, at)
+                found.append(layer.__name__)
+                break
+    return found

@@ -11,6 +11,7 @@ from lodtensor.core.parameter import Parameter
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor
 from lodtensor.interop.model import Model, Network, conformed, leading_to
 from lodtensor.interop.onnx.evaluation import Evaluation, check_node, gives_known
+from lodtensor.interop.onnx.layers import liftable
 from lodtensor.interop.onnx.reading import Feed, Node, Reader, kind_of, nested_graphs
 from lodtensor.interop.onnx.shapes import sizes
 from lodtensor.interop.onnx.table import TRANSLATIONS
@@ -123,10 +124,9 @@ def load(source: Any) -> Model:
     graph = reader.graph
     kinds = {kind_of(node) for graphs in nested_graphs(graph) for node in graphs[-1].node}
     if unsupported := sorted(kinds - TRANSLATIONS.keys()):
-        raise ValueError(
-            f"The model has unsupported ONNX ops: {', '.join(unsupported)}. To lift out a "
-            "recurrent node alone, use lt.nn.LSTM.from_onnx, or GRU's or RNN's."
-        )
+        calls = " or ".join(f"lt.nn.{name}.from_onnx" for name in liftable(source))
+        advice = f" To lift out a recurrent node alone, use {calls}." if calls else ""
+        raise ValueError(f"The model has unsupported ONNX ops: {', '.join(unsupported)}.{advice}")
     stored = {tensor.name: reader.array(tensor) for tensor in graph.initializer}
     if len(stored) != len(graph.initializer) or graph.sparse_initializer:
         raise ValueError("The model's initializers must be dense, and have different names.")

@@ -1,0 +1,187 @@
+"""`lodtensor run` on files of any size, for any model, and what it says of the wrong ones."""
+
+import decimal
+import re
+import zipfile
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import onnx
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from onnx import helper
+
+import lodtensor as lt
+from lodtensor.cli import main, parquet
+from lodtensor.interop.model import Model
+from tests.onnx_models import model_of, onnx_runtime, recurrent_model
+
+
+@pytest.fixture(autouse=True)
+def doubler(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lt.export("model", lambda x: {"y": x * 2}, x=lt.LoDTensor(np.ones((1, 2), "f"), [[0, 1]]))
+
+
+@pytest.fixture
+def batches():
+    """Lists the sizes of the batches that have been scored."""
+    with mock.patch.object(Model, "run", autospec=True, side_effect=Model.run) as spy:
+        yield lambda: [len(x) for c in spy.call_args_list if not (x := c.args[1]["x"]).trace]
+
+
+def run(arguments):
+    return main(["run", *arguments.split()])
+
+
+def save_tagger():
+    """A batch-first GRU, as exporters write one."""
+    rng = np.random.default_rng(0)
+    weights = {"W": rng.normal(size=(1, 12, 3)).astype("f"), "axis": np.array([1])}
+    weights["R"] = rng.normal(size=(1, 12, 4)).astype("f")
+    nodes = [
+        helper.make_node("Transpose", ["x"], ["steps"], perm=[1, 0, 2]),
+        helper.make_node("GRU", ["steps", "W", "R"], ["states"], hidden_size=4),
+        helper.make_node("Squeeze", ["states", "axis"], ["one"]),
+        helper.make_node("Transpose", ["one"], ["scores"], perm=[1, 0, 2]),
+        helper.make_node("Softmax", ["scores"], ["y"]),
+    ]
+    model = model_of(nodes, {"x": np.zeros((1, 1, 3), "f")}, ["y"], weights)
+    model.graph.input[0].type.tensor_type.shape.dim[2].dim_value = 3
+    onnx.save(model, "tagger.onnx")
+
+
+@pytest.mark.parametrize("lengths", [[3] * 5], ids=["even"])
+def test_an_onnx_model_runs_in_batches(lengths, rng, batches):
+    save_tagger()
+    rows = [rng.normal(size=(n, 3)).astype("f") for n in lengths]
+    pq.write_table(pa.table({"x": [each.tolist() for each in rows]}), "in.parquet")
+    assert run("tagger.onnx in.parquet -o out.parquet --batch-size 2") == 0
+    assert batches() == [2, 2, 1]
+    for found, x in zip(pq.read_table("out.parquet")["y"].to_pylist(), rows, strict=True):
+        assert_allclose(found, onnx_runtime("tagger.onnx", {"x": x[None]})[0][0], atol=1e-5)
+
+
+def test_time_is_not_taken_for_the_batch(capsys):
+    model, feeds = recurrent_model("GRU")
+    onnx.save(model, "gru.onnx")
+    np.savez("in.npz", **feeds)
+    assert run("gru.onnx in.npz -o out.npz --batch-size 2") == 1
+    assert "cannot run with --batch-size 2" in capsys.readouterr().err
+    assert run("gru.onnx in.npz -o out.npz") == 0
+    assert_allclose(np.load("out.npz")["y"], onnx_runtime(model, feeds)[0], atol=1e-5)
+
+
+def test_dense_feeds_are_cut_with_the_ragged_ones(batches):
+    x, gain = (
+        lt.LoDTensor(np.ones((4, 2), "f"), [[0, 1, 1, 4]]),
+        np.arange(6, dtype="f").reshape(3, 2),
+    )
+    lt.export("model", lambda x, gain: lt.sequence_pool(x, "sum") * gain, x=x, gain=gain)
+    np.savez("in.npz", x=x.data, gain=gain, id=list("abc"), pair=[7, 8], **{"x.lod0": x.lod[0]})
+    assert run("model in.npz -o out.npz --batch-size 2") == 0
+    assert batches() == [2, 1]
+    expected = {"id": list("abc"), "output": [[0, 1], [0, 0], [12, 15]]}
+    found = {name: array.tolist() for name, array in np.load("out.npz").items()}
+    assert found == expected | {"pair": [7, 8]}
+    assert run("model in.npz -o out.parquet --batch-size 2") == 0
+    assert pq.read_table("out.parquet").to_pydict() == expected
+
+
+@pytest.mark.parametrize("target", ["out.parquet", "out.npz"])
+def test_parts_of_other_types_are_written_as_one(target, monkeypatch):
+    monkeypatch.setattr(parquet, "GROUP_BYTES", 1)
+    Path("in").mkdir()
+    pd.DataFrame({"x": [[], [], []], "n": [1, 2, 3]}, pd.RangeIndex(3, name="id")).to_parquet(
+        "in/0"
+    )
+    pd.DataFrame({"x": [[[1, 2]]], "n": [0.5]}, pd.RangeIndex(7, 8, name="id")).to_parquet("in/1")
+    assert run(f"model in -o {target} --batch-size 2") == 0
+    found = np.load(target) if target == "out.npz" else pq.read_table(target).to_pydict()
+    assert (list(found["n"]), list(found["id"])) == ([1, 2, 3, 0.5], [0, 1, 2, 7])
+    assert np.ravel(found["y"][-1]).tolist() == [2, 4]
+
+
+def test_memory_does_not_grow_with_the_file(rng, monkeypatch):
+    monkeypatch.setattr(parquet, "GROUP_BYTES", 2**20)
+    x = lt.LoDTensor.from_lengths(rng.random((6_000_000, 2), "f"), [100] * 60_000)
+    pq.write_table(pa.table({"x": x.to_arrow()}), "in.parquet")  # one row group of 48 MB
+    before, held, real = pa.total_allocated_bytes(), [], Model.run
+
+    def measured(*arguments):
+        held.append(pa.total_allocated_bytes() - before)
+        return real(*arguments)
+
+    monkeypatch.setattr(Model, "run", measured)
+    assert run("model in.parquet -o out.parquet") == 0
+    assert max(held) < x.data.nbytes / 3
+    assert pq.ParquetFile("out.parquet").num_row_groups > 20
+    assert_allclose(lt.LoDTensor.from_arrow(pq.read_table("out.parquet")["y"]).data, x.data * 2)
+
+
+def test_a_late_mistake_leaves_no_output(capsys):
+    pq.write_table(pa.table({"x": [[[1.0, 2]]] * 5 + [None]}), "in.parquet")
+    assert run("model in.parquet -o out.parquet --batch-size 2") == 1
+    assert "In the column 'x' of in.parquet: there are 1 nulls" in capsys.readouterr().err
+    assert sorted(path.name for path in Path().iterdir()) == ["in.parquet", "model"]
+
+
+@pytest.mark.parametrize(
+    ("column", "message"),
+    [
+        ([[{"a": 1, "b": 2}]], r"structs with the fields \['a', 'b'\]"),
+        (["some text"], "strings.*ids"),
+        (pa.array(["a", "a"]).dictionary_encode(), "strings"),
+        ([[[decimal.Decimal("1.5")] * 2]], "decimals.*Cast"),
+    ],
+)
+def test_a_column_of_the_wrong_type_is_named(column, message, capsys):
+    pq.write_table(pa.table({"x": column}), "in.parquet")
+    assert run("model in.parquet -o out.parquet") == 1
+    assert re.search(f"column 'x' of in.parquet: it holds {message}", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("array", "message"),
+    [
+        (np.zeros((3, 5, 2)), "padded.*from_padded.*'x.lod0'"),
+        (np.array([np.zeros((1, 2)), np.zeros((2, 2))], object), "Python objects.*'x.lod0'"),
+        (np.array(["a"]), "strings"),
+    ],
+)
+def test_an_array_of_the_wrong_kind_is_named(array, message, capsys):
+    np.savez("in.npz", x=array)
+    assert run("model in.npz -o out.npz") == 1
+    assert re.search(f"array 'x' of in.npz: .*{message}", capsys.readouterr().err)
+
+
+def test_files_of_other_frameworks_are_named():
+    torch.save({"w": torch.ones(2)}, "new.pt")
+    torch.save({"w": torch.ones(2)}, "old.bin", _use_new_zipfile_serialization=False)
+    with zipfile.ZipFile("model.keras", "w") as archive:
+        archive.writestr("config.json", "{}")
+        archive.writestr("model.weights.h5", "")
+    for path, maker in {"new.pt": "PyTorch", "old.bin": "PyTorch", "model.keras": "Keras"}.items():
+        with pytest.raises(ValueError, match=f"{path} is a {maker} .*onnx"):
+            lt.load_model(path)
+
+
+@pytest.mark.parametrize(
+    ("options", "ending"),
+    [
+        ({"kind": "GRU"}, "use lt.nn.GRU.from_onnx."),
+        ({"kind": "LSTM", "peepholes": True}, "use lt.nn.PeepholeLSTM.from_onnx."),
+        ({"kind": "GRU", "clip": 1.0}, "ops: Unheard."),
+    ],
+)
+def test_from_onnx_is_recommended_only_if_it_works(options, ending):
+    model, _ = recurrent_model(**options)
+    model.graph.node.append(helper.make_node("Unheard", ["y"], ["z"]))
+    onnx.save(model, "model.onnx")
+    with pytest.raises(ValueError, match=f"{ending}$"):
+        lt.load_model("model.onnx")
