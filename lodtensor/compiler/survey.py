@@ -42,6 +42,8 @@ UNCHANGING = (
     *(types.MethodDescriptorType, types.WrapperDescriptorType),
     type(vars(Spec)["shape"]),  # a field of a named tuple
 )
+# A dataclass's `__repr__` keeps a set, and what makes the annotations holds the class's whole dict.
+DESCRIBING = {"__repr__", "__annotate__", "__annotate_func__"}
 CONSTRUCTORS = {"__init__", "__new__", "__post_init__"}
 BY_COMPUTED_NAME = {"getattr", "attrgetter", "methodcaller", "vars", "__dict__", "eval", "exec"}
 PATH_READERS = set(dir(pathlib.Path)) - set(dir(pathlib.PurePath))
@@ -352,7 +354,7 @@ class Survey:
             if name in CONSTRUCTORS:
                 methods.add(name)
             elif name.startswith("__") or name == "_abc_impl":
-                if callable(member) and name != "__repr__":  # a dataclass's keeps a set
+                if callable(member) and name not in DESCRIBING:
                     self._watch_key(own, members, name)
             elif type(member) is types.FunctionType and not any(hasattr(b, name) for b in bases):
                 methods.add(name)
