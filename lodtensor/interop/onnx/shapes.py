@@ -115,7 +115,8 @@ def reshape(x: LoDTensor, shape: list[Dim], *, allowzero: int = 0) -> LoDTensor:
             return n
         return n if n > 0 else own[at] if not allowzero and equal(n, 0) else int(n)
 
-    return x.reshape([size(at, n) for at, n in enumerate(shape)])
+    new = tuple(size(at, n) for at, n in enumerate(shape))
+    return x if new == own else x.reshape(new)
 
 
 @translates("Flatten")
@@ -148,7 +149,8 @@ def permute(x: LoDTensor, *, perm: list[int] | None = None) -> LoDTensor:
 
 @translates("Expand")
 def expand(x: LoDTensor, shape: list[Dim]) -> LoDTensor:
-    return broadcast(x, filled(False, bool, broadcast_shapes(sizes(x), shape)))
+    new = broadcast_shapes(sizes(x), shape)
+    return x if new == sizes(x) else broadcast(x, filled(False, bool, new))
 
 
 @translates("Tile")
