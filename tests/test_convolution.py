@@ -95,6 +95,8 @@ def test_conv1d_takes_torchs_weights(causal, rng):
     x = rng.normal(size=(3, 11, 4))
     expected = theirs(F.pad(torch.tensor(x).mT, (9 * causal, 0))).mT.detach()
     assert_allclose(layer(x).data, expected, atol=1e-12)
+    pads, weight = (9, 0) if causal else (4, 5), layer.weight.data.T
+    assert_allclose((lt.conv(x, weight, 1, pads, 3, 2) + layer.bias).data, expected, atol=1e-12)
     assert_allclose(layer(lt.LoDTensor.from_sequences(list(x))).data, expected.flatten(0, 1))
 
 
@@ -182,6 +184,7 @@ RAGGED = lt.LoDTensor.from_sequences(list(X))
         (lambda: lt.sequence_conv(X, W), "must hold sequences"),
         (lambda: lt.sequence_conv(RAGGED, W, groups=0), "groups is 0"),
         (lambda: lt.nn.Conv1d(4, 6, 3, groups=4), "out_channels is 6"),
+        (lambda: lt.nn.Conv1d(4, 6, 5, padding=1), "take 4 zeros in all"),
         (lambda: lt.nn.Conv1d(5, 6, 3)(X), "channels come last"),
     ],
 )

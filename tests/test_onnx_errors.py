@@ -20,9 +20,9 @@ def test_all_unsupported_ops_are_listed():
     nodes = [
         node("Det", ["x"], ["a"]),
         node("Relu", ["a"], ["b"], domain="other"),
-        node("Cos", ["b"], ["y"]),
+        node("DFT", ["b"], ["y"]),
     ]
-    with pytest.raises(ValueError, match="unsupported ONNX ops: Cos, Det, other.Relu"):
+    with pytest.raises(ValueError, match="unsupported ONNX ops: DFT, Det, other.Relu"):
         load(model_of(nodes, X, ["y"]))
 
 

@@ -58,6 +58,8 @@ def _conv_op(
         totals = [(k - 1) * gap * (padding == "same") for k, gap in zip(kernel, gaps, strict=True)]
         padding = [(total // 2, total - total // 2) for total in totals]
     name = f"{who}: padding"
+    if len(kernel) == 1 and np.shape(padding) == (2,):  # the only axis's (before, after)
+        padding = [padding]  # type: ignore[list-item]
     pads: Padding = tuple(_per_axis(each, 2, name) for each in _each(padding, len(kernel), name))  # type: ignore[misc]
     if min(map(min, pads)) < 0:
         raise ValueError(f"{name} is {padding}, but must not be negative. To crop, slice.")
@@ -166,7 +168,8 @@ class Conv1d(Module):
     """A convolution along each sequence, with PyTorch's weights: (B, None, D) -> (B, None, F).
 
     There are ceil(length / stride) rows. Each window is centred as by PyTorch's padding="same", or
-    with `causal` ends at its row. A dense x is (..., T, D).
+    with `causal` ends at its row. A `padding` that would give other lengths is refused. A dense x
+    is (..., T, D).
 
     >>> Conv1d(4, 6, 3, stride=2)(lt.LoDTensor.from_lengths(np.ones((7, 4)), [5, 0, 2])).lengths()
     array([3, 0, 1])
@@ -178,10 +181,11 @@ class Conv1d(Module):
         out_channels: int,
         kernel_size: int,
         stride: int = 1,
-        *,
+        padding: int | Literal["same"] = "same",
         dilation: int = 1,
         groups: int = 1,
         bias: bool = True,
+        *,
         causal: bool = False,
         dtype: DTypeLike = np.float32,
         rng: np.random.Generator | int | None = None,
@@ -193,6 +197,13 @@ class Conv1d(Module):
             if require_size(name, size) % groups:
                 raise ValueError(f"{name} is {size}, but must be a multiple of groups={groups}.")
         shape = out_channels, in_channels // groups, require_size("kernel_size", kernel_size)
+        reach = (kernel_size - 1) * dilation
+        if padding != "same" and (causal or padding != reach / 2):
+            raise ValueError(
+                f"padding is {padding!r}, but a sequence always keeps ceil(length / stride) rows, "
+                f"for which these windows take {reach} zeros in all. Leave padding out, and to "
+                "put them all in front pass causal=True."
+            )
         rng, fan = np.random.default_rng(rng), shape[1] * shape[2]
         self.weight = uniform(rng, shape, fan, dtype)
         self.bias = uniform(rng, shape[:1], fan, dtype) if bias else None
