@@ -4,12 +4,12 @@
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from lodtensor.jit import arrays, native, products, sizes, views
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cpu.outer import outer
-from lodtensor.jit.padding import Window, padded, windows
+from lodtensor.jit.padding import A, Window, padded, windows
 from lodtensor.jit.plan import (
     LIVE,
     Buffer,
@@ -46,11 +46,11 @@ class Geometry(NamedTuple):
         return math.prod(self.window.kernel) * self.depth
 
 
-def _by_group(g: Geometry, x: Array) -> Array:
+def _by_group(g: Geometry, x: A) -> A:
     """(..., groups, *kernel, depth): the windows of each group's channels."""
-    x = windows(x, g.window)
-    x, rows = x.reshape(*x.shape[:-1], g.groups, g.depth), x.ndim - len(g.window.kernel) - 1
-    return x.transpose((*range(rows), x.ndim - 2, *range(rows, x.ndim - 2), x.ndim - 1))
+    y, rows = cast(Array, windows(x, g.window)), x.ndim - 1
+    y = y.reshape(*y.shape[:-1], g.groups, g.depth)
+    return cast(A, y.transpose((*range(rows), y.ndim - 2, *range(rows, y.ndim - 2), y.ndim - 1)))
 
 
 def _in_memory(g: Geometry, padding: Padding, x: Planned) -> Planned:
@@ -89,7 +89,7 @@ def _first_of(x: Planned, axes: int) -> Planned:
 
 def _channels_last(g: Geometry, x: Planned) -> Planned:
     """(..., groups * width) -> (..., width, groups), so that the lanes run along the groups."""
-    return products.swapped(x.reshape(*x.shape[:-1], g.groups, g.width))
+    return x.reshape(*x.shape[:-1], g.groups, g.width).transpose((*range(x.ndim - 1), -1, -2))
 
 
 def _with_taps(g: Geometry, x: Planned) -> Planned:
@@ -127,7 +127,7 @@ def _convolved(
         taps = range(len(rows), len(rows) + len(padding))
         factors = windows(x, g.window)[..., None, :], _channels_last(g, weights)[..., 0, :, :]
         _sum_of_products(*factors, taps, picks, _with_taps(g, out))
-        out = out + bias[0] if bias else out
+        out = planner.map("add", out, bias[0]) if bias else out
     else:
         shape = *rows, g.groups, g.width
         starts = [planner.with_rows(b).reshape(g.groups, g.width).broadcast(shape) for b in bias]
@@ -189,10 +189,10 @@ def _correlated(
         starts = planner.map("multiply", picks, x.shape[-1])
     d = d.reshape(sizes.product(d.shape[:-1]), g.groups, g.width)
     planner.check(d.shape[0] - starts.size)
-    pieces = []
+    pieces: list[Planned] = []
     for group in range(g.groups):
         table = starts, jumps + group * g.depth if group else jumps, run
-        pieces.append(outer(x.reshape(x.size, 1), d[:, group], table))
+        pieces.append(outer(x.reshape(x.size, 1), d[:, group], table))  # type: ignore[arg-type]
     return [(planner.concatenate(pieces, 1) if pieces[1:] else pieces[0]).reshape(shape)]
 
 

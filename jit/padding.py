@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from lodtensor.jit.arrays import Array
 from lodtensor.jit.plan import Dims
 from lodtensor.jit.planned import Planned
 from lodtensor.jit.sizes import Dim
+
+A = TypeVar("A", bound=Array | Planned)
 
 
 class Window(NamedTuple):
@@ -36,7 +38,9 @@ class Window(NamedTuple):
 def part(x: Array, axis: int, first: Dim, count: Dim, step: int = 1) -> Array:
     """A slice of a negative axis that is known to lie within it."""
     if type(x) is not Planned:
-        return x[..., first : first + count * step : step, *[slice(None)] * (-1 - axis)]
+        key = [slice(None)] * x.ndim
+        key[axis] = slice(first, first + count * step, step)
+        return x[tuple(key)]
     shape, strides = list(x.shape), list(x.where.strides)
     offset = x.where.offset + first * strides[axis]
     shape[axis], strides[axis] = count, 0 if count == 1 else strides[axis] * step
@@ -58,6 +62,8 @@ def framed(x: Array, before: Sequence[int], extents: Dims, fill: float, crops: b
     for axis, shift, size in axes:
         lead, first = sizes.least(max(shift, 0), size), max(-shift, 0)
         kept = sizes.most(0, sizes.least(x.shape[axis] - first, size - lead))
+        if shift >= 0 and sizes.never_negative(size - shift - x.shape[axis]):
+            lead, kept = shift, x.shape[axis]  # the very size, so that the copy fuses
         part(inner, axis, 0, lead)[...] = fill
         part(inner, axis, lead + kept, size - lead - kept)[...] = fill
         inner, x = part(inner, axis, lead, kept), part(x, axis, first, kept)
@@ -65,13 +71,14 @@ def framed(x: Array, before: Sequence[int], extents: Dims, fill: float, crops: b
     return out
 
 
-def padded(x: Array, padding: Sequence[tuple[int, int]], fill: float = 0) -> Array:
+def padded(x: A, padding: Sequence[tuple[int, int]], fill: float = 0) -> A:
     """More entries before and after the axes before the last, or with negative counts fewer."""
     extents = [n + sum(pair) for n, pair in zip(x.shape[-1 - len(padding) :], padding)]  # noqa: B905
     if planner := arrays.planner_of(x):
         planner.check(sizes.least(*extents), at_least=True)
     crops = max(map(max, padding)) <= 0
-    return framed(x, [pair[0] for pair in padding], tuple(extents), fill, crops)
+    before = [pair[0] for pair in padding]
+    return cast(A, framed(cast(Array, x), before, tuple(extents), fill, crops))
 
 
 def tap_of(x: Array, window: Window, tap: Sequence[int]) -> Array:
@@ -86,14 +93,16 @@ def taps(window: Window) -> list[tuple[int, ...]]:
     return list(itertools.product(*map(range, window.kernel)))
 
 
-def windows(x: Array, window: Window) -> Array:
+def windows(x: A, window: Window) -> A:
     """(..., *extents, D) -> (..., *counts, *kernel, D). In a plan, that is a view."""
-    first = tap_of(x, window, [0] * len(window.kernel))
+    first = tap_of(cast(Array, x), window, [0] * len(window.kernel))
     shape = *first.shape[:-1], *window.kernel, x.shape[-1]
-    if type(x) is not Planned:
-        return np.concatenate([tap_of(x, window, tap) for tap in taps(window)], -1).reshape(shape)
+    if not isinstance(x, Planned):
+        pieces = [tap_of(cast(Array, x), window, tap) for tap in taps(window)]
+        return cast(A, np.concatenate(pieces, -1).reshape(cast(tuple[int, ...], shape)))
     x.planner.check(sizes.least(*window.extents(first.shape)), at_least=True)
     axes = zip(window.kernel, window.dilation, window.extents(x.where.strides), strict=True)
     within = (0 if count == 1 else step * stride for count, step, stride in axes)
-    strides = *first.where.strides[:-1], *within, x.where.strides[-1]
-    return Planned(x.planner, first.where._replace(shape=shape, strides=strides))
+    view = cast(Planned, first).where
+    strides = *view.strides[:-1], *within, x.where.strides[-1]
+    return cast(A, Planned(x.planner, view._replace(shape=shape, strides=strides)))

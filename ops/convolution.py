@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from lodtensor.core.graph import without_symbols
 from lodtensor.core.op import Op
@@ -21,6 +21,7 @@ from lodtensor.ops.values import require_floats
 from lodtensor.ops.windows import FrameOp, InterleaveOp, WindowsOp, framed, padded_shape, places_of
 
 Steps = tuple[int, ...]
+W = TypeVar("W", LoDTensor, Array)
 
 
 def weight_shape(w: LoDTensor) -> Any:
@@ -28,7 +29,7 @@ def weight_shape(w: LoDTensor) -> Any:
     return without_symbols(w.spec).shape
 
 
-def _by_group(g: Geometry, w: Array) -> Array:
+def _by_group(g: Geometry, w: W) -> W:
     """The matrix of each group, for a tensor or an array."""
     if g.groups == 1:
         return w.reshape(g.terms, g.width)

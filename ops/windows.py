@@ -10,8 +10,10 @@ from lodtensor.jit import arrays, padding, sizes
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.convolution import Padding
 from lodtensor.jit.padding import Window
+from lodtensor.jit.planned import Planned
 from lodtensor.jit.sizes import user_line
 from lodtensor.ops import reduce
+from lodtensor.ops.index import EVERYTHING, numpy_key
 from lodtensor.ops.rowwise import RowWiseOp
 from lodtensor.ops.shape import ReshapeLikeOp
 
@@ -109,9 +111,9 @@ class OverlapOp(RowWiseOp):
     def compute(self, x: Array, like: Array) -> Array:
         out, window = arrays.zeros(x, like.shape), Window(self.kernel, self.stride, self.dilation)
         for tap in padding.taps(window):
-            target, term = padding.tap_of(out, window, tap), x[..., *tap, :]
-            if planner := arrays.planner_of(out):
-                planner.copy(term, target, "add")
+            target, term = padding.tap_of(out, window, tap), x[numpy_key((*tap, EVERYTHING))]
+            if isinstance(target, Planned):
+                target.planner.copy(term, target, "add")
             else:
                 target += term
         return out
@@ -128,7 +130,7 @@ class InterleaveOp(RowWiseOp):
 
     pairs: int
 
-    def merged(self, shape: Any) -> Shape:
+    def merged(self, shape: Any) -> Any:
         first = len(shape) - 1 - 2 * self.pairs
         pairs = zip(shape[first:-1:2], shape[first + 1 :: 2], strict=True)
         extents = (None if sizes.is_unknown(n) else n * step for n, step in pairs)

@@ -43,7 +43,7 @@ def work_of(each: Convolution) -> Dim:
 
 def record(each: Convolution, locate: Callable[[View], Location]) -> list[Dim]:
     """What the task's frame points to in place of views. `locate` gives the first axis's pitch."""
-    size, axes, result = each.x.dtype.itemsize, each.ROW_AXES, []
+    size, axes, result = each.x.dtype.itemsize, each.ROW_AXES, list[Dim]()
     for view in (each.out, each.start, each.x):
         if view is None:
             result += [0] * VIEW_WORDS
@@ -52,7 +52,7 @@ def record(each: Convolution, locate: Callable[[View], Location]) -> list[Dim]:
         result += [address, int(view.buffer.place), pitch]
         result += [stride * size for stride in view.strides[1 : axes + 1]]
     *runs, (run, step) = views.runs_of(views.with_axes(each.x, range(axes + 1, len(each.x.shape))))
-    jumps = list(map(sum, itertools.product(*([at * s for at in range(n)] for n, s in runs))))
+    jumps = list(map(sum, itertools.product(*([at * s for at in range(int(n))] for n, s in runs))))
     return [
         *result,
         *each.out.shape[1:],

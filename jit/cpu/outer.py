@@ -74,7 +74,8 @@ def outer(x: Array, d: Array, windows: tuple[Array, Array, Dim] | None = None) -
     """
     (count, width), size = d.shape, x.itemsize
     depth = windows[1].size * windows[2] if windows else x.shape[1]
-    windows = windows or (*[arrays.empty(x, (0,), np.int64)] * 2, depth)
+    if windows is None:
+        windows = (none := arrays.empty(x, (0,), np.int64)), none, depth
     work = count * depth * width
     parts = most(1, least(arrays.thread_count(x), work // WORK_PER_THREAD))
     # Each band costs a result of its own, and each strip a copy of x. These flags are 1 or 0.
