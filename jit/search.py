@@ -32,7 +32,12 @@ class Search:
     """`starts`, `knob` and `draws` are on the host, or planned. `dtype` is that of the scores."""
 
     def __init__(
-        self, settings: Settings, dtype: DType, starts: Array, knob: Array, draws: Array | None
+        self,
+        settings: Settings,
+        dtype: DType,
+        starts: Array,
+        knob: Array,
+        draws: Array | None = None,
     ) -> None:
         self.settings, self.size = settings, max(settings.beam_size, 1)
         batch, size, limit = starts.shape[0], self.size, settings.max_length
@@ -79,11 +84,11 @@ class Search:
         scan, rows = planner.instructions.pop(), self.tokens.shape[0]
         assert isinstance(scan, Scan)
         own: dict[Buffer, View] = {
-            given.where.buffer: self.tokens.reshape(rows, 1).where,
-            scores.where.buffer: self.scores.where,
+            given.where.buffer: planner.array(self.tokens).reshape(rows, 1).where,
+            scores.where.buffer: planner.array(self.scores).where,
         }
         scan = scan.moved(lambda view: own.get(view.buffer, view))
-        search.search(self.parts, *self.arguments)
+        planner.launch(search.search, self.parts, self.arguments, 0)
         launch = planner.instructions[-1]
         assert isinstance(launch, Launch)
         launch.scan = dataclasses.replace(scan, batch=rows, rows=self.ids.size)

@@ -150,7 +150,7 @@ class SearchOp(Op):
                 raise ValueError(f"{self} needs a draw for each step, but got {draws.shape}.")
         end = -1 if self.end is None else self.end
         settings = Settings(end, self.max_length, self.beam_size, candidates, vocabulary)
-        given = (None if x is None else arrays.to_host(x.data) for x in (starts, knob, draws))
+        given = (arrays.to_host(x.data) for x in (starts, knob, draws) if x is not None)
         return Search(settings, self.logits.dtype, *given)
 
     def forward(self, *inputs: LoDTensor) -> list[LoDTensor]:
