@@ -12,7 +12,7 @@ from lodtensor.jit.cpu import search
 from lodtensor.jit.cpu.frame import ENTRY_BYTES
 from lodtensor.jit.cpu.machine import WORD
 from lodtensor.jit.plan import Buffer, DType, Launch, Scan, View
-from lodtensor.jit.planned import Planned
+from lodtensor.jit.planned import Operand, Planned
 from lodtensor.jit.planner import INT64, THREADS
 from lodtensor.jit.sizes import Dim, least, most
 
@@ -55,7 +55,7 @@ class Search:
         self.scores = empty(beams * size, settings.vocabulary, dtype=dtype)
         self.ids, self.likelihoods = empty(batch, size, limit), empty(batch, size, dtype=dtype)
         self.lengths = arrays.zeros(starts, (batch, size))
-        self.arguments = (
+        self.arguments: tuple[Operand, ...] = (
             *(0, settings.end, settings.beam_size, knob.reshape(1), starts),
             empty(batch, 0, dtype=FLOAT64) if draws is None else draws,
             *(arrays.zeros(starts, (1,)), self.counts),
