@@ -1,45 +1,46 @@
 """Reading, adding and ranking along one axis of whole arrays. Axes count from the end."""
 
+import math
+
 import numpy as np
 
-from lodtensor.jit import arrays, sizes
+from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.kernel import Kernel
 from lodtensor.jit.planner import INT64, StepPlanner
 from lodtensor.jit.sequence import lookup
-from lodtensor.jit.sizes import Dim
 
 
-def _places(indices: Array, shape: tuple[Dim, ...], axis: int) -> Array:
+def _places(indices: Array, shape: tuple[int, ...], axis: int) -> Array:
     """Where the indices point in a flat array of this shape."""
     outer, inner = shape[:axis], shape[len(shape) + axis + 1 :]
     above, below = (
-        arrays.beside(indices, arrays.count_up(indices, sizes.product(each)))
-        for each in (outer, inner)
+        arrays.beside(indices, arrays.count_up(indices, math.prod(each))) for each in (outer, inner)
     )
     along = above.reshape(*outer, *[1] * -axis) * shape[axis] + indices % shape[axis]
-    return along * sizes.product(inner) + below.reshape(inner)
+    return along * math.prod(inner) + below.reshape(inner)
 
 
 def take_along(x: Array, indices: Array, axis: int) -> Array:
     if planner := arrays.planner_of(x):
-        return planner.gather(x[..., None, *[slice(None)] * -axis], indices, axis)
+        spread = planner.array(x)[..., None, *[slice(None)] * -axis]
+        return planner.gather(spread, planner.array(indices), axis)
     return x.ravel().take(_places(indices, x.shape, axis), 0)
 
 
-def add_along(x: Array, indices: Array, axis: int, size: Dim) -> Array:
+def add_along(x: Array, indices: Array, axis: int, size: int) -> Array:
     """Zeros of this size along the axis, with x added at the indices."""
     after = [slice(None)] * (-axis - 1)
     if isinstance(planner := arrays.planner_of(x), StepPlanner):  # a stage cannot scatter
-        places = planner.arange(size).reshape(size, *[1] * len(after))
+        along = planner.arange(size).reshape(size, *[1] * len(after))
         chosen = indices[..., None, *after]
         terms = np.where(
-            np.where(chosen < 0, chosen + size, chosen) == places, x[..., None, *after], 0
+            np.where(chosen < 0, chosen + size, chosen) == along, x[..., None, *after], 0
         )
         return terms.sum(terms.ndim + axis - 1)
     shape = *x.shape[:axis], size, *x.shape[x.ndim + axis + 1 :]
     places = arrays.filled(_places(indices, shape, axis), x.shape).ravel()
-    return lookup.sum_rows_by_id(places, x.ravel(), sizes.product(shape)).reshape(shape)
+    return lookup.sum_rows_by_id(places, x.ravel(), math.prod(shape)).reshape(shape)
 
 
 @Kernel
@@ -60,8 +61,8 @@ def rank(row: int, x: Array, out: Array) -> None:
 
 
 def top_indices(x: Array, count: int) -> Array:
-    rows = sizes.product(x.shape[:-1])
+    rows = math.prod(x.shape[:-1])
     out = arrays.empty(x, (rows, count), INT64)
     values = x.astype(np.float32) if x.dtype.char in "?e" else x
-    rank(rows, values.reshape(rows, x.shape[-1]), out)
+    rank(out.shape[0], values.reshape(rows, x.shape[-1]), out)
     return out.reshape(*x.shape[:-1], count)

@@ -4,7 +4,7 @@ Each function is unrolled into element-wise ops and reductions, so it fuses into
 gradient. A singular matrix gives infinities or NaN, as in JAX, and spoils only its own result.
 """
 
-import math
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,10 +14,10 @@ from lodtensor.core.tensor import LoDTensor, TensorLike, as_tensor
 from lodtensor.jit.sizes import user_line
 from lodtensor.ops import reduce
 from lodtensor.ops.diagonals import eye
-from lodtensor.ops.elementwise import log, sign, sqrt, where
+from lodtensor.ops.elementwise import add, log, multiply, sign, sqrt, where
 from lodtensor.ops.join import concat
 from lodtensor.ops.margins import padded
-from lodtensor.ops.rowwise import own_axes
+from lodtensor.ops.rowwise import own_axes, size_of
 from lodtensor.ops.values import arange, as_floats
 
 __all__ = ["cholesky", "det", "inv", "norm", "slogdet", "solve"]
@@ -42,7 +42,7 @@ def _square(a: LoDTensor, who: str) -> LoDTensor:
             f"{user_line()}: {who}: a has shape {a.shape}, but its last two axes must hold a "
             "square matrix that is not empty. For a number, use a[..., None, None]."
         )
-    size = int(a.shape[-1])
+    size = int(size_of(a, -1))
     return a[..., :size, :size]
 
 
@@ -55,7 +55,7 @@ def _exchanged(m: LoDTensor, is_chosen: LoDTensor) -> tuple[LoDTensor, LoDTensor
 def _eliminate(a: LoDTensor) -> tuple[list[_Pivot], LoDTensor]:
     """The rounds, each on the row whose first entry is largest, and the (1, 1) that is left."""
     pivots = []
-    for size in range(int(a.shape[-1]), 1, -1):
+    for size in range(int(size_of(a, -1)), 1, -1):
         is_chosen = reduce.argmax(abs(a[..., :1]), -2, keepdims=True) == arange(size)[:, None]
         row, rest = _exchanged(a, is_chosen)
         factors = rest[..., :1] / where(row[..., :1] == 0, 1.0, row[..., :1])
@@ -97,13 +97,13 @@ def solve(a: TensorLike, b: TensorLike) -> LoDTensor:
 
 def inv(a: TensorLike) -> LoDTensor:
     """The inverse. To multiply by it, `solve` is faster and more accurate."""
-    a = _square(*as_floats(a), "inv")
-    return _solve(a, eye(a.shape[-1], dtype=a.dtype))
+    a = _square(as_floats(a)[0], "inv")
+    return _solve(a, eye(size_of(a, -1), dtype=a.dtype))
 
 
 def _factors(a: LoDTensor, who: str) -> Iterator[LoDTensor]:
     """The values whose product is the determinant."""
-    pivots, last = _eliminate(_square(*as_floats(a), who))
+    pivots, last = _eliminate(_square(as_floats(a)[0], who))
     for is_chosen, row, _ in pivots:
         yield where(is_chosen[..., 0, 0], row[..., 0, 0], -row[..., 0, 0])
     yield last[..., 0, 0]
@@ -112,7 +112,10 @@ def _factors(a: LoDTensor, who: str) -> Iterator[LoDTensor]:
 @Compiled
 def _slogdet(a: LoDTensor) -> SlogdetResult:
     factors = list(_factors(a, "slogdet"))
-    return SlogdetResult(math.prod(map(sign, factors)), sum(log(abs(each)) for each in factors))
+    return SlogdetResult(
+        functools.reduce(multiply, map(sign, factors)),
+        functools.reduce(add, [log(abs(each)) for each in factors]),
+    )
 
 
 def slogdet(a: TensorLike) -> SlogdetResult:
@@ -122,7 +125,7 @@ def slogdet(a: TensorLike) -> SlogdetResult:
 
 @Compiled
 def _det(a: LoDTensor) -> LoDTensor:
-    return math.prod(_factors(a, "det"))
+    return functools.reduce(multiply, _factors(a, "det"))
 
 
 def det(a: TensorLike) -> LoDTensor:
@@ -132,9 +135,9 @@ def det(a: TensorLike) -> LoDTensor:
 
 @Compiled
 def _cholesky(a: LoDTensor) -> LoDTensor:
-    a = _square(*as_floats(a), "cholesky")
+    a = _square(as_floats(a)[0], "cholesky")
     a, columns = (a + a.mT) * 0.5, []
-    for at in range(size := int(a.shape[-1])):
+    for at in range(size := int(size_of(a, -1))):
         column = a[..., :1] / sqrt(a[..., :1, :1])
         columns.append(padded(column, -2, at, 0))
         if at + 1 < size:

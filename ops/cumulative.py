@@ -8,7 +8,7 @@ from lodtensor.jit.arrays import Array
 from lodtensor.jit.planner import INT64
 from lodtensor.jit.sequence import running
 from lodtensor.ops.margins import along, padded
-from lodtensor.ops.rowwise import RowWiseOp, row_axis
+from lodtensor.ops.rowwise import RowWiseOp, row_axis, size_of
 from lodtensor.ops.shape import ravel
 from lodtensor.ops.values import FLOAT64, as_floats, cast
 
@@ -32,7 +32,9 @@ class CumsumOp(RowWiseOp):
             arrays.empty(x, (count * length, width)),
         )
         totals = arrays.empty(x, (count, width), FLOAT64 if x.dtype.kind == "f" else INT64)
-        running.cumsum(count, offsets, x.reshape(out.shape), int(self.reverse), totals, out)
+        running.cumsum(
+            totals.shape[0], offsets, x.reshape(out.shape), int(self.reverse), totals, out
+        )
         return out.reshape(x.shape)
 
     def gradient(self, index: int, d_out: LoDTensor, *others: LoDTensor) -> LoDTensor:
@@ -42,7 +44,7 @@ class CumsumOp(RowWiseOp):
         """Sums over spans that double, since those fuse."""
         axis, order = self.axis, -1 if self.reverse else 1
         x = along(x, axis, None, None, order)
-        for level in range(max(x.shape[axis] - 1, 0).bit_length()):
+        for level in range(max(int(size_of(x, axis)) - 1, 0).bit_length()):
             x = x + padded(along(x, axis, 0, -(2**level)), axis, 2**level, 0)
         return along(x, axis, None, None, order)
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 from lodtensor.core import tree
 from lodtensor.core.active import recorder, watcher
@@ -103,7 +104,7 @@ class CustomVJP(tree.Wrapper):
         self.fwd, self.bwd = fwd, bwd
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
-        if self.fwd is None:
+        if self.fwd is None or self.bwd is None:
             raise TypeError(
                 f"{user_line()}: custom_vjp: call .defvjp(fwd, bwd) before the function."
             )
@@ -136,7 +137,8 @@ class CustomVJP(tree.Wrapper):
         return self if instance is None else functools.partial(self, instance)
 
 
-class _Backward(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Backward:
     """A user's `bwd` as a `Rule`."""
 
     bwd: Callable[..., Any]

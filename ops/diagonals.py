@@ -9,7 +9,7 @@ from lodtensor.jit.sizes import Dim, user_line
 from lodtensor.ops import reduce
 from lodtensor.ops.elementwise import where
 from lodtensor.ops.margins import padded
-from lodtensor.ops.rowwise import own_axes, row_axis
+from lodtensor.ops.rowwise import own_axes, row_axis, size_of
 from lodtensor.ops.shape import ReshapeOp, insert_axis, transpose
 from lodtensor.ops.values import arange, cast, constant, float_type
 
@@ -51,10 +51,10 @@ def diag(x: TensorLike, k: int = 0) -> LoDTensor:
         )
     x = padded(x, -1, 0, abs(k))
     values = insert_axis(x, -1 if k > 0 else -2)
-    return where(eye(x.shape[-1], k=k, dtype=bool), values, constant(0, x.dtype))
+    return where(eye(size_of(x, -1), k=k, dtype=bool), values, constant(0, x.dtype))
 
 
-def eye(n: Dim, m: Dim | None = None, k: int = 0, dtype: DTypeLike = None) -> LoDTensor:
+def eye(n: Dim, m: Dim | None = None, k: int = 0, dtype: DTypeLike | None = None) -> LoDTensor:
     """An (n, m) matrix with ones on diagonal k. In a step, its dtype defaults to the step's."""
     flags = insert_axis(arange(as_size(n)), -1) + k == arange(as_size(n if m is None else m))
     return cast(flags, float_type() if dtype is None else dtype)

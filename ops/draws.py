@@ -50,18 +50,18 @@ class DrawOp(Op):
             return step.wrap(self(rng, step.batch(like)))
         # Tied to the step's input and not to its state, all steps' draws can be made at once.
         op = copy.copy(self)
-        op.row_shape = last_sizes(like, like.ndim)
+        op.row_shape = tuple(map(int, last_sizes(like, like.ndim)))
         return step.wrap(op(rng, step.anchor))
 
 
 class NormalOp(DrawOp):
     def draw(self, rng: np.random.Generator, shape: tuple[int, ...], device: str) -> Array:
-        return arrays.to_device(rng.standard_normal(shape, self.dtype), device)
+        return arrays.to_device(rng.standard_normal(shape, np.dtype(self.dtype)), device)
 
 
 class UniformOp(DrawOp):
     def draw(self, rng: np.random.Generator, shape: tuple[int, ...], device: str) -> Array:
-        return arrays.to_device(rng.random(shape, self.dtype), device)
+        return arrays.to_device(rng.random(shape, np.dtype(self.dtype)), device)
 
 
 def as_generator(rng: Generator) -> LoDTensor:

@@ -221,7 +221,7 @@ def _rsqrt(x: LoDTensor) -> LoDTensor:
 
 def _whole(function: str, x: TensorLike) -> LoDTensor:
     x = as_tensor(x)
-    return _apply(function, *as_floats(x)) if x.dtype.kind == "f" else x
+    return cast(_apply(function, *as_floats(x)), x.dtype) if x.dtype.kind == "f" else x
 
 
 def floor(x: TensorLike) -> LoDTensor:

@@ -18,7 +18,7 @@ from lodtensor.ops.shape import insert_axis
 from lodtensor.ops.values import promoted, zeros_like
 
 
-def resized(shape: Shape, axis: int, size: int | None) -> Shape:
+def resized(shape: Shape, axis: int, size: Dim | None) -> Shape:
     return *shape[:axis], size, *shape[len(shape) + axis + 1 :]
 
 

@@ -12,7 +12,7 @@ from lodtensor.jit.arrays import Array, filled
 from lodtensor.jit.sizes import Dim, user_line
 from lodtensor.ops.broadcast import unbroadcast
 from lodtensor.ops.join import concat, resized
-from lodtensor.ops.rowwise import RowWiseOp, own_axes, row_axis
+from lodtensor.ops.rowwise import RowWiseOp, own_axes, row_axis, size_of
 from lodtensor.ops.values import constant
 
 MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
@@ -29,7 +29,9 @@ class MarginOp(RowWiseOp):
         return resized(like.shape, self.axis, self.width)
 
     def compute(self, x: Array, like: Array) -> Array:
-        return filled(x, resized(like.shape, self.axis, self.width))
+        return filled(
+            x, (*like.shape[: self.axis], self.width, *like.shape[like.ndim + self.axis + 1 :])
+        )
 
     def reads(self, index: int) -> bool:
         return index == 0
@@ -49,19 +51,19 @@ def along(x: LoDTensor, axis: int, start: Dim | None, stop: Dim | None, step: in
 
 def _before(x: LoDTensor, axis: int, width: Dim, mode: str) -> LoDTensor:
     """The margin before x, in a mode that repeats its entries."""
-    if not sizes.may_hold(x.shape[axis] - 1, ">="):
+    if not sizes.may_hold(size_of(x, axis) - 1, ">="):
         raise ValueError(f"{user_line()}: pad: mode {mode!r} cannot extend the empty {x.shape}.")
-    if mode == "edge" or sizes.equal(x.shape[axis], 1):
+    if mode == "edge" or sizes.equal(size_of(x, axis), 1):
         return MarginOp(axis, width)(along(x, axis, 0, 1), x)
     mirrored = along(x, axis, None, None, -1)
     if mode == "reflect":
         period = [along(x, axis, 0, -1), along(mirrored, axis, 0, -1)]
     else:
         period = [x, mirrored] if mode == "symmetric" else [x]
-    margin = period[-1] if period[-1].shape[axis] >= width else concat(period, axis)
-    while margin.shape[axis] < width:
+    margin = period[-1] if size_of(period[-1], axis) >= width else concat(period, axis)
+    while size_of(margin, axis) < width:
         margin = concat([margin, margin], axis)
-    return along(margin, axis, margin.shape[axis] - width, None)
+    return along(margin, axis, size_of(margin, axis) - width, None)
 
 
 def padded(
@@ -86,7 +88,7 @@ def padded(
     return concat([*margin(before, 0), x, *margin(after, 1)], axis)
 
 
-def _pairs(values: object, x: LoDTensor, name: str) -> list[list[object]]:
+def _pairs(values: object, x: LoDTensor, name: str) -> list[list[int]]:
     """(before, after) for each of the last axes."""
     given = np.array(values, object)
     count = x.ndim if given.ndim == 2 and len(given) == x.ndim else own_axes(x)

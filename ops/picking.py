@@ -17,7 +17,7 @@ from lodtensor.ops import reduce
 from lodtensor.ops.broadcast import unbroadcast
 from lodtensor.ops.elementwise import where
 from lodtensor.ops.join import concat, resized
-from lodtensor.ops.rowwise import RowWiseOp, own_axes, row_axis
+from lodtensor.ops.rowwise import RowWiseOp, own_axes, row_axis, size_of
 from lodtensor.ops.shape import insert_axis, ravel, with_axes
 from lodtensor.ops.values import arange, cast
 
@@ -111,7 +111,7 @@ class TopIndicesOp(RowWiseOp):
     is_cheap = False
 
     def shape(self, x: LoDTensor) -> Shape:
-        if not own_axes(x) or self.k < 0 or not sizes.may_hold(x.shape[-1] - self.k, ">="):
+        if not own_axes(x) or self.k < 0 or not sizes.may_hold(size_of(x, -1) - self.k, ">="):
             raise ValueError(
                 f"{user_line()}: top_k: k is {self.k}, but must be from 0 to the size of the last "
                 f"axis of shape {x.shape}, which cannot be ragged."
@@ -130,7 +130,7 @@ class TopIndicesOp(RowWiseOp):
     def in_step(self, step: Stepping, x: LoDTensor) -> LoDTensor:
         """One round of reductions for each, since those fuse."""
         self.infer(x)
-        places, lowest = arange(x.shape[-1]), typed.neutral("maximum", x.dtype)
+        places, lowest = arange(size_of(x, -1)), typed.neutral("maximum", x.dtype)
         is_free, found = places >= 0, []
         for _ in range(self.k):
             peak = reduce.amax(where(is_free, x, lowest), -1, keepdims=True)

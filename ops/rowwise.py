@@ -13,7 +13,7 @@ from lodtensor.core.stepping import PerSequence
 from lodtensor.core.tensor import LoDTensor, Shape, Spec, wrap
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.planner import Planner
-from lodtensor.jit.sizes import user_line
+from lodtensor.jit.sizes import Dim, unknown, user_line
 
 
 class RowWiseOp(Op):
@@ -77,6 +77,12 @@ def common_lod(inputs: Sequence[LoDTensor], who: object) -> LoD:
 def own_axes(x: LoDTensor) -> int:
     """How many axes, counted from the end, a row-wise op may work on."""
     return len(x.row_shape if x.levels else x.shape)
+
+
+def size_of(x: LoDTensor, axis: int) -> Dim:
+    """The size of an axis that is not ragged."""
+    size = x.shape[axis]
+    return unknown() if size is None else size
 
 
 def from_end(x: LoDTensor, axis: int, who: str) -> int:

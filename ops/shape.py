@@ -12,7 +12,7 @@ from lodtensor.core.tensor import LoDTensor, Shape, TensorLike, as_tensor
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.plan import Dims
 from lodtensor.jit.sizes import Dim, equal, is_unknown, least, may_hold, product, settled, user_line
-from lodtensor.ops.rowwise import RowWiseOp, from_end, own_axes, row_axis
+from lodtensor.ops.rowwise import RowWiseOp, from_end, own_axes, row_axis, size_of
 
 
 class ReshapeOp(RowWiseOp):
@@ -179,7 +179,7 @@ def squeeze(x: TensorLike, axis: int | Sequence[int] | None = None) -> LoDTensor
     """Drop some axes of size 1, by default all that are not ragged."""
     x = as_tensor(x)
     if axis is None:
-        axes = [at for at in range(-own_axes(x), 0) if equal(x.shape[at], 1)]
+        axes = [at for at in range(-own_axes(x), 0) if equal(size_of(x, at), 1)]
     else:
         chosen = axis if isinstance(axis, Sequence) else [axis]
         axes = sorted({row_axis(x, each, "squeeze", "sequence_pool") for each in chosen})

@@ -72,6 +72,12 @@ def test_a_block_is_one_native_call(blocks, x):
     assert "in Python" not in lt.compile(lambda block, x: block(x)).explain(blocks[1], x)
 
 
+def test_empty_lists_are_ordinary_input(blocks):
+    y, state = blocks[1](lt.LoDTensor.from_sequences([[], []]))
+    assert y.shape == (2, None, 12)
+    assert not state.memory.any()
+
+
 def test_a_block_steps_inside_a_cell(x):
     block = lt.nn.Mamba(12, 4, rng=0)
     y, state = block(x)

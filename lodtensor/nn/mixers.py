@@ -17,10 +17,11 @@ from lodtensor.core.stepping import PerSequence
 from lodtensor.core.tensor import LoDTensor, TensorLike, as_tensor
 from lodtensor.nn.basic import Linear, RMSNorm
 from lodtensor.nn.functions import rms_norm
-from lodtensor.nn.module import Module, require_size, uniform, weights_of
+from lodtensor.nn.module import Module, require_size, uniform, weights_of, with_width
 from lodtensor.ops.elementwise import clip, exp, rsqrt, sigmoid, silu, softplus
 from lodtensor.ops.join import concat, split
 from lodtensor.ops.recurrent.layout import Layout
+from lodtensor.ops.rowwise import size_of
 from lodtensor.ops.shape import ReshapeOp
 from lodtensor.ops.values import cast, constant, float_type
 
@@ -41,7 +42,7 @@ def causal_conv(taps: LoDTensor, x: LoDTensor, past: LoDTensor) -> Pair:
 @Cell
 def selective_scan(p: Named, x: Named, h: LoDTensor) -> Pair:
     """h is (..., state size, channels). A, B, C, dt and u broadcast to it, and may be in p or x."""
-    a, b, c, dt, u = map((p | x).get, ("A", "B", "C", "dt", "u"))
+    a, b, c, dt, u = map((p | x).__getitem__, ("A", "B", "C", "dt", "u"))
     h = exp(dt * a) * h + b * (dt * u)
     return (c * h).sum(-2), h
 
@@ -84,7 +85,7 @@ def _through(mixer: Mixer, x: TensorLike, state: MixerState | None, is_step: boo
     starts, finals = iter(mixer.starts(state, x, is_step)), []
 
     def scan(cell: Cell, p: object, rows: object) -> LoDTensor:
-        options = {"init" if state is None else "state": next(starts)}
+        options: dict[str, Any] = {"init" if state is None else "state": next(starts)}
         if is_step:
             y, last = cell.step(p, rows, **options)
         else:
@@ -143,7 +144,8 @@ class Mixer(Module):
 
         x is ragged, or dense (B, T, D) as in `transformers`. The state is zero at first.
         """
-        return _dispatcher(_through, self, as_tensor(x), state, False)
+        x = with_width(as_tensor(x), len(self.out_proj.weight))
+        return _dispatcher(_through, self, x, state, False)
 
     def step(self, x: TensorLike, state: MixerState | None = None) -> tuple[LoDTensor, MixerState]:
         """One step of each of B streams: x is (B, D), and the state is as in a call."""
@@ -170,7 +172,7 @@ class Mixer(Module):
         return x
 
     def starts(self, state: MixerState | None, x: LoDTensor, is_step: bool) -> list[LoDTensor]:
-        channels, _, kernel = self.conv1d.weight.shape
+        channels, kernel = size_of(self.conv1d.weight, 0), size_of(self.conv1d.weight, 2)
         shapes = (kernel - 1, channels), self.memory_shape
         if state is None:
             return [constant(0, self.dtype, shape) for shape in shapes]
@@ -257,7 +259,7 @@ class Mamba(Mixer):
         return _common_arguments(shapes) | {"time_step_rank": rank, "state_size": size}
 
     def mix(self, x: LoDTensor, scan: Scan) -> LoDTensor:
-        size, rank = self.memory_shape[0], self.dt_proj.weight.shape[1]
+        size, rank = self.memory_shape[0], size_of(self.dt_proj.weight, 1)
         u, gate = split(self.in_proj(x), 2)
         u = self.convolved(u, scan)
         dt, b, c = split(self.x_proj(u), [rank, size, size])

@@ -150,6 +150,12 @@ def weights_of(value: Tree) -> Array:
     return arrays.to_host(as_array(value))
 
 
+def with_width(x: LoDTensor, width: int) -> LoDTensor:
+    """Empty lists have none."""
+    is_void = x.levels and x.trace is None and not x.row_shape and not x.data.size
+    return LoDTensor(x.data.reshape(0, width), x.lod) if is_void else x
+
+
 def require_size(name: str, size: int, least: int = 1) -> int:
     if isinstance(size, bool) or operator.index(size) < least:
         raise ValueError(f"{name} must be an integer of at least {least}, not {size!r}.")

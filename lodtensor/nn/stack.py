@@ -27,6 +27,7 @@ from lodtensor.nn.module import (
     require_size,
     uniform,
     weights_of,
+    with_width,
 )
 from lodtensor.nn.tallies import tallies_of, without_tallies
 from lodtensor.ops.broadcast import RepeatOp
@@ -199,16 +200,11 @@ class RecurrentLayer(Module):
         self, x: TensorLike, state: State, rng: Generator, dense: str
     ) -> tuple[LoDTensor, Tree]:
         if type(x) is not np.ndarray and not (x := as_tensor(x)).row_shape:
-            x = self.with_width(x)
+            x = with_width(x, self.input_size)
         kind: type = type(self)
         layer = without_tallies(self, tallies) if (tallies := tallies_of(kind)) else self
         result: tuple[LoDTensor, Tree] = _dispatcher(_through_layers, layer, x, state, rng, dense)
         return result
-
-    def with_width(self, x: LoDTensor) -> LoDTensor:
-        """Empty lists have none."""
-        is_void = x.levels and x.trace is None and not x.data.size
-        return LoDTensor(x.data.reshape(0, self.input_size), x.lod) if is_void else x
 
     def through_layers(
         self, x: TensorLike, state: State, rng: Generator, dense: str

@@ -9,12 +9,15 @@ from lodtensor.interop.torch.autograd import Bridge
 from lodtensor.interop.torch.modes import uncompiled
 from lodtensor.nn.mixers import Named, Pair, selective_scan
 from lodtensor.nn.module import Generator
+from lodtensor.ops.rowwise import size_of
 from lodtensor.ops.values import constant
 
 
 def _scan(weights: list[LoDTensor], given: tuple[Named, Named], rng: Generator) -> Pair:
     shared, rows = given
-    start = constant(0, shared["A"].dtype, tuple(map(int, shared["A"].shape)))
+    start = constant(
+        0, shared["A"].dtype, tuple(int(size_of(shared["A"], axis)) for axis in range(3))
+    )
     return selective_scan(shared, rows, init=start, batch_first=True)
 
 
