@@ -22,7 +22,8 @@ STRIP, ROW_STEP, IS_FIRST, IS_LAST, WINDOW, WINDOW_STEP = range(6)
 SEQUENCE, ROW, STEPS = range(6, 9)
 SEQUENCE_WORDS = 3
 
-MOST_UNROLLED = 3000  # in simple instructions, since LLVM takes a second for about so many
+# In simple instructions: what LLVM compiles in about two seconds, and a trip through memory.
+MOST_UNROLLED, NEST_COST = 6000, 15
 SIMPLE = {"add", "subtract", "multiply", "divide", "negative", "where", "cast", "less", "equal"}
 
 
@@ -48,28 +49,29 @@ class Form(NamedTuple):
 
 
 def is_few_numbers(phases: Phases) -> bool:
-    """Whether to give each element of each value its own instruction."""
-    cost = 0
+    """Whether to give each element of each value its own instruction, rather than use vectors."""
+    unrolled = sum(sizes.product(nest.shape) for nest in phases.carry)
+    looped = 0
     for nest in phases.step:
         functions = [each.function for each in nest.statements if isinstance(each, Compute)]
-        each = len(nest.writes) + sum(1 if name in SIMPLE else 20 for name in functions)
-        cost += sizes.product(nest.shape) * each
-    is_narrow = all(size <= 8 for nest in phases.carry for size in nest.shape)
-    return is_narrow and cost <= MOST_UNROLLED
+        cost = sum(1 if name in SIMPLE else 20 for name in functions) + bool(nest.reduced)
+        *outer, last = 1, *nest.shape
+        unrolled += cost * sizes.product(nest.shape)
+        looped += cost * sizes.product(outer) * -(-last // forms.vector_lanes(nest)) + NEST_COST
+    return unrolled <= min(MOST_UNROLLED, 3 * looped)
 
 
 def _lanes(nest: Nest) -> int:
+    """A power of two. LLVM drops the vectors among them that a constant mask leaves empty."""
     if not nest.shape:
         return 1
-    last, lanes = nest.shape[-1], forms.vector_lanes(nest)
+    lanes, whole = forms.vector_lanes(nest), 1 << (nest.shape[-1] - 1).bit_length()
     folds = sum(isinstance(each, Fold) for each in nest.statements)
-    if last <= lanes or not folds or nest.reduced == (len(nest.shape) - 1,):
-        return min(lanes, 1 << (last - 1).bit_length())
+    if not folds or nest.reduced == (len(nest.shape) - 1,):
+        return min(lanes, whole)
     # Each lane is one chain of additions, so it takes several vectors to fill the time.
-    most = max(1, min(CHAINS + 2, target.VECTOR_REGISTERS // (4 * folds)))
-    counts = [4, 2, 1] if len(nest.shape) - 1 in nest.reduced else range(most, 0, -1)
-    vectors = -(-last // lanes)
-    return lanes * min(counts, key=lambda n: -(-vectors // n) * max(n, CHAINS - 1))
+    room = target.VECTOR_REGISTERS // (4 * folds)
+    return whole if nest.shape[-1] <= room * lanes else lanes * (CHAINS if room >= CHAINS else 1)
 
 
 class Splitter:

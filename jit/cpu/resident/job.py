@@ -48,6 +48,7 @@ def _can_replay(first: Instruction, second: Instruction, readers: Counter[Buffer
     return (
         bool(read)
         and all(is_resident(each.body) for each in (first, second))
+        and not is_few_numbers(phases_of(second.body))
         and (ways[0] == ways[1] and first.reverse != second.reverse)
         and all(
             places[view] is Place.ROW and view.buffer.is_temporary and readers[view.buffer] == 1

@@ -132,7 +132,10 @@ def report(op: RecurrentOp, backward: bool = True, lines: Lines | None = None) -
     if split := split_step(parts.net, parts.counts):
         loops = [RecurrentOp(p.net, *map(len, p[1:])) for p in split.parts if p.memories]
         said = [line for each in loops for line in report(each, backward)]
-        return ["its products run outside the loop, on all rows at once", *said]
+        return [
+            "what the state does not wait for runs outside the loop, on all rows at once",
+            *said,
+        ]
     fused = FusedRecurrentOp(parts.net, *parts.counts)
     said = [f"fused: {_outline(fused)}"]
     if backward:

@@ -17,11 +17,14 @@ from lodtensor.core.graph import Recorder, Variable, ancestry, between, crossing
 from lodtensor.core.program import Program
 from lodtensor.core.stepping import is_batched
 from lodtensor.jit import sizes
+from lodtensor.jit.elementwise import ACTIVATIONS
+from lodtensor.ops.elementwise import ElementwiseOp
 from lodtensor.ops.join import ConcatOp
 from lodtensor.ops.matmul import MatMulOp
 from lodtensor.ops.recurrent import RecurrentOp
 
 BEFORE, CORE, AFTER = range(3)
+COSTLY = {*ACTIVATIONS, "divide", "log", "log1p", "exp", "expm1", "sqrt", "power"}
 MATRIX = 128  # elements, from which a value is better computed again than sent through memory
 
 
@@ -62,7 +65,7 @@ def split_step(net: Program, counts: tuple[int, int, int]) -> Split | None:
     op = RecurrentOp(net, *counts)
     with Recorder() as trace:
         graph = Graph.of(net, trace, input_kinds(op))
-        if not (op.memories and has_product(graph)) or any(x.levels for x in graph.inputs):
+        if not op.memories or any(x.levels for x in graph.inputs):
             return None
         return _Splitter(op, graph).split()
 
@@ -104,16 +107,29 @@ class _Splitter:
         if not (turns := self.turns_of_memories()):
             return None
         needed = set(ancestry(self.nexts[each] for each in turns if turns[each] == CORE))
+        has_moved = False
         for call in self.graph.calls:
             turn = max((turns.get(each, BEFORE) for each in call.operands), default=BEFORE)
-            is_product = isinstance(call.op, MatMulOp)
-            if turn == CORE and call in needed and is_product:
+            is_stuck = turn == CORE and call in needed
+            if is_stuck and isinstance(call.op, MatMulOp):
                 return None
+            leaves = not is_stuck and self.leaves(call.results[0])
             # What follows the state's own sums would only tie its heads and columns together.
             stays = call in needed or self.largest is None or any(map(self.is_large, call.operands))
-            turn += turn == CORE and (is_product or not stays)
+            turn += turn == CORE and (leaves or not stays)
+            has_moved |= leaves
             turns.update(dict.fromkeys(call.results, turn))
-        return self.parts(turns)
+        return self.parts(turns) if has_moved else None
+
+    def leaves(self, value: Variable) -> bool:
+        """A costly function of one number does too, as outside the loop it fills whole vectors."""
+        op = value.op
+        if not is_batched(value) or self.graph.kind(value) <= SEQUENCE:
+            return False
+        is_costly = isinstance(op, ElementwiseOp) and op.function in COSTLY
+        return isinstance(op, MatMulOp) or (
+            is_costly and self.largest is None and elements(value) == 1
+        )
 
     def is_repeated(self, value: Variable, turn: int) -> bool:
         """Whether each part that needs a value computes it for itself."""
@@ -123,7 +139,8 @@ class _Splitter:
         if op is None:
             return False
         is_view = op.only_moves and not isinstance(op, ConcatOp)
-        return is_view or (turn == BEFORE and self.is_large(value) and not isinstance(op, MatMulOp))
+        is_better_here = self.largest is None or self.is_large(value)
+        return is_view or (turn == BEFORE and is_better_here and not self.leaves(value))
 
     def parts(self, turns: dict[Variable, int]) -> Split:
         inlinks, memories, contexts, shared = self.op.roles(self.graph.inputs)
