@@ -65,6 +65,7 @@ class NestForm(NamedTuple):
     has_tail: bool
     is_long: bool
     statements: tuple[Statement, ...]  # with an Access for each view
+    chains: int = 1  # the partial results of a fold, which take its terms in turn
 
 
 class Form(NamedTuple):

@@ -96,7 +96,7 @@ class Loops:
         self.values: dict[int, Value] = {}
         self.indices: dict[int, Value] = {}
         self.bases: dict[Access, Value] = {}  # of this row, for the views that the table places
-        self.totals: dict[int, Value] = {}
+        self.totals: dict[int, list[Value]] = {}  # of each fold, one for each chain
         self.mask: Value | None = None  # the lanes that count, in the last vector of an axis
 
     def emit(self, depth: int) -> None:
@@ -151,11 +151,12 @@ class Loops:
             value = value if self.mask is None else builder.or_(value, builder.not_(self.mask))
             self.task.require(value)
         elif isinstance(each, Fold):
-            wide, total = self.fold_dtype(at), builder.load(self.totals[at])
+            wide, (total, *others) = self.fold_dtype(at), map(builder.load, self.totals[at])
             value = typed.cast(builder, value, dtype, wide)
             new = self.apply(each.combine, wide, wide, total, value)
             new = new if self.mask is None else builder.select(self.mask, new, total)
-            builder.store(new, self.totals[at])
+            for own, place in zip([*others, new], self.totals[at], strict=True):
+                builder.store(own, place)
         elif isinstance(each, Store) and each.combine:
             old = self.spread(self.load(each.view))
             self.store(each.view, self.apply(each.combine, dtype, dtype, old, value))
@@ -180,14 +181,14 @@ class Loops:
     def begin_fold(self, at: int) -> None:
         dtype, combine = self.fold_dtype(at), self.form.statements[at].combine
         start = self.spread(typed.element_type(dtype)(typed.neutral(combine, dtype)))
-        self.totals[at] = cgutils.alloca_once(self.builder, start.type)
-        self.builder.store(start, self.totals[at])
+        chains = range(self.form.chains)
+        self.totals[at] = [cgutils.alloca_once_value(self.builder, start) for _ in chains]
 
     def end_fold(self, at: int) -> None:
         builder, fold, wide = self.builder, self.form.statements[at], self.fold_dtype(at)
-        total = builder.load(self.totals[at])
+        combine = functools.partial(typed.apply, builder, fold.combine, wide, wide)
+        total = functools.reduce(combine, map(builder.load, self.totals[at]))
         if self.across in self.form.reduced:
-            combine = functools.partial(typed.apply, builder, fold.combine, wide, wide)
             total = simd.folded(builder, total, combine)
         self.store(fold.view, typed.cast(builder, total, wide, self.dtypes[at]))
 

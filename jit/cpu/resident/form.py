@@ -112,7 +112,11 @@ class Splitter:
         lanes, terms = _lanes(own), sizes.product(own.shape[axis] for axis in own.reduced)
         has_tail = bool(own.shape) and own.shape[-1] % lanes != 0
         statements = tuple(nest.moved(self.access).statements)
-        return NestForm(own.shape, own.reduced, lanes, has_tail, terms > forms.LONG_SUM, statements)
+        # A sum down the columns that does little else would wait for its own additions.
+        is_light = len(own.writes) == 1 and lanes <= CHAINS * forms.vector_lanes(own)
+        chains = 2 if is_light and own.reduced[:1] < (len(own.shape) - 1,) and terms >= 32 else 1
+        is_long = terms > forms.LONG_SUM
+        return NestForm(own.shape, own.reduced, lanes, has_tail, is_long, statements, chains)
 
     def start(self, view: View) -> Start:
         buffer, word, pitch = view.buffer, None, 0

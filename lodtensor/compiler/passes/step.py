@@ -113,6 +113,7 @@ RULES = [
     sums.narrow_product_as_sum,
     sums.several_rows_as_sum,
     sums.sum_as_products,
+    sums.decay_the_key,
     chain_sum,
     merge_products,
     sums.small_product_as_sum,

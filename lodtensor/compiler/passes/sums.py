@@ -64,6 +64,31 @@ def small_product_as_sum(graph: Graph, found: Any) -> Any:
     )
 
 
+@rewrite(
+    lambda terms, matrix, scaled, state, decay, key: call(
+        ReduceOp,
+        terms(matrix(scaled(state * decay) | call(ReshapeOp, scaled(state * decay))) * key),
+        kind="sum",
+    )
+)
+def decay_the_key(
+    graph: Graph, found: Any, state: Variable, decay: Variable, **bound: Variable
+) -> Any:
+    """The delta rule reads a decayed state. With a decayed key instead, that need not be stored."""
+    terms, matrix, scaled, key = (bound[name] for name in ("terms", "matrix", "scaled", "key"))
+    is_state = state.call is None and graph.kind(state) == STATE and state.shape == scaled.shape
+    old, new = ([size for size in each.shape[1:] if size != 1] for each in (state, matrix))
+    if not is_state or old != new or matrix.shape != terms.shape or graph.is_private(scaled):
+        return None
+    aligned = ((1,) * state.ndim + decay.shape)[1 - state.ndim :]
+    own = (size for size, whole in zip(aligned, state.shape[1:], strict=True) if whole != 1)
+    shape = tuple(1 if size == 1 else next(own) for size in matrix.shape[1:])
+    decayed = key * ReshapeOp(decay.ndim - is_batched(decay), shape)(decay)
+    if decayed.shape != key.shape or key.shape == terms.shape:
+        return None
+    return found.op(ReshapeOp(state.ndim - 1, matrix.shape[1:])(state) * decayed)
+
+
 @rewrite(lambda terms, x, w: call(ReduceOp, terms(x * w), kind="sum"))
 def sum_as_products(graph: Graph, found: Any, terms: Variable, x: Variable, w: Variable) -> Any:
     """A sum against shared weights is a product for each head, and for each row of a head."""
