@@ -17,6 +17,7 @@ from lodtensor.core.operands import listed
 from lodtensor.core.program import Program
 from lodtensor.core.tape import Tape
 from lodtensor.core.tensor import LoDTensor, Spec
+from lodtensor.ops.recurrent import RecurrentOp
 
 Flags = tuple[bool, ...]
 
@@ -159,7 +160,12 @@ def _saving(program: Program, is_fixed: Flags, wanted: Flags) -> SavingOp | None
         [each for each in joint.gradients if each is not None],
         lambda x: x in given or (x in steps and not x.call.op.is_cheap),
     )
-    return _op_saving([x for x in reached if x not in given], joint, program, is_fixed, wanted)
+    # A last state with no gradient gets zeros like it, for which the loop must not run again.
+    for call in dict.fromkeys(x.call for x in reached):
+        if call and isinstance(call.op, RecurrentOp):
+            reached += call.results[call.op.outlinks :][: call.op.memories]
+    saved = [x for x in dict.fromkeys(reached) if x not in given]
+    return _op_saving(saved, joint, program, is_fixed, wanted)
 
 
 def saving_op(program: Program, is_fixed: Flags, wanted: Flags) -> SavingOp:
