@@ -35,7 +35,6 @@ def test_all_unsupported_ops_are_listed():
         ([node("Relu", ["x"], ["y"], slope=1.0)], "malformed.*slope"),
         ([node("Add", ["x"], ["y"])], "Add node 'y' is malformed"),
         ([node("Constant", [], ["y"], value_string="a")], "not supported.*value_string"),
-        ([node("Reshape", ["x", "x"], ["y"])], "from constants and shapes alone"),
         ([node("RNN", ["x"] * 3, ["y"], direction="up")], "direction is 'up'"),
         ([node("RNN", ["x"] * 3, ["y"], activations=["Gelu"])], "no activation 'Gelu'"),
         ([node("RNN", ["x"] * 3, ["y"], activations=["ScaledTanh"])], "needs activation_alpha"),
@@ -52,7 +51,11 @@ def test_an_inconsistent_graph_is_refused_at_load(nodes, message):
     [
         ({"x": np.ones((7, 3), np.float32)}, ValueError, r"'x' must be float32\[\?, \?, \?\]"),
         ({"x": np.ones((7, 3, 4), np.float32)}, ValueError, r"'rnn': X is float32\[7, 3, 4\]"),
-        ({"x": lt.LoDTensor.from_sequences([np.ones((2, 3))])}, ValueError, "to_padded"),
+        (
+            {"x": lt.LoDTensor.from_sequences([np.ones((2, 3))])},
+            ValueError,
+            "each of the 1 sequences",
+        ),
         ({"h": np.ones((1, 2, 5), np.float32)}, ValueError, "initial_h is"),
         ({"lengths": [1.0, 2.0, 3.0]}, ValueError, "must be int32"),
         ({"lengths": [1, 2, 2**32]}, ValueError, "must fit int32"),

@@ -15,6 +15,7 @@ from onnx import TensorProto, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 from lodtensor.interop.onnx import load
+from lodtensor.interop.onnx.control import CONTROLS
 from lodtensor.interop.onnx.table import TRANSLATIONS
 
 MANUAL = (Path(__file__).parent.parent / "docs/onnx.md").read_text()
@@ -22,7 +23,7 @@ TABLE = MANUAL.partition("| Family | Ops |")[2].partition("\n\n")[0]
 LISTED = set(re.findall(r"`([A-Z]\w+)`", TABLE))
 HALVES = "float16", "bfloat16"
 # What the manual says is refused, and the words that must say so.
-REFUSALS = "element type|training_mode"
+REFUSALS = "element type|training_mode|opset 8|unsupported ONNX ops: (Optional|Sequence)"
 
 
 def cases():
@@ -48,9 +49,10 @@ def widened(array):
 
 
 def test_the_manual_lists_every_op():
-    assert set(TRANSLATIONS) == LISTED
+    assert TRANSLATIONS.keys() | CONTROLS.keys() == LISTED
 
 
+@pytest.mark.filterwarnings("ignore:This model runs node by node")
 @pytest.mark.parametrize("case", cases())
 def test_a_node_gives_the_expected_answer_or_is_clearly_refused(case):
     model = onnx.ModelProto()
@@ -58,12 +60,6 @@ def test_a_node_gives_the_expected_answer_or_is_clearly_refused(case):
     model.opset_import[0].version = max(model.opset_import[0].version, 7)
     inputs, expected = (list(map(as_array, each)) for each in case.data_sets[0])
     feeds = {each.name: value for each, value in zip(model.graph.input, inputs, strict=True)}
-    node = model.graph.node[0]
-    for at, name in enumerate(node.input):  # shapes and axes must be stored in the file
-        if name and at in TRANSLATIONS[node.op_type].static:
-            model.graph.initializer.append(
-                numpy_helper.from_array(np.asarray(feeds.pop(name)), name)
-            )
     try:
         loaded = load(model)
         found = loaded.run({name: widened(value) for name, value in feeds.items()})
@@ -73,7 +69,7 @@ def test_a_node_gives_the_expected_answer_or_is_clearly_refused(case):
         return
     names = {np.asarray(each).dtype.name for each in (*inputs, *expected)}
     rtol = 2e-2 if "bfloat16" in names else 4e-3 if "float16" in names else 1e-4
-    rtol = 1e-3 if node.op_type == "AveragePool" else rtol  # one answer has just four digits
+    rtol = 1e-3 if "averagepool" in case.name else rtol  # one answer has just four digits
     for ours, theirs in zip(found, map(widened, expected), strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         assert_allclose(ours.data, theirs, rtol=rtol, atol=rtol / 5)

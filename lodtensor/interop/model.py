@@ -3,23 +3,49 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lodtensor.compiler.compiled import explain
 from lodtensor.compiler.dispatch import Dispatcher
 from lodtensor.compiler.survey import Immutable
 from lodtensor.core.lazy import lazy
+from lodtensor.core.op import recorder
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.shapes import shapes_agree
+from lodtensor.core.slow import warn_slow
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor
+from lodtensor.interop.mapping import Untraceable
+from lodtensor.jit.arrays import Array, to_host
 from lodtensor.nn.module import Module
 from lodtensor.ops.values import cast
 
+if TYPE_CHECKING:
+    from lodtensor.interop.frames import FrameLayer, Named
+
 T = TypeVar("T")
+Weights: TypeAlias = Mapping[str, LoDTensor]
+Feeds: TypeAlias = Mapping[str, LoDTensor | Array]  # an array is known while tracing
 MOST_EXAMPLE_ELEMENTS = 2**28
+MOST_GIVEN = 16
+
+
+class Given(NamedTuple):
+    """A feed as Python numbers, which are part of what a trace is kept under."""
+
+    items: tuple[float, ...]
+    shape: tuple[int, ...]
+    dtype: str
+
+    @staticmethod
+    def of(array: Array) -> Given:
+        return Given(tuple(array.ravel().tolist()), array.shape, array.dtype.char)
+
+    def array(self) -> Array:
+        return np.array(self.items, self.dtype).reshape(self.shape)
 
 
 class Network(Immutable):
@@ -27,6 +53,12 @@ class Network(Immutable):
 
     feeds: tuple[str, ...]
     fetches: tuple[str, ...]
+    decisive: Collection[str] = ()  # the small feeds whose values choose a shape or a branch
+
+    @lazy
+    def refusals(self) -> dict[Hashable, Untraceable]:
+        """The kinds of call for which no one program would do, and why."""
+        return {}
 
     @lazy
     def dispatcher(self) -> Dispatcher:
@@ -34,7 +66,7 @@ class Network(Immutable):
         return Dispatcher(_outputs)
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "dispatcher"}
+        return {k: v for k, v in vars(self).items() if k not in ("dispatcher", "refusals")}
 
     def feed_spec(self, name: str) -> Spec:
         """What a feed must be, with None for the sizes that may vary."""
@@ -56,6 +88,17 @@ class Network(Immutable):
     ) -> list[LoDTensor]:
         """The named variables. This is traced, so it may not read values or offsets."""
         raise NotImplementedError
+
+    def outputs(self, weights: Weights, feeds: Feeds, fetch: tuple[str, ...]) -> list[LoDTensor]:
+        """Likewise, for feeds that are not checked yet."""
+        checked = {name: self.checked(name, x) for name, x in feeds.items()}
+        return self.evaluate(dict(weights), checked, fetch)
+
+    def untraced(
+        self, model: Model, feeds: Feeds, fetch: tuple[str, ...], reason: Untraceable
+    ) -> list[LoDTensor]:
+        """The outputs by a slower way."""
+        raise reason
 
 
 def leading_to(
@@ -99,10 +142,34 @@ def _outputs(
     network: Network,
     weights: dict[str, LoDTensor],
     fetch: tuple[str, ...] | None,
-    *feeds: LoDTensor,
+    *feeds: LoDTensor | Given,
 ) -> list[LoDTensor]:
-    checked = {name: network.checked(name, x) for name, x in zip(network.feeds, feeds, strict=True)}
-    return network.evaluate(weights, checked, network.fetches if fetch is None else fetch)
+    return network.outputs(
+        weights, _named(network, feeds), network.fetches if fetch is None else fetch
+    )
+
+
+def _named(network: Network, feeds: Iterable[LoDTensor | Array | Given]) -> Feeds:
+    values = (x.array() if isinstance(x, Given) else as_tensor(x) for x in feeds)
+    return dict(zip(network.feeds, values, strict=True))
+
+
+def _by_value(feed: LoDTensor | ArrayLike) -> Given | LoDTensor | Array:
+    if type(feed) is not np.ndarray:
+        if (x := as_tensor(feed)).trace or x.levels:
+            return x
+        feed = to_host(x.data)
+    return Given.of(feed) if feed.size <= MOST_GIVEN else feed
+
+
+def _kind_of_call(fetch: Hashable, *feeds: object) -> Hashable:
+    return fetch, *[x if isinstance(x, Given) else getattr(x, "levels", 0) for x in feeds]
+
+
+def _slow_way(arguments: Sequence[object], reason: Untraceable) -> str:
+    if any(getattr(x, "levels", 0) for x in arguments):
+        return f"runs one sequence at a time, as {reason}. Padded batches may be faster"
+    return f"runs node by node, as {reason}. An export with fixed shapes and counts would compile"
 
 
 class Model(Module):
@@ -121,11 +188,42 @@ class Model(Module):
 
     def run(self, feeds: Mapping[str, Any], fetch: Sequence[str] | None = None) -> list[LoDTensor]:
         """The model's outputs in order, or the variables that `fetch` names."""
-        return self.network.dispatcher(_outputs, *self._arguments(feeds, fetch))
+        network, arguments = self.network, self._arguments(feeds, fetch)
+        reason = network.refusals.get(_kind_of_call(*arguments[2:])) if network.refusals else None
+        if reason is None or not reason.is_lasting or recorder.get():
+            try:
+                return network.dispatcher(_outputs, *arguments)
+            except Untraceable as error:
+                if recorder.get() is not None:
+                    raise
+                if reason is None:
+                    warn_slow(f"This model {_slow_way(arguments, error)}.")
+                reason = Untraceable(str(error), error.is_lasting)
+                network.refusals[_kind_of_call(*arguments[2:])] = reason
+        wanted = network.fetches if fetch is None else tuple(fetch)
+        return network.untraced(self, _named(network, arguments[3:]), wanted, reason)
+
+    def as_layer(self, state: Mapping[str, str], fixed: Named | None = None) -> FrameLayer:
+        """A model for one frame as a recurrent layer, for whole recordings and for live streams.
+
+        `state` maps feeds to the outputs that feed them at the next frame, and starts at zero.
+        `fixed` has the values of feeds that never change. `layer(feeds, state=None)` takes ragged
+        feeds, `layer.step(feeds, state=None)` one row for each stream, and both return the other
+        outputs and the state. A row is one frame's feed or output without its leading 1.
+        """
+        from lodtensor.interop.frames import FrameLayer, Wiring
+
+        if not isinstance(state, Mapping):
+            raise TypeError(f"as_layer: state is {state!r}, but must be a dict {{feed: output}}.")
+        return FrameLayer(Wiring(self.network, state, fixed or {}), self.weights)
 
     def explain(self, feeds: Mapping[str, Any], fetch: Sequence[str] | None = None) -> str:
         """The program for such feeds, before and after the passes."""
-        return explain(self.network.dispatcher, _outputs, *self._arguments(feeds, fetch))
+        arguments = self._arguments(feeds, fetch)
+        try:
+            return explain(self.network.dispatcher, _outputs, *arguments)
+        except Untraceable as reason:
+            return f"Runs as: Python. It {_slow_way(arguments, reason)}."
 
     def example_feeds(self) -> dict[str, LoDTensor]:
         """Ones that fit the feeds, with one row in each sequence."""
@@ -139,7 +237,7 @@ class Model(Module):
             feeds[name] = LoDTensor(data, [range(len(data) + 1) for _ in range(levels)])
         return feeds
 
-    def _arguments(self, feeds: Mapping[str, Any], fetch: Sequence[str] | None) -> list[object]:
+    def _arguments(self, feeds: Mapping[str, Any], fetch: Sequence[str] | None) -> list[Any]:
         network = self.network
         if isinstance(fetch, str):
             raise TypeError(f"fetch is a list of names; write fetch=[{fetch!r}].")
@@ -150,7 +248,10 @@ class Model(Module):
         for name in network.feeds:
             if name not in feeds:
                 raise self._wrong_feeds(feeds)
-            if type(x := feeds[name]) is not np.ndarray or not x.size:
+            x = feeds[name]
+            if name in network.decisive:
+                x = _by_value(x)
+            elif type(x) is not np.ndarray or not x.size:
                 x = as_tensor(x)
                 x = x if x.trace or x._data.size else network.checked(name, x)
             arguments.append(x)

@@ -24,7 +24,7 @@ OPS = frozenset(
     CumsumOp CustomGradientOp MarginOp SameLoDOp TakeAlongOp TopIndicesOp
     ConvOp FrameOp InterleaveOp SequenceConvOp WindowsOp
     StopGradientOp HandOverOp MappedOp SumToOp TakeOp TransposeOp UnmergeAxesOp ZerosLikeOp
-    SequenceAttentionOp SequenceCumsumOp SequencePositionsOp SearchOp
+    SequenceAttentionOp SequenceCumsumOp SequencePositionsOp SearchOp RequireOp
     """.split()  # noqa: SIM905
 )
 

@@ -7,7 +7,7 @@ only the other nodes become part of the program. In a trace, known arrays may ho
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from lodtensor.core.context import isolated
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.snapshots import same_bits
 from lodtensor.core.tensor import LoDTensor
+from lodtensor.interop.mapping import Untraceable
 from lodtensor.interop.onnx import (  # noqa: F401
     arithmetic,
     attention,
@@ -26,14 +27,14 @@ from lodtensor.interop.onnx import (  # noqa: F401
     recurrent,
     symbolic,
 )
+from lodtensor.interop.onnx.control import CONTROLS, Value
 from lodtensor.interop.onnx.known import Known, Sizes, in_numbers
 from lodtensor.interop.onnx.limits import Bounded, Limit, recording
-from lodtensor.interop.onnx.reading import Node
+from lodtensor.interop.onnx.reading import Graph, Node
 from lodtensor.interop.onnx.table import TRANSLATIONS
-from lodtensor.jit.arrays import Array
-from lodtensor.jit.sizes import Dim
+from lodtensor.jit.arrays import Array, to_host
 from lodtensor.ops.join import concat
-from lodtensor.ops.values import constant
+from lodtensor.ops.values import constant, stop_gradient
 
 MEASURES = "Shape", "Size"
 
@@ -42,16 +43,10 @@ def gives_known(node: Node, known: Container[str]) -> bool:
     return node.kind in MEASURES or all(name in known for name in node.inputs if name)
 
 
-def check_node(node: Node, known: Container[str]) -> None:
+def check_node(node: Node) -> None:
     """Refuse what can be refused with no shapes at hand."""
-    translation = TRANSLATIONS[node.kind]
-    translation.check(node)
-    for at, name in enumerate(node.inputs):
-        if name and name not in known and at in translation.static:
-            raise ValueError(
-                f"The input {name!r} of the {node} depends on the values of a feed or weight, but "
-                "must follow from constants and shapes alone."
-            )
+    if node.kind in TRANSLATIONS:
+        TRANSLATIONS[node.kind].check(node)
     if node.kind in recurrent.KINDS:
         with blaming(node):
             recurrent.Recurrence(node.kind, **node.attributes)
@@ -61,16 +56,28 @@ def check_node(node: Node, known: Container[str]) -> None:
 def blaming(node: Node) -> Iterator[None]:
     try:
         yield
+    except Untraceable:
+        raise
     except (ArithmeticError, IndexError, TypeError, ValueError) as error:
         raise ValueError(f"In the {node}: {error}") from error
 
 
-def _deciding(nodes: Sequence[Node]) -> set[str]:
-    """The variables on whose values some shape, axis or bound depends."""
-    names: set[str] = set()
+def deciding(nodes: Sequence[Node], wanted: Iterable[str] = (), counts: bool = False) -> set[str]:
+    """The variables on whose values some shape, axis or branch depends, or with `counts` a Loop."""
+    names = set(wanted)
     for node in reversed(nodes):
         passes_on = node.kind not in MEASURES and not names.isdisjoint(node.outputs)
-        static = TRANSLATIONS[node.kind].static
+        if node.kind in CONTROLS:
+            for graph in node.graphs:
+                pairs = zip(graph.outputs[::-1], node.outputs[::-1], strict=False)
+                inner = deciding(graph.nodes, [y for y, name in pairs if name in names], counts)
+                names.update(inner.intersection(graph.captured))
+                pairs = zip(graph.inputs, node.inputs, strict=False)
+                names.update(name for x, name in pairs if x in inner)
+            static: Container[int] = range({"If": 1, "Loop": 2 * counts}.get(node.kind, 0))
+            passes_on = False
+        else:
+            static = TRANSLATIONS[node.kind].static
         names.update(x for at, x in enumerate(node.inputs) if x and (passes_on or at in static))
     return names
 
@@ -80,28 +87,68 @@ class Evaluation:
 
     def __init__(
         self,
-        known: Mapping[str, Array],
+        known: Mapping[str, Known],
         values: dict[str, LoDTensor],
-        limit: Dim,
+        limit: Limit,
         tables: dict[str, Parameter],
+        deciding: set[str],
     ) -> None:
-        self.known: dict[str, Known] = dict(known)
-        self.values, self.limit, self.tables = values, Limit(limit), tables
+        self.known, self.values, self.limit = dict(known), values, limit
+        self.tables, self.deciding = tables, deciding
+        self.writers: dict[str, Node] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.known or name in self.values
+
+    def __getitem__(self, name: str) -> Value:
+        return self.known[name] if name in self.known else self.values[name]
+
+    def __setitem__(self, name: str, value: Value) -> None:
+        if isinstance(value, LoDTensor):
+            self.known.pop(name, None)
+            self.values[name] = value
+        else:
+            self.values.pop(name, None)
+            self.known[name] = value
+
+    def inside(self, graph: Graph, inputs: Mapping[str, Value]) -> Evaluation:
+        """The scope of a branch or a body."""
+        wanted = graph.outputs if self.decides else ()
+        inner = Evaluation({}, {}, self.limit, self.tables, deciding(graph.nodes, wanted))
+        for name, value in ({name: self[name] for name in graph.captured} | dict(inputs)).items():
+            inner[name] = value
+        return inner
+
+    decides = False  # whether a shape depends on the results of the node that is running
 
     @isolated
-    def run(self, nodes: Sequence[Node]) -> None:
-        deciding = _deciding(nodes)
+    def run(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
+            self.decides = not self.deciding.isdisjoint(node.outputs)
             with blaming(node):
-                with recording(Bounded(self.limit, None)):
-                    results = self.folded(node, not deciding.isdisjoint(node.outputs))
-                if results is not None:
-                    self.known.update(results)
-                    continue
-                inputs = [self.operand(node, at) for at in range(len(node.inputs))]
-                with recording(Bounded(self.limit, recorder.get())):
-                    self.values.update(TRANSLATIONS[node.kind](node, inputs))
-        self.limit.impose()
+                for name, value in self.results(node).items():
+                    self[name], self.writers[name] = value, node
+
+    def results(self, node: Node) -> Mapping[str, Value]:
+        if node.kind in CONTROLS:
+            values = CONTROLS[node.kind](self, node)
+            return {name: y for name, y in zip(node.outputs, values, strict=True) if name}
+        with recording(Bounded(self.limit, None)):
+            if (results := self.folded(node, self.decides)) is not None:
+                return results
+        inputs = [self.operand(node, at) for at in range(len(node.inputs))]
+        with recording(Bounded(self.limit, recorder.get())):
+            return TRANSLATIONS[node.kind](node, inputs)
+
+    def needed(self, name: str) -> Known:
+        """The value of a variable that says what the program is."""
+        if name not in self.known and recorder.get() is not None:
+            raise Untraceable(f"a shape, a count or a branch depends on the values of {name!r}")
+        return self.numbers(self[name])
+
+    @staticmethod
+    def numbers(value: Value) -> Known:
+        return to_host(stop_gradient(value).data) if isinstance(value, LoDTensor) else value
 
     def folded(self, node: Node, decides: bool) -> dict[str, Known] | None:
         """The results of a node, unless the program has to compute them.
@@ -114,9 +161,7 @@ class Evaluation:
         translation = TRANSLATIONS[node.kind]
         if node.kind in MEASURES:
             (name,) = node.inputs
-            return translation(
-                node, [self.known[name] if name in self.known else self.values[name]]
-            )
+            return translation(node, [self[name]])
         inputs = [self.known[name] if name else None for name in node.inputs]
         if Sizes in map(type, inputs):
             is_avoidable = node.kind in symbolic.COMPARISONS and not decides
@@ -131,19 +176,22 @@ class Evaluation:
         translation, name = TRANSLATIONS[node.kind], node.inputs[at]
         if name and at not in translation.static:
             return self.tensor(name)
-        return translation.operand(at, self.known[name] if name else None)
+        return translation.operand(at, self.needed(name) if name else None)
 
     def tensor(self, name: str) -> LoDTensor:
         if name not in self.values:
-            known = self.known[name]
-            if isinstance(known, Sizes):
-                pieces = [constant(item, known.dtype, (1,)) for item in known.items.flat]
-                self.values[name] = concat(pieces).reshape(known.shape)
-            elif known.size == 1 or (known.size and not known.view(f"u{known.itemsize}").any()):
-                self.values[name] = constant(known.item(0), known.dtype, known.shape)
-            else:
-                self.values[name] = self.table(name, known)
+            self.values[name] = self.as_tensor(self.known[name], name)
         return self.values[name]
+
+    def as_tensor(self, value: Value, name: str = "") -> LoDTensor:
+        if isinstance(value, LoDTensor):
+            return value
+        if isinstance(value, Sizes):
+            pieces = [constant(item, value.dtype, (1,)) for item in value.items.flat]
+            return concat(pieces).reshape(value.shape)
+        if value.size == 1 or (value.size and not value.view(f"u{value.itemsize}").any()):
+            return constant(value.item(0), value.dtype, value.shape)
+        return self.table(name, value)
 
     def table(self, name: str, array: Array) -> Parameter:
         kept = self.tables.get(name)

@@ -8,6 +8,8 @@ from typing import Any
 from lodtensor import nn
 from lodtensor.core.tensor import LoDTensor, wrap
 from lodtensor.interop.onnx.evaluation import Evaluation, blaming, check_node
+from lodtensor.interop.onnx.known import in_numbers
+from lodtensor.interop.onnx.limits import Limit
 from lodtensor.interop.onnx.reading import Node, Reader, kind_of, name_of, nested_graphs
 from lodtensor.interop.onnx.recurrent import Recurrence
 from lodtensor.interop.onnx.table import TRANSLATIONS
@@ -35,11 +37,12 @@ class Stored:
         if needed - self.tensors.keys() or any(kind_of(p) not in TRANSLATIONS for p in protos):
             return None
         known = {each: self.reader.array(self.tensors[each]) for each in needed}
-        evaluation = Evaluation(known, {}, sum(each.size for each in known.values()), {})
+        limit = Limit(sum(each.size for each in known.values()))
+        evaluation = Evaluation(known, {}, limit, {}, set())
         for node in map(self.reader.node, reversed(protos)):
-            check_node(node, evaluation.known)
+            check_node(node)
             evaluation.run([node])
-        return evaluation.known[name]
+        return in_numbers(evaluation.known[name])
 
     def weight(self, name: str) -> LoDTensor:
         if (value := self.get(name)) is None:

@@ -37,12 +37,41 @@ class Node(NamedTuple):
     def __str__(self) -> str:
         return f"{self.kind} node {self.name!r}"
 
+    @property
+    def graphs(self) -> list[Graph]:
+        return [each for each in self.attributes.values() if isinstance(each, Graph)]
+
+
+def wires(node: Node) -> tuple[list[str], list[str]]:
+    """What a node reads, itself or in its graphs, and what it writes."""
+    captured = [name for graph in node.graphs for name in graph.captured]
+    return [*filter(None, node.inputs), *captured], list(filter(None, node.outputs))
+
+
+class Graph(NamedTuple):
+    """A branch or the body of a loop. Its initializers are Constant nodes."""
+
+    nodes: tuple[Node, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    declared: tuple[Feed, ...]  # the types of its outputs
+
+    @property
+    def captured(self) -> list[str]:
+        """The variables that it reads from the graphs around it."""
+        reads, written = dict.fromkeys(self.outputs), set(self.inputs)
+        for inputs, outputs in map(wires, self.nodes):
+            reads.update(dict.fromkeys(inputs))
+            written.update(outputs)
+        return [name for name in reads if name not in written]
+
 
 class Feed(NamedTuple):
     """An input's dtype, and its shape if the file gives one, with None for a size that may vary."""
 
     dtype: np.dtype[Any]
     shape: Shape | None
+    names: tuple[str, ...] = ()  # of its axes
 
 
 def dtype_of(code: int, who: str) -> np.dtype[Any]:
@@ -113,6 +142,8 @@ class Reader:
         for attribute in bare.attribute:
             if attribute.HasField("t"):
                 attribute.t.CopyFrom(self.onnx.TensorProto(data_type=1, dims=[0]))
+            if attribute.HasField("g"):
+                attribute.g.CopyFrom(self.onnx.GraphProto(name="checked apart"))
         try:
             self.onnx.checker.check_node(bare, self.context)
         except (self.onnx.checker.ValidationError, UnicodeDecodeError) as error:
@@ -123,11 +154,28 @@ class Reader:
         value = self.onnx.helper.get_attribute_value(proto)
         if isinstance(value, self.onnx.TensorProto):
             return self.array(value)
+        if isinstance(value, self.onnx.GraphProto):
+            return self.subgraph(value)
         items = value if isinstance(value, list) else [value]
         if not all(isinstance(item, int | float | bytes) for item in items):
             raise ValueError(f"The attribute {proto.name!r} of the {node} is not supported.")
         items = [v.decode(errors="replace") if isinstance(v, bytes) else v for v in items]
         return items if isinstance(value, list) else items[0]
+
+    def subgraph(self, proto: Any) -> Graph:
+        stored = [
+            Node("Constant", each.name, (), (each.name,), {"value": self.array(each)}, self.opset)
+            for each in proto.initializer
+        ]
+        return Graph(
+            (*stored, *map(self.node, proto.node)),
+            tuple(each.name for each in proto.input),
+            tuple(each.name for each in proto.output),
+            tuple(
+                self.feed(y) if y.type.tensor_type.elem_type else Feed(np.dtype(np.float32), None)
+                for y in proto.output
+            ),
+        )
 
     def feed(self, proto: Any) -> Feed:
         tensor = proto.type.tensor_type
@@ -136,7 +184,8 @@ class Reader:
             for axis in tensor.shape.dim
         )
         dtype = dtype_of(tensor.elem_type, f"The input {proto.name!r}")
-        return Feed(dtype, sizes if tensor.HasField("shape") else None)
+        names = tuple(str(axis.dim_param) for axis in tensor.shape.dim)
+        return Feed(dtype, sizes if tensor.HasField("shape") else None, names)
 
     def array(self, proto: Any) -> Array:
         who, shape = f"The tensor {proto.name!r}", tuple(proto.dims)

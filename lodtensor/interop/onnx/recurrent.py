@@ -5,18 +5,23 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from lodtensor.compiler.cell import Cell
+from lodtensor.core.graph import Variable
 from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.tensor import LoDTensor
 from lodtensor.interop.onnx import cells
 from lodtensor.interop.onnx.activations import ACTIVATIONS
 from lodtensor.interop.onnx.reading import Node
-from lodtensor.interop.onnx.shapes import sizes
+from lodtensor.interop.onnx.shapes import count_up, sizes
 from lodtensor.interop.onnx.table import translates
 from lodtensor.jit.plan import Dims
+from lodtensor.jit.sizes import settled
+from lodtensor.ops.broadcast import BroadcastOp
+from lodtensor.ops.elementwise import where
 from lodtensor.ops.join import concat, split, stack
 from lodtensor.ops.sequence.pad import sequence_pad, sequence_unpad
-from lodtensor.ops.shape import transpose
-from lodtensor.ops.values import constant
+from lodtensor.ops.sequence.rearrange import sequence_reverse
+from lodtensor.ops.shape import ReshapeOp, swapaxes, transpose
+from lodtensor.ops.values import ConstantOp, constant
 
 
 class Kind(NamedTuple):
@@ -177,3 +182,24 @@ def recurrent(
     if not spec.batch_first:
         y = transpose(y, (1, 2, 0, 3) if is_batch_major else (0, 2, 1, 3))
     return [y, *(stack(each, state_axis) for each in zip(*finals, strict=True))]
+
+
+@translates("ReverseSequence")
+def reverse_sequences(
+    x: LoDTensor, lengths: LoDTensor, *, batch_axis: int = 1, time_axis: int = 0
+) -> LoDTensor:
+    if {batch_axis, time_axis} != {0, 1} or x.ndim < 2:
+        raise ValueError(f"{batch_axis=} and {time_axis=} must be the first axes of {x.shape}.")
+    batch, steps = sizes(x)[batch_axis], sizes(x)[time_axis]
+    if lengths.dtype.kind != "i" or not shapes_agree(lengths.shape, (batch,)):
+        raise ValueError(f"sequence_lens is {lengths.spec}, but must be {batch} integers.")
+    source = lengths
+    while isinstance(source, Variable) and isinstance(source.op, BroadcastOp | ReshapeOp):
+        source = source.operands[0]
+    is_constant = isinstance(source, Variable) and isinstance(source.op, ConstantOp)
+    if is_constant and settled(source.op.value) == steps:  # type: ignore[attr-defined]
+        return x[:, ::-1] if time_axis else x[::-1]
+    x = swapaxes(x, 0, batch_axis)
+    y = sequence_pad(sequence_reverse(sequence_unpad(x, lengths)), 0, steps)
+    is_inside = (count_up(steps) < lengths[:, None]).reshape(batch, steps, *[1] * (x.ndim - 2))
+    return swapaxes(where(is_inside, y, x), 0, batch_axis)

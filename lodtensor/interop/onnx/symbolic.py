@@ -106,21 +106,21 @@ def _items(value: Known) -> Array:
     return value.astype(object)
 
 
-def _measured(items: object) -> Known:
+def known_of(items: object, dtype: DType = INT64) -> Known:
     try:
-        return _known(items, INT64)
+        return _known(items, dtype)
     except _NotSymbolic:
-        return in_numbers(Sizes(_objects(items), INT64))
+        return in_numbers(Sizes(_objects(items), dtype))
 
 
 @translates("Shape")
 def shape_of(x: LoDTensor | Known, *, start: int = 0, end: int | None = None) -> Known:
-    return _measured(x.shape[start:end])
+    return known_of(x.shape[start:end])
 
 
 @translates("Size")
 def size_of(x: LoDTensor | Known) -> Known:
-    return _measured(sizes.product(x.shape))  # type: ignore[arg-type]
+    return known_of(sizes.product(x.shape))  # type: ignore[arg-type]
 
 
 def computed(node: Node, inputs: list[Known | None]) -> dict[str, Known] | None:
