@@ -175,16 +175,17 @@ def test_the_gated_delta_rule_alone(race, size, count, threads):
     )
 
 
-def test_memory_of_training(note):
+@pytest.mark.parametrize("way", ["lt.compile", ""], ids=["compiled", "eager"])
+def test_memory_of_training(note, way):
     """In a process of its own, since memory that earlier calls keep for reuse would not count."""
-    script = """
+    script = f"""
 import functools, tracemalloc, numpy as np, lodtensor as lt
 from bench.inputs import sequences
 from tests.recurrences import gated_delta_net
 model = gated_delta_net(np.random.default_rng(0), heads=4, size=32)
-p = {name: lt.parameter(each.astype(np.float32)) for name, each in model.weights.items()}
+p = lt.tree_map(lambda each: lt.parameter(each.astype(np.float32)), model.weights)
 cell = lt.cell(functools.partial(model.step, lt))
-gradient = lt.grad(lambda p, x: lt.sum(cell(p, x, init=model.init)[0] ** 2))
+gradient = {way}(lt.grad(lambda p, x: lt.sum(cell(p, x, init=model.init)[0] ** 2)))
 gradient(p, sequences([2], 128))
 x = sequences([1000] * 8, 128)
 tracemalloc.start()
@@ -192,4 +193,4 @@ gradient(p, x)
 print(tracemalloc.get_traced_memory()[1] / 2**20)
 """
     peak = float(subprocess.check_output([sys.executable, "-c", script]))
-    note(f"Training a gated DeltaNet, 4 heads of 32, 8,000 rows (80 MiB): {peak:.0f} MiB")
+    note(f"Training a gated DeltaNet, 4 heads of 32, 8,000 rows (80 MiB) {way}: {peak:.0f} MiB")

@@ -86,10 +86,12 @@ def test_the_producers_of_a_concat_write_side_by_side(rng):
 
 def test_the_arena_reuses_a_block_that_is_surely_large_enough():
     arena, n, m = Arena(), sizes.symbol("n"), sizes.symbol("m")
-    arena.take("large", 128 * n), arena.take("small", 64 * n)
+    arena.take("large", 128 * n), arena.take("kept", 64), arena.take("small", 64 * n)
     arena.release("large"), arena.release("small")
     places = [arena.take(*each) for each in [("a", 64 * m), ("b", 64 * n), ("c", 64 * n)]]
-    assert list(map(sizes.text, [*places, arena.end])) == ["192*n", "128*n", "0", "64*m + 192*n"]
+    assert [*places, arena.take("d", 64 * n)] == [192 * n + 64, 128 * n + 64, 0, 64 * n]
+    arena.release("c"), arena.release("d")
+    assert (arena.take("joined", 128 * n), arena.end) == (0, 192 * n + 64 * m + 64)
 
 
 def peak_bytes(function, *arguments):

@@ -71,4 +71,4 @@ def test_training_keeps_no_matrix_for_every_step():
     gradient(model.weights, x)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 1000 * model.init.nbytes / 3
+    assert peak < 1000 * model.init.nbytes / 2

@@ -85,7 +85,7 @@ class _Assembler:
         for at, turn in enumerate(self.turns):
             temporaries = [b for b in used[at] if b.is_temporary and b.place is Place.WHOLE]
             for each in temporaries:
-                if each not in self.arena.blocks:
+                if each not in self.arena.offsets:
                     self.arena.take(each, each.size * each.dtype.itemsize)
             self.assemble(turn)
             for each in temporaries:
@@ -99,7 +99,7 @@ class _Assembler:
 
     def start_of(self, buffer: Buffer) -> Dim:
         if buffer.operand is None:
-            return content(vm.ARENA) + self.arena.blocks[buffer][0]
+            return content(vm.ARENA) + self.arena.offsets[buffer]
         return content(vm.FIRST_ARRAY + buffer.operand)
 
     def address(self, view: View) -> Dim:

@@ -160,7 +160,7 @@ def persist(status: int, operands: Operands, wants_threads: bool) -> bool:
         elif status == IS_LONG:
             is_long = True
         elif status > len(arena):
-            arena = recycling.fresh(status + status // 4)
+            arena = recycling.fresh(max(status, min(status + status // 4, MOST_KEPT_BYTES)))
         board = threads.board_for(threads.get_num_threads() if wants_threads else 1)
         if is_long:
             status = _interruptibly(operands, arena, board)

@@ -19,9 +19,9 @@ from lodtensor.core.stepping import is_batched
 from lodtensor.jit import sizes
 from lodtensor.jit.elementwise import ACTIVATIONS
 from lodtensor.ops.elementwise import ElementwiseOp
-from lodtensor.ops.join import ConcatOp
 from lodtensor.ops.matmul import MatMulOp
 from lodtensor.ops.recurrent import RecurrentOp
+from lodtensor.ops.shape import ReshapeOp, TransposeOp
 
 BEFORE, CORE, AFTER = range(3)
 COSTLY = {*ACTIVATIONS, "divide", "log", "log1p", "exp", "expm1", "sqrt", "power"}
@@ -138,7 +138,7 @@ class _Splitter:
             return True
         if op is None:
             return False
-        is_view = op.only_moves and not isinstance(op, ConcatOp)
+        is_view = isinstance(op, ReshapeOp | TransposeOp)
         is_better_here = self.largest is None or self.is_large(value)
         return is_view or (turn == BEFORE and is_better_here and not self.leaves(value))
 
