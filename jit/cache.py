@@ -15,20 +15,25 @@ import tempfile
 import types
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import llvmlite
 import numba
+from llvmlite import ir
 from numba.core import caching, ccallback, compiler, serialize, sigutils
+from numba.core.codegen import Codegen
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.extending import register_jitable
 
 from lodtensor.jit.fingerprint import digest as digest
 from lodtensor.jit.fingerprint import fingerprint
+from lodtensor.jit.foreign import Context, Native, NumbaType, Signature
 from lodtensor.jit.interrupts import uninterrupted
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
+Code: TypeAlias = Any  # numba's own form of a compiled function, library or GPU kernel
+State: TypeAlias = Any  # what is pickled of that
 
 # Kernels allocate nothing, so they need no reference counts.
 OPTIONS = {"error_model": "numpy", "_nrt": False}
@@ -73,23 +78,23 @@ class DiskCache(caching.NullCache):  # type: ignore[misc]
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def target(self, codegen: Any) -> Any:
+    def target(self, codegen: Codegen) -> object:
         """What tells apart the machines that the code runs on."""
         return codegen.magic_tuple()
 
-    def reduce(self, result: Any) -> Any:
+    def reduce(self, result: Code) -> State:
         """What to store of a compiled function, or None if it cannot outlive this process."""
         return None if result.library.has_dynamic_globals else result._reduce()
 
-    def rebuild(self, context: Any, state: Any) -> Any:
+    def rebuild(self, context: Context, state: State) -> Code:
         return compiler.CompileResult._rebuild(context, *state)
 
-    def file(self, signature: Any, codegen: Any) -> Path | None:
+    def file(self, signature: Signature, codegen: Codegen) -> Path | None:
         settings = numba.config.BOUNDSCHECK, int(numba.config.OPT)
         key = digest(repr((self.name, str(signature), self.target(codegen), settings)))
         return (place := folder()) and place / f"{key}.bin"
 
-    def load_overload(self, signature: Any, context: Any) -> Any:
+    def load_overload(self, signature: Signature, context: Context) -> Code | None:
         path = self.file(signature, context.codegen())
         try:
             stored = path.read_bytes() if path else b""
@@ -100,7 +105,7 @@ class DiskCache(caching.NullCache):  # type: ignore[misc]
             return None
         return self.rebuild(context, pickle.loads(payload))
 
-    def save_overload(self, signature: Any, result: Any) -> None:
+    def save_overload(self, signature: Signature, result: Code) -> None:
         path = self.file(signature, result.codegen)
         if path is None or (state := self.reduce(result)) is None:
             return
@@ -111,7 +116,7 @@ class DiskCache(caching.NullCache):  # type: ignore[misc]
             os.replace(draft.name, path)
 
 
-helpers: set[Callable[..., Any]] = set()
+helpers: set[Callable[..., object]] = set()
 
 
 def helper(function: Function) -> Function:
@@ -121,7 +126,7 @@ def helper(function: Function) -> Function:
     return function
 
 
-def _named_by_content(function: Callable[..., Any]) -> Callable[..., Any]:
+def _named_by_content(function: Callable[..., object]) -> Callable[..., object]:
     """A copy whose name is its own, since names key both the cache and the linker's symbols."""
     copy = types.FunctionType(
         function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
@@ -132,21 +137,21 @@ def _named_by_content(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @uninterrupted()
 def compile_entry(
-    function: Callable[..., Any], *argument_types: Any, releases_gil: bool = True
-) -> Callable[..., Any]:
+    function: Callable[..., object], *argument_types: NumbaType, releases_gil: bool = True
+) -> Native:
     """Compile a function that Python calls. It trusts its arguments' types."""
     function = _named_by_content(function)
     dispatcher = numba.njit(nogil=releases_gil, no_cfunc_wrapper=True, **OPTIONS)(function)
     dispatcher._cache = DiskCache(function.__qualname__)
-    entry: Callable[..., Any] = dispatcher.compile(argument_types)
+    entry: Native = dispatcher.compile(argument_types)
     return entry
 
 
-_callbacks: list[Any] = []  # an address is valid only while its owner lives
+_callbacks: list[object] = []  # an address is valid only while its owner lives
 
 
 @uninterrupted()
-def compile_address(function: Callable[..., Any], words: int) -> int:
+def compile_address(function: Callable[..., object], words: int) -> int:
     """Compile a function of `words` int64 arguments that kernels call by its address."""
     signature = sigutils.normalize_signature(numba.void(*[numba.int64] * words))
     function = _named_by_content(function)
@@ -158,15 +163,15 @@ def compile_address(function: Callable[..., Any], words: int) -> int:
 
 
 class LibraryCache(DiskCache):
-    def reduce(self, library: Any) -> Any:
+    def reduce(self, library: Code) -> State:
         return library.serialize_using_object_code()
 
-    def rebuild(self, context: Any, state: Any) -> Any:
+    def rebuild(self, context: Context, state: State) -> Code:
         return context.codegen().unserialize_library(state)
 
 
 @uninterrupted()
-def compile_ir(description: str, define: Callable[[Any, str], None]) -> int:
+def compile_ir(description: str, define: Callable[[ir.Module, str], None]) -> int:
     """The address of the function that `define(module, name)` writes, as the description says."""
     name = f"stage_{digest(description)}"
     with global_compiler_lock:

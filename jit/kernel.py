@@ -1,7 +1,6 @@
 """Kernels whose body handles one item, such as a sequence, and allocates nothing."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numba
 from numpy import ndarray
@@ -9,12 +8,14 @@ from numpy import ndarray
 from lodtensor.jit import arrays, cache
 from lodtensor.jit.cpu import threads
 from lodtensor.jit.cpu.sharing import WORK_PER_THREAD, as_task, run_task
+from lodtensor.jit.foreign import Argument, Native
 from lodtensor.jit.interrupts import uninterrupted
+from lodtensor.jit.sizes import Dim
 
 CHUNK = 4096  # elements in one item of a kernel on flat arrays
 
 
-def _contiguous(value: Any) -> Any:
+def _contiguous(value: Argument) -> Argument:
     return value.copy() if type(value) is ndarray and not value.flags.c_contiguous else value
 
 
@@ -29,11 +30,11 @@ class Kernel:
     def __init__(self, body: Callable[..., None], columns: str | None = None) -> None:
         self.body = body
         self.columns = body.__code__.co_varnames.index(columns) - 1 if columns else None
-        self.entries: dict[tuple[Any, ...], Callable[..., Any]] = {}
+        self.entries: dict[tuple[object, ...], Native] = {}
 
-    def __call__(self, count: int, *arguments: Any, work: int = 0) -> None:
+    def __call__(self, count: Dim, *arguments: Argument, work: Dim = 0) -> None:
         """Run `count` items. `work` is their cost in elements, if above the largest array's."""
-        key: list[Any] = []
+        key: list[object] = []
         for value in arguments:
             if type(value) is not ndarray:
                 key.append(type(value))
@@ -66,7 +67,7 @@ class Kernel:
         return int(self.entries[sum(kinds, ())](0, 1, 0, tuple(examples)))
 
     @uninterrupted()
-    def compile(self, values: tuple[Any, ...]) -> Callable[..., Any]:
+    def compile(self, values: tuple[Argument, ...]) -> Native:
         kinds = tuple(
             numba.types.Array(numba.from_dtype(value.dtype), value.ndim, "C")
             if isinstance(value, ndarray)
@@ -77,7 +78,7 @@ class Kernel:
         options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
         body = numba.njit(**options, **cache.OPTIONS)(self.body)
 
-        def entry(board: int, parts: int, count: int, arguments: Any) -> int:
+        def entry(board: int, parts: int, count: int, arguments: tuple[Argument, ...]) -> int:
             task, frame = as_task(body, arguments)
             run_task(board, parts, task, frame, count)
             return task

@@ -3,37 +3,49 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.datamodel import DataModelManager
 from numba.extending import lower_builtin, models, register_model, type_callable
+
+from lodtensor.jit.foreign import (
+    Builder,
+    Context,
+    LlvmType,
+    Lowering,
+    Native,
+    NumbaType,
+    Signature,
+    Value,
+    Values,
+)
 
 
 class Vector(types.Type):  # type: ignore[misc]
     """The numba type of one SIMD register full of floats."""
 
-    def __init__(self, dtype: Any, count: int) -> None:
+    def __init__(self, dtype: NumbaType, count: int) -> None:
         self.dtype, self.count = dtype, count
         super().__init__(f"{dtype}x{count}")
 
 
 @register_model(Vector)
 class VectorModel(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, vector: Vector) -> None:
+    def __init__(self, manager: DataModelManager, vector: Vector) -> None:
         element = manager.lookup(vector.dtype).get_value_type()
         super().__init__(manager, vector, ir.VectorType(element, vector.count))
 
 
-def splat(builder: Any, scalar: Any, count: int) -> Any:
+def splat(builder: Builder, scalar: Value, count: int) -> Value:
     empty = ir.Constant(ir.VectorType(scalar.type, count), ir.Undefined)
     first = builder.insert_element(empty, scalar, ir.IntType(32)(0))
     return builder.shuffle_vector(first, empty, ir.VectorType(ir.IntType(32), count)(None))
 
 
-def mangled(llvm_type: Any) -> str:
+def mangled(llvm_type: LlvmType) -> str:
     if isinstance(llvm_type, ir.VectorType):
         return f"v{llvm_type.count}{mangled(llvm_type.element)}"
     if isinstance(llvm_type, ir.IntType | ir.PointerType):
@@ -41,7 +53,7 @@ def mangled(llvm_type: Any) -> str:
     return "f32" if isinstance(llvm_type, ir.FloatType) else "f64"
 
 
-def call_llvm(builder: Any, name: str, result_type: Any, *arguments: Any) -> Any:
+def call_llvm(builder: Builder, name: str, result_type: LlvmType, *arguments: Value) -> Value:
     signature = ir.FunctionType(result_type, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
@@ -53,14 +65,14 @@ class Lanes:
     bits as a scalar would.
     """
 
-    def __init__(self, builder: Any, value: Any) -> None:
+    def __init__(self, builder: Builder, value: Value) -> None:
         self.builder, self.value = builder, value
         self.info = np.finfo(np.float32 if mangled(value.type).endswith("f32") else np.float64)
 
     def of(self, other: Lanes | float) -> Lanes:
         return other if isinstance(other, Lanes) else self._wrap(self.value.type(float(other)))
 
-    def _wrap(self, value: Any) -> Lanes:
+    def _wrap(self, value: Value) -> Lanes:
         return Lanes(self.builder, value)
 
     def _call(self, name: str, *others: Lanes | float) -> Lanes:
@@ -72,21 +84,21 @@ class Lanes:
         holds = self.builder.fcmp_ordered(relation, self.value, self.of(other).value)
         return self._wrap(self.builder.select(holds, self.of(1).value, self.of(0).value))
 
-    def _bits(self) -> Any:
+    def _bits(self) -> Value:
         integer, own = ir.IntType(self.info.bits), self.value.type
         vector = isinstance(own, ir.VectorType)
         return self.builder.bitcast(
             self.value, ir.VectorType(integer, own.count) if vector else integer
         )
 
-    def _from_bits(self, bits: Any) -> Lanes:
+    def _from_bits(self, bits: Value) -> Lanes:
         return self._wrap(self.builder.bitcast(bits, self.value.type))
 
-    def _sign_bit(self) -> Any:
+    def _sign_bit(self) -> Value:
         """Signs are spelt out in bits, because NVVM's old dialect lacks LLVM's own operations."""
         return self._bits().type(-(2 ** (self.info.bits - 1)))
 
-    def _magnitude_bits(self) -> Any:
+    def _magnitude_bits(self) -> Value:
         return self._bits().type(2 ** (self.info.bits - 1) - 1)
 
     def __add__(self, other: Lanes | float) -> Lanes:
@@ -134,7 +146,7 @@ class Lanes:
 
     def converted(self, bits: int) -> Lanes:
         """As floats of the other precision."""
-        kind: Any = ir.DoubleType() if bits == 64 else ir.FloatType()
+        kind = ir.DoubleType() if bits == 64 else ir.FloatType()
         if isinstance(self.value.type, ir.VectorType):
             kind = ir.VectorType(kind, self.value.type.count)
         convert = self.builder.fpext if bits == 64 else self.builder.fptrunc
@@ -190,20 +202,20 @@ class Lanes:
         return self._wrap(mantissa), self._wrap(builder.bitcast(field, self.value.type)) - 2.0**size
 
 
-def result_type(arguments: tuple[Any, ...]) -> Any:
+def result_type(arguments: tuple[NumbaType, ...]) -> NumbaType | None:
     """A vector if there is one, else the narrowest float, so that literals widen nothing."""
     vectors = [each for each in arguments if isinstance(each, Vector)]
     floats = [each for each in arguments if isinstance(each, types.Float)]
     return vectors[0] if vectors else min(floats, key=lambda each: each.bitwidth, default=None)
 
 
-def lowering(function: Callable[..., Lanes]) -> Callable[..., Any]:
+def lowering(function: Callable[..., Lanes]) -> Lowering:
     """A numba lowering that runs `function` on its arguments as `Lanes`."""
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
         result = signature.return_type
 
-        def widened(value: Any, kind: Any) -> Any:
+        def widened(value: Value, kind: NumbaType) -> Value:
             if kind == result or not isinstance(result, Vector):
                 return context.cast(builder, value, kind, result)
             return splat(builder, context.cast(builder, value, kind, result.dtype), result.count)
@@ -214,7 +226,7 @@ def lowering(function: Callable[..., Lanes]) -> Callable[..., Any]:
     return lower
 
 
-def formula(function: Callable[..., Lanes]) -> Callable[..., Any]:
+def formula(function: Callable[..., Lanes]) -> Native:
     """Let kernels call a function of `Lanes` on floats and on vectors. It is always inlined."""
     typers = {
         1: lambda a: result_type((a,)),

@@ -6,7 +6,6 @@ Inside a kernel each takes floats or vectors. Functions that NumPy also has carr
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -145,7 +144,7 @@ def softplus(x: Lanes) -> Lanes:
 
 
 @functools.cache
-def erf_series(bits: int) -> tuple[float, list[float], list[Any]]:
+def erf_series(bits: int) -> tuple[float, list[float], list[float]]:
     """Where erf reaches 1; erf(x) / x in x**2 up to 1; and from there log(erfc(x)) on [-1, 1]."""
     limit, terms, degree = (4.0, 11, 9) if bits == 32 else (6.0, 19, 26)
     near = [(-1) ** n / (math.factorial(n) * (n + 0.5) * math.sqrt(math.pi)) for n in range(terms)]

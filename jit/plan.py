@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from lodtensor.jit.arrays import Array
     from lodtensor.jit.kernel import Kernel
 
-DType: TypeAlias = np.dtype[Any]
+DType: TypeAlias = np.dtype
 Dims: TypeAlias = tuple[Dim, ...]
 
 # The number of sequences that are running, which is the first axis of a value in a step.

@@ -4,12 +4,12 @@ Floats go to `jit.math`. A boolean is one bit.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
 from lodtensor.jit import math
+from lodtensor.jit.foreign import Builder, LlvmType, Value, Values
 from lodtensor.jit.lanes import Lanes, call_llvm, mangled
 from lodtensor.jit.plan import DType
 
@@ -18,18 +18,18 @@ LOGIC = {"logical_and": "and_", "logical_or": "or_", "logical_not": "not_"}
 ON_BOOLEANS = LOGIC | {"add": "or_", "maximum": "or_", "multiply": "and_", "minimum": "and_"}
 
 
-def element_type(dtype: DType) -> Any:
+def element_type(dtype: DType) -> LlvmType:
     if dtype.kind == "f":
         return ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
     return ir.IntType(1 if dtype.kind == "b" else 8 * dtype.itemsize)
 
 
-def shaped_like(value: Any, element: Any) -> Any:
+def shaped_like(value: Value, element: LlvmType) -> LlvmType:
     is_vector = isinstance(value.type, ir.VectorType)
     return ir.VectorType(element, value.type.count) if is_vector else element
 
 
-def compare(builder: Any, dtype: DType, relation: str, a: Any, b: Any) -> Any:
+def compare(builder: Builder, dtype: DType, relation: str, a: Value, b: Value) -> Value:
     if dtype.kind == "f":
         return (builder.fcmp_unordered if relation == "!=" else builder.fcmp_ordered)(
             relation, a, b
@@ -37,7 +37,7 @@ def compare(builder: Any, dtype: DType, relation: str, a: Any, b: Any) -> Any:
     return (builder.icmp_signed if dtype.kind == "i" else builder.icmp_unsigned)(relation, a, b)
 
 
-def cast(builder: Any, value: Any, source: DType, target: DType) -> Any:
+def cast(builder: Builder, value: Value, source: DType, target: DType) -> Value:
     kind, is_signed = shaped_like(value, element_type(target)), source.kind == "i"
     if kind == value.type:
         return value
@@ -55,7 +55,7 @@ def cast(builder: Any, value: Any, source: DType, target: DType) -> Any:
     )
 
 
-def _truncated(builder: Any, value: Any, target: DType) -> Any:
+def _truncated(builder: Builder, value: Value, target: DType) -> Value:
     """A NaN or a number out of range, which LLVM leaves undefined, gives what x86 does."""
     bits = 32 if np.can_cast(target, np.int32) else 64
     wide, kind = (shaped_like(value, ir.IntType(n)) for n in (bits, 8 * target.itemsize))
@@ -69,21 +69,21 @@ def _truncated(builder: Any, value: Any, target: DType) -> Any:
     return whole if kind == wide else builder.trunc(whole, kind)
 
 
-def _smaller(builder: Any, dtype: DType, a: Any, b: Any) -> Any:
+def _smaller(builder: Builder, dtype: DType, a: Value, b: Value) -> Value:
     return builder.select(compare(builder, dtype, "<", a, b), a, b)
 
 
-def _larger(builder: Any, dtype: DType, a: Any, b: Any) -> Any:
+def _larger(builder: Builder, dtype: DType, a: Value, b: Value) -> Value:
     return builder.select(compare(builder, dtype, "<", a, b), b, a)
 
 
-def _sign(builder: Any, dtype: DType, x: Any) -> Any:
+def _sign(builder: Builder, dtype: DType, x: Value) -> Value:
     return _larger(
         builder, dtype, _smaller(builder, dtype, x, x.type(1)), x.type(-(dtype.kind == "i"))
     )
 
 
-def _divmod(builder: Any, dtype: DType, a: Any, b: Any) -> tuple[Any, Any]:
+def _divmod(builder: Builder, dtype: DType, a: Value, b: Value) -> tuple[Value, Value]:
     """Python's. Ops refuse a divisor of 0, but idle lanes hold it, and the processor would trap."""
     zero, one = a.type(0), a.type(1)
     divisor = builder.select(compare(builder, dtype, "==", b, zero), one, b)
@@ -105,7 +105,7 @@ def _divmod(builder: Any, dtype: DType, a: Any, b: Any) -> tuple[Any, Any]:
     )
 
 
-def _power(builder: Any, dtype: DType, base: Any, exponent: Any) -> Any:
+def _power(builder: Builder, dtype: DType, base: Value, exponent: Value) -> Value:
     result = one = base.type(1)
     for bit in range(8 * dtype.itemsize):
         digit = builder.and_(builder.lshr(exponent, base.type(bit)), one)
@@ -116,7 +116,7 @@ def _power(builder: Any, dtype: DType, base: Any, exponent: Any) -> Any:
     return result
 
 
-ON_INTEGERS: dict[str, Callable[..., Any]] = {
+ON_INTEGERS: dict[str, Callable[..., Value]] = {
     "add": lambda builder, _, a, b: builder.add(a, b),
     "subtract": lambda builder, _, a, b: builder.sub(a, b),
     "multiply": lambda builder, _, a, b: builder.mul(a, b),
@@ -142,7 +142,7 @@ def is_supported(function: str, dtype: DType) -> bool:
     return function in (ON_BOOLEANS if dtype.kind == "b" else ON_INTEGERS)
 
 
-def apply(builder: Any, function: str, dtype: DType, result: DType, *values: Any) -> Any:
+def apply(builder: Builder, function: str, dtype: DType, result: DType, *values: Values) -> Value:
     """`dtype` is that of the last argument."""
     if function == "cast":
         return cast(builder, values[0], dtype, result)

@@ -6,7 +6,6 @@ words as it does over floats. The sums are exact, and so the same on every proce
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -18,6 +17,17 @@ from lodtensor.jit.cache import helper
 from lodtensor.jit.cpu import target
 from lodtensor.jit.cpu.machine import I32, I64, intrinsic, on_words
 from lodtensor.jit.cpu.simd import emit_load, folded
+from lodtensor.jit.foreign import (
+    Builder,
+    Context,
+    LlvmType,
+    NumbaType,
+    Overload,
+    Signature,
+    Typing,
+    Value,
+    Values,
+)
 from lodtensor.jit.lanes import Lanes, call_llvm, splat
 from lodtensor.jit.sizes import Dim
 
@@ -88,7 +98,7 @@ def as_words(matrix: NDArray[np.float32]) -> NDArray[np.int32]:
     return words
 
 
-def add_products(builder: Any, total: Any, row: Any, column: Any) -> Any:
+def add_products(builder: Builder, total: Value, row: Value, column: Value) -> Value:
     """In each lane, `total` plus the products of the terms of two words."""
     a, b = (builder.bitcast(each, ir.VectorType(TERM, TERMS * LANES)) for each in (row, column))
     if FOURS:
@@ -103,19 +113,19 @@ def add_products(builder: Any, total: Any, row: Any, column: Any) -> Any:
 
 
 @intrinsic
-def quantize_row(typing: Any, out: Any, row: Any, depth: Any) -> Any:
+def quantize_row(typing: Typing, out: NumbaType, row: NumbaType, depth: NumbaType) -> Overload:
     """Write a row's words at `out`, up to a whole vector, and its step and zero before them.
 
     If any of its values is not finite, the step is NaN.
     """
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> None:
         out, row, depth = values
 
-        def at(offset: int, kind: Any) -> Any:
+        def at(offset: int, kind: LlvmType) -> Value:
             return builder.inttoptr(builder.add(out, I64(offset)), kind.as_pointer())
 
-        def for_vectors(body: Callable[[Any, Any], None]) -> None:
+        def for_vectors(body: Callable[[Value, Value], None]) -> None:
             first, whole = (
                 builder.inttoptr(row, REALS.as_pointer()),
                 builder.udiv(depth, I64(LANES)),
@@ -137,7 +147,7 @@ def quantize_row(typing: Any, out: Any, row: Any, depth: Any) -> Any:
         factors, shifts = (Lanes(builder, splat(builder, x.value, LANES)) for x in (factor, shift))
         terms = ir.VectorType(TERM, LANES)
 
-        def write(index: Any, vector: Any) -> None:
+        def write(index: Value, vector: Value) -> None:
             # Not every processor fuses a multiply-add, so none may here.
             bits = builder.bitcast((Lanes(builder, vector) * factors + shifts).value, WORDS)
             builder.store(builder.trunc(bits, terms), builder.gep(at(0, terms), [index]), align=1)
@@ -147,15 +157,15 @@ def quantize_row(typing: Any, out: Any, row: Any, depth: Any) -> Any:
     return on_words(3, types.void), lower
 
 
-def _range_of(builder: Any, for_vectors: Callable[..., None]) -> list[Lanes]:
+def _range_of(builder: Builder, for_vectors: Callable[..., None]) -> list[Lanes]:
     """The least and the greatest of zero and a row. As integers, a NaN is beyond either end."""
     ends = {"umax": -(2**31), "smax": 0}
     found = {name: cgutils.alloca_once_value(builder, WORDS(end)) for name, end in ends.items()}
 
-    def larger(name: str) -> Callable[[Any, Any], Any]:
+    def larger(name: str) -> Callable[[Value, Value], Value]:
         return lambda a, b: call_llvm(builder, f"llvm.{name}.v{LANES}i32", WORDS, a, b)
 
-    def widen(_: Any, vector: Any) -> None:
+    def widen(_: Value, vector: Value) -> None:
         for name, end in found.items():
             builder.store(larger(name)(builder.load(end), builder.bitcast(vector, WORDS)), end)
 

@@ -2,67 +2,76 @@
 
 import sys
 from collections.abc import Callable, MutableSequence
-from typing import Any
 
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 
+from lodtensor.jit.foreign import (
+    Builder,
+    Context,
+    Native,
+    NumbaType,
+    Overload,
+    Signature,
+    Typing,
+    Value,
+    Values,
+)
 from lodtensor.jit.lanes import call_llvm
 
 I8, I32, I64, VOID = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.VoidType()
 WORD = 8
 Words = MutableSequence[int]  # what `words` gives
 
-# Takes a typing function that returns a signature and its lowering.
-intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = extending.intrinsic
+intrinsic: Callable[[Callable[..., Overload | None]], Native] = extending.intrinsic
 
 
-def on_words(count: int, result: Any = types.void) -> Any:
+def on_words(count: int, result: NumbaType = types.void) -> Signature:
     """The signature of an intrinsic whose arguments are all int64."""
     return result(*[types.int64] * count)
 
 
-def word_at(builder: Any, address: Any) -> Any:
+def word_at(builder: Builder, address: Value) -> Value:
     return builder.inttoptr(address, I64.as_pointer())
 
 
-def is_arm(builder: Any) -> bool:
+def is_arm(builder: Builder) -> bool:
     return bool(builder.module.triple.startswith(("aarch64", "arm64")))
 
 
 @intrinsic
-def pointer(typing: Any, address: Any, dtype: Any) -> Any:
+def pointer(typing: Typing, address: NumbaType, dtype: NumbaType) -> Overload:
     """An address as a pointer to `dtype`, which can be indexed."""
     result = types.CPointer(dtype.instance_type)
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
         return builder.inttoptr(values[0], context.get_value_type(result))
 
     return result(types.int64, dtype), lower
 
 
 @intrinsic
-def words(typing: Any, address: Any) -> Any:
+def words(typing: Typing, address: NumbaType) -> Overload:
     """An address as a pointer to int64."""
     return on_words(1, types.CPointer(types.int64)), lambda _, b, __, v: word_at(b, v[0])
 
 
 @intrinsic
-def address_of(typing: Any, array: Any) -> Any:
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+def address_of(typing: Typing, array: NumbaType) -> Overload:
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
         return builder.ptrtoint(context.make_array(array)(context, builder, values[0]).data, I64)
 
     return types.int64(array), lower
 
 
 @intrinsic
-def reserve(typing: Any, count: Any) -> Any:
+def reserve(typing: Typing, count: NumbaType) -> Overload | None:
     """The address of a constant number of words on the stack, aligned to a cache line."""
     if not isinstance(count, types.IntegerLiteral):
         return None
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
         room = cgutils.alloca_once(builder, I64, size=count.literal_value)
         room.align = 64
         return builder.ptrtoint(room, I64)
@@ -71,8 +80,8 @@ def reserve(typing: Any, count: Any) -> Any:
 
 
 @intrinsic
-def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+def copy_bytes(typing: Typing, target: NumbaType, source: NumbaType, count: NumbaType) -> Overload:
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> None:
         target, source = (builder.inttoptr(value, I8.as_pointer()) for value in values[:2])
         cgutils.raw_memcpy(builder, target, source, values[2], 1)
 
@@ -80,10 +89,10 @@ def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
 
 
 @intrinsic
-def call(typing: Any, function: Any, arguments: Any) -> Any:
+def call(typing: Typing, function: NumbaType, arguments: NumbaType) -> Overload:
     """Call the function at an address with a tuple of integers."""
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> None:
         target = builder.inttoptr(
             values[0], ir.FunctionType(VOID, [I64] * len(arguments)).as_pointer()
         )
@@ -93,36 +102,36 @@ def call(typing: Any, function: Any, arguments: Any) -> Any:
 
 
 @intrinsic
-def observe(typing: Any, address: Any) -> Any:
+def observe(typing: Typing, address: NumbaType) -> Overload:
     """Read a word that another thread publishes, and see all that it wrote before."""
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
         return builder.load_atomic(word_at(builder, values[0]), "acquire", WORD)
 
     return on_words(1, types.int64), lower
 
 
 @intrinsic
-def publish(typing: Any, address: Any, value: Any) -> Any:
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+def publish(typing: Typing, address: NumbaType, value: NumbaType) -> Overload:
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> None:
         builder.store_atomic(values[1], word_at(builder, values[0]), "release", WORD)
 
     return on_words(2), lower
 
 
 @intrinsic
-def fetch_add(typing: Any, address: Any, amount: Any) -> Any:
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+def fetch_add(typing: Typing, address: NumbaType, amount: NumbaType) -> Overload:
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
         return builder.atomic_rmw("add", word_at(builder, values[0]), values[1], "acq_rel")
 
     return on_words(2, types.int64), lower
 
 
 @intrinsic
-def swap_if(typing: Any, address: Any, expected: Any, new: Any) -> Any:
+def swap_if(typing: Typing, address: NumbaType, expected: NumbaType, new: NumbaType) -> Overload:
     """Replace a word if it holds the expected value, and say whether it did."""
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
         outcome = builder.cmpxchg(word_at(builder, values[0]), *values[1:], "acq_rel", "acquire")
         return builder.extract_value(outcome, 1)
 
@@ -130,10 +139,10 @@ def swap_if(typing: Any, address: Any, expected: Any, new: Any) -> Any:
 
 
 @intrinsic
-def wait_a_moment(typing: Any, attempt: Any) -> Any:
+def wait_a_moment(typing: Typing, attempt: NumbaType) -> Overload:
     """One turn of a spin loop. Now and then it offers the core to a thread that has work."""
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> None:
         if is_arm(builder):
             call_llvm(builder, "llvm.aarch64.hint", VOID, I32(1))
         else:
@@ -145,10 +154,10 @@ def wait_a_moment(typing: Any, attempt: Any) -> Any:
 
 
 @intrinsic
-def float_mode(typing: Any) -> Any:
+def float_mode(typing: Typing) -> Overload:
     """This thread's floating-point control register."""
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
         if is_arm(builder):
             return call_llvm(builder, "llvm.aarch64.get.fpcr", I64)
         register = cgutils.alloca_once(builder, I32)
@@ -159,8 +168,8 @@ def float_mode(typing: Any) -> Any:
 
 
 @intrinsic
-def set_float_mode(typing: Any, mode: Any) -> Any:
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+def set_float_mode(typing: Typing, mode: NumbaType) -> Overload:
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> None:
         if is_arm(builder):
             call_llvm(builder, "llvm.aarch64.set.fpcr", VOID, values[0])
             return
@@ -171,6 +180,6 @@ def set_float_mode(typing: Any, mode: Any) -> Any:
 
 
 @intrinsic
-def flush_to_zero(typing: Any) -> Any:
+def flush_to_zero(typing: Typing) -> Overload:
     """The bits of the control register that treat subnormal numbers as zero."""
     return on_words(0, types.int64), lambda _, b, __, ___: I64(1 << 24 if is_arm(b) else 0x8040)

@@ -5,7 +5,6 @@ LLVM's IR is written directly, which takes milliseconds where numba's typing wou
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
 
 import numpy as np
 from llvmlite import ir
@@ -15,10 +14,10 @@ from lodtensor.jit import typed
 from lodtensor.jit.cpu import forms, simd
 from lodtensor.jit.cpu.forms import Access, NestForm, Word
 from lodtensor.jit.cpu.machine import I8, I32, I64, VOID, word_at
+from lodtensor.jit.foreign import Value
 from lodtensor.jit.lanes import splat
 from lodtensor.jit.plan import Compute, DType, Fold, Load, Require, Store, inputs_of
 
-Value: TypeAlias = Any  # of llvmlite
 BOOL, INT64, FLOAT64 = map(np.dtype, (bool, np.int64, np.float64))
 
 

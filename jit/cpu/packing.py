@@ -1,19 +1,20 @@
 """Laying weights out as the panels that the tile reads."""
 
-from typing import Any
-
 from lodtensor.jit import arrays, sizes
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
 from lodtensor.jit.cpu.simd import lanes, load, spread, store, transpose_square
 from lodtensor.jit.cpu.tile import PANEL_BYTES, PANEL_VECTORS
+from lodtensor.jit.foreign import Pointer
 from lodtensor.jit.kernel import Kernel
 from lodtensor.jit.plan import DType
 from lodtensor.jit.sizes import Dim
 
 
 @helper
-def copy_panel(matrix: Array, first_row: int, depth: int, column: int, out: Any, at: int) -> None:
+def copy_panel(
+    matrix: Array, first_row: int, depth: int, column: int, out: Pointer, at: int
+) -> None:
     """Pack `depth` rows of a matrix, from one column on, into `out` from index `at`."""
     width, step = matrix.shape[1], lanes(matrix)
     for row in range(first_row, first_row + depth):

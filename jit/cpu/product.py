@@ -1,7 +1,6 @@
 """The loops around the tile: a product as a task of the time loop."""
 
 import functools
-from typing import Any
 
 import numba
 import numpy as np
@@ -63,7 +62,7 @@ def row_of(job: Words, view: int, row: int) -> int:
 
 
 @functools.cache
-def product_address(dtype: np.dtype[Any]) -> int:
+def product_address(dtype: np.dtype) -> int:
     """`dtype` is that of the packed weights."""
     real, panel_width = numba.from_dtype(dtype), PANEL_BYTES // dtype.itemsize
     is_int8 = bool(dtype == int8.PACKED)

@@ -7,9 +7,9 @@ longer than the kernel that fills them. These arrays also start on a cache line.
 import ctypes
 import math
 import sys
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 from lodtensor.jit.cpu.target import CACHE_LINE
 
@@ -17,16 +17,16 @@ LEAST_BYTES, MOST_BYTES = 2**15, 2**25  # of one array
 MOST_KEPT_BYTES = 2**27
 MOST_OF_A_SIZE = 32
 
-# By size, pairs of a block and the index of its first cache line.
-_blocks: dict[int, list[tuple[Any, int]]] = {}
+Block = tuple[NDArray[np.uint8], int]  # with the index of its first cache line
+_blocks: dict[int, list[Block]] = {}  # by size
 
 
-def _new_block(size: int) -> tuple[Any, int]:
+def _new_block(size: int) -> Block:
     block = np.empty(size + CACHE_LINE, np.uint8)
     return block, -ctypes.addressof(ctypes.c_char.from_buffer(block.data)) % CACHE_LINE
 
 
-def _references(entry: tuple[Any, int]) -> int:
+def _references(entry: Block) -> int:
     """Every view of a block holds it, as does a thread that is about to make one."""
     return sys.getrefcount(entry[0])
 
@@ -34,7 +34,7 @@ def _references(entry: tuple[Any, int]) -> int:
 _UNUSED = _references(_new_block(0))
 
 
-def _block_of(size: int) -> tuple[Any, int]:
+def _block_of(size: int) -> Block:
     size += -size % (1 << size.bit_length() - 3)  # so that batches of similar lengths share blocks
     kept = _blocks.setdefault(size, [])
     for entry in kept[::-1]:
@@ -48,13 +48,13 @@ def _block_of(size: int) -> tuple[Any, int]:
     return block, start
 
 
-def fresh(size: int) -> Any:
+def fresh(size: int) -> NDArray[np.uint8]:
     """Bytes that start on a cache line, and are never recycled."""
     block, start = _new_block(size)
     return block[start : start + size]
 
 
-def aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An uninitialised array that starts on a cache line."""
     size = int(math.prod(shape)) * dtype.itemsize
     block, start = _block_of(size) if LEAST_BYTES <= size <= MOST_BYTES else _new_block(size)
@@ -65,14 +65,14 @@ def is_small(shape: tuple[int, ...]) -> bool:
     return math.prod(shape) < LEAST_BYTES // 4
 
 
-def empty(shape: tuple[int, ...], dtype: Any) -> Any:
+def empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """Like `np.empty`, but the array need not own its memory."""
     if is_small(shape):
         return np.empty(shape, dtype)
     return aligned(shape, np.dtype(dtype))
 
 
-def zeros(shape: tuple[int, ...], dtype: Any) -> Any:
+def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     if not LEAST_BYTES <= math.prod(shape) * 4 <= MOST_BYTES:
         return np.zeros(shape, dtype)
     array = aligned(shape, np.dtype(dtype))

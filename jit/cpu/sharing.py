@@ -5,8 +5,6 @@ board, works on it too, and takes back the part of any worker that has not start
 only for work in progress, never for a thread that is late, asleep or gone.
 """
 
-from typing import Any
-
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -27,6 +25,16 @@ from lodtensor.jit.cpu.machine import (
     wait_a_moment,
     word_at,
     words,
+)
+from lodtensor.jit.foreign import (
+    Builder,
+    Context,
+    NumbaType,
+    Overload,
+    Signature,
+    Typing,
+    Value,
+    Values,
 )
 
 # The board is made of lines of words, far enough apart that no two share a cache line.
@@ -104,13 +112,20 @@ def serve(board: int, part: int) -> None:
 
 
 @intrinsic
-def run_task(typing: Any, board: Any, parts: Any, task: Any, frame: Any, count: Any) -> Any:
+def run_task(
+    typing: Typing,
+    board: NumbaType,
+    parts: NumbaType,
+    task: NumbaType,
+    frame: NumbaType,
+    count: NumbaType,
+) -> Overload:
     """Call `share`, or with one part the task itself, in which case there need be no board."""
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> None:
         board, parts, task, frame, count = values
 
-        def invoke(address: Any, *arguments: Any) -> None:
+        def invoke(address: Value, *arguments: Value) -> None:
             function = ir.FunctionType(VOID, [I64] * len(arguments))
             builder.call(builder.inttoptr(address, function.as_pointer()), arguments)
 
@@ -124,11 +139,11 @@ def run_task(typing: Any, board: Any, parts: Any, task: Any, frame: Any, count: 
 
 
 @intrinsic
-def as_task(typing: Any, body: Any, arguments: Any) -> Any:
+def as_task(typing: Typing, body: NumbaType, arguments: NumbaType) -> Overload:
     """(task, frame) that call the jitted `body(item, *arguments)` for each item."""
     body_signature = typing.resolve_function_type(body, (types.int64, *arguments), {})
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
         frame = cgutils.alloca_once_value(builder, values[1])
         name = builder.module.get_unique_name("task")
         task = ir.Function(builder.module, ir.FunctionType(VOID, [I64] * 3), name)

@@ -6,7 +6,6 @@ elements remain: when they do not fill a vector, nothing past them is touched.
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -17,32 +16,46 @@ from lodtensor.jit import lanes as ir_lanes
 from lodtensor.jit import math, typed
 from lodtensor.jit.cpu import target
 from lodtensor.jit.cpu.machine import I8, I32, I64, VOID, intrinsic
+from lodtensor.jit.foreign import (
+    Builder,
+    Context,
+    LlvmType,
+    Native,
+    NumbaType,
+    Overload,
+    Signature,
+    Typing,
+    Value,
+    Values,
+)
 from lodtensor.jit.lanes import Lanes, Vector, call_llvm, mangled
 from lodtensor.jit.plan import DType
 
 
-def vector_of(memory: Any) -> Vector:
+def vector_of(memory: NumbaType) -> Vector:
     return Vector(memory.dtype, target.VECTOR_BYTES * 8 // memory.dtype.bitwidth)
 
 
-def element_at(context: Any, builder: Any, kind: Any, memory: Any, index: Any) -> Any:
+def element_at(
+    context: Context, builder: Builder, kind: NumbaType, memory: Value, index: Value
+) -> Value:
     if isinstance(kind, types.Array):
         memory = context.make_array(kind)(context, builder, memory).data
     return builder.gep(memory, [index])
 
 
-def first_lanes(builder: Any, count: Any, size: int) -> Any:
+def first_lanes(builder: Builder, count: Value, size: int) -> Value:
     """A mask of the lanes below `count`."""
     count = builder.select(builder.icmp_signed("<", count, I64(size)), count, I64(size))
     limit = ir_lanes.splat(builder, builder.trunc(count, I32), size)
     return builder.icmp_signed("<", ir.VectorType(I32, size)(list(range(size))), limit)
 
 
-def stored_type(dtype: DType) -> Any:
+def stored_type(dtype: DType) -> LlvmType:
     return I8 if dtype.kind == "b" else typed.element_type(dtype)
 
 
-def read(builder: Any, at: Any, vector: Any, mask: Any = None) -> Any:
+def read(builder: Builder, at: Value, vector: LlvmType, mask: Value = None) -> Value:
     """An LLVM vector from a pointer, or from one for each lane. Lanes outside a mask are zero."""
     if isinstance(at.type, ir.VectorType):
         name = f"llvm.masked.gather.{mangled(vector)}.{mangled(at.type)}"
@@ -55,7 +68,7 @@ def read(builder: Any, at: Any, vector: Any, mask: Any = None) -> Any:
     return call_llvm(builder, name, vector, at, I32(1), mask, vector(None))
 
 
-def write(builder: Any, at: Any, value: Any, mask: Any = None) -> None:
+def write(builder: Builder, at: Value, value: Value, mask: Value = None) -> None:
     if isinstance(at.type, ir.VectorType):
         name = f"llvm.masked.scatter.{mangled(value.type)}.{mangled(at.type)}"
     elif mask is None:
@@ -68,7 +81,7 @@ def write(builder: Any, at: Any, value: Any, mask: Any = None) -> None:
     call_llvm(builder, name, VOID, value, at, I32(1), mask)
 
 
-def emit_load(builder: Any, at: Any, vector: Any, count: Any) -> Any:
+def emit_load(builder: Builder, at: Value, vector: LlvmType, count: Value) -> Value:
     """The first `count` lanes of the LLVM vector at a pointer, then zeros."""
     result = cgutils.alloca_once(builder, vector)
     is_full = builder.icmp_signed(">=", count, I64(vector.count))
@@ -81,7 +94,7 @@ def emit_load(builder: Any, at: Any, vector: Any, count: Any) -> Any:
     return builder.load(result)
 
 
-def emit_store(builder: Any, at: Any, value: Any, count: Any) -> None:
+def emit_store(builder: Builder, at: Value, value: Value, count: Value) -> None:
     is_full = builder.icmp_signed(">=", count, I64(value.type.count))
     with builder.if_else(is_full, likely=True) as (full, partial):
         with full:
@@ -90,7 +103,7 @@ def emit_store(builder: Any, at: Any, value: Any, count: Any) -> None:
             write(builder, at, value, first_lanes(builder, count, value.type.count))
 
 
-def folded(builder: Any, total: Any, combine: Callable[[Any, Any], Any]) -> Any:
+def folded(builder: Builder, total: Value, combine: Callable[[Value, Value], Value]) -> Value:
     """The lanes of an LLVM vector, combined into one number."""
     size = total.type.count
     for distance in (size >> level for level in range(1, size.bit_length())):
@@ -100,17 +113,17 @@ def folded(builder: Any, total: Any, combine: Callable[[Any, Any], Any]) -> Any:
 
 
 @intrinsic
-def lanes(typing: Any, memory: Any) -> Any:
+def lanes(typing: Typing, memory: NumbaType) -> Overload:
     """How many of its elements fill a vector."""
     return types.int64(memory), lambda *_: I64(vector_of(memory).count)
 
 
 @intrinsic
-def load(typing: Any, memory: Any, index: Any, count: Any) -> Any:
+def load(typing: Typing, memory: NumbaType, index: NumbaType, count: NumbaType) -> Overload:
     """The vector that starts at `index`; lanes past `count` are zero."""
     vector = vector_of(memory)
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
         at = element_at(context, builder, memory, *values[:2])
         return emit_load(builder, at, context.get_value_type(vector), values[2])
 
@@ -118,10 +131,12 @@ def load(typing: Any, memory: Any, index: Any, count: Any) -> Any:
 
 
 @intrinsic
-def store(typing: Any, memory: Any, index: Any, count: Any, value: Any) -> Any:
+def store(
+    typing: Typing, memory: NumbaType, index: NumbaType, count: NumbaType, value: NumbaType
+) -> Overload:
     vector = vector_of(memory)
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> None:
         at = element_at(context, builder, memory, *values[:2])
         emit_store(builder, at, values[3], values[2])
 
@@ -129,10 +144,10 @@ def store(typing: Any, memory: Any, index: Any, count: Any, value: Any) -> Any:
 
 
 @intrinsic
-def store_all(typing: Any, memory: Any, index: Any, value: Any) -> Any:
+def store_all(typing: Typing, memory: NumbaType, index: NumbaType, value: NumbaType) -> Overload:
     """Store a whole vector. Unlike `store`, this takes one of integers too."""
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> None:
         at = element_at(context, builder, memory, *values[:2])
         builder.store(values[2], builder.bitcast(at, values[2].type.as_pointer()), align=1)
 
@@ -140,17 +155,19 @@ def store_all(typing: Any, memory: Any, index: Any, value: Any) -> Any:
 
 
 @intrinsic
-def transpose_square(typing: Any, source: Any, target: Any, places: Any) -> Any:
+def transpose_square(
+    typing: Typing, source: NumbaType, target: NumbaType, places: NumbaType
+) -> Overload:
     """Transpose as many rows as a vector has lanes, and as many of their columns.
 
     `places` is the index of the first row and the step to the next, in the source and the target.
     """
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> None:
         vector = context.get_value_type(vector_of(source))
         size, places = vector.count, cgutils.unpack_tuple(builder, values[2])
 
-        def rows(kind: Any, memory: Any, start: Any, step: Any) -> Iterator[Any]:
+        def rows(kind: NumbaType, memory: Value, start: Value, step: Value) -> Iterator[Value]:
             for row in range(size):
                 index = builder.add(start, builder.mul(step, I64(row)))
                 at = element_at(context, builder, kind, memory, index)
@@ -170,21 +187,21 @@ def transpose_square(typing: Any, source: Any, target: Any, places: Any) -> Any:
 
 
 @intrinsic
-def spread(typing: Any, memory: Any, value: Any) -> Any:
+def spread(typing: Typing, memory: NumbaType, value: NumbaType) -> Overload:
     """A number in every lane of a vector of `memory`'s type."""
     vector = vector_of(memory)
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
         return ir_lanes.splat(builder, values[1], vector.count)
 
     return vector(memory, vector.dtype), lower
 
 
 @intrinsic
-def keep(typing: Any, value: Any, count: Any, filler: Any) -> Any:
+def keep(typing: Typing, value: NumbaType, count: NumbaType, filler: NumbaType) -> Overload:
     """The first `count` lanes of a vector, then `filler`."""
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
         filled = ir_lanes.splat(builder, values[2], value.count)
         return builder.select(first_lanes(builder, values[1], value.count), values[0], filled)
 
@@ -192,14 +209,14 @@ def keep(typing: Any, value: Any, count: Any, filler: Any) -> Any:
 
 
 @intrinsic
-def first(typing: Any, value: Any) -> Any:
+def first(typing: Typing, value: NumbaType) -> Overload:
     return value.dtype(value), lambda _, b, __, v: b.extract_element(v[0], I32(0))
 
 
-def folding(combine: Callable[[Lanes, Lanes], Lanes]) -> Callable[..., Any]:
+def folding(combine: Callable[[Lanes, Lanes], Lanes]) -> Native:
     """An intrinsic that combines the lanes of a vector into one number."""
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
         return folded(
             builder, values[0], lambda a, b: combine(Lanes(builder, a), Lanes(builder, b)).value
         )
@@ -212,7 +229,7 @@ fold_maximum = folding(math.maximum)
 fold_minimum = folding(math.minimum)
 
 
-def _binary_type(a: Any, b: Any) -> Any:
+def _binary_type(a: NumbaType, b: NumbaType) -> NumbaType | None:
     return a if isinstance(a, Vector) else b if isinstance(b, Vector) else None
 
 

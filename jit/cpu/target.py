@@ -1,7 +1,5 @@
 """What the processor that numba compiles for can do."""
 
-from typing import Any
-
 import numpy as np
 from llvmlite import binding
 from numba import config
@@ -38,5 +36,5 @@ CACHE_LINE = 64
 WEIGHT_CACHE_BYTES = 384 * 1024
 
 
-def lanes(dtype: np.dtype[Any]) -> int:
+def lanes(dtype: np.dtype) -> int:
     return VECTOR_BYTES // dtype.itemsize

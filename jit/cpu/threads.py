@@ -8,15 +8,14 @@ import operator
 import os
 import queue
 import threading
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numba
 import numpy as np
 
 from lodtensor.jit import cache
 from lodtensor.jit.cpu import sharing
+from lodtensor.jit.foreign import Native
 
 MAX_THREADS = 256
 # Python sees Ctrl-C only between native calls. This many multiply-adds take a tenth of a second.
@@ -69,7 +68,7 @@ def set_num_threads(count: int) -> None:
 
 
 @functools.cache
-def _native() -> tuple[int, Callable[..., Any]]:
+def _native() -> tuple[int, Native]:
     serve = cache.compile_entry(sharing.serve, numba.int64, numba.int64)
     return cache.compile_address(sharing.share, 5), serve
 

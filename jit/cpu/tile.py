@@ -6,7 +6,6 @@ In int8, a word of integers takes the place of each float.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -15,6 +14,17 @@ from numba.core import cgutils
 from lodtensor.jit.cpu import int8, target
 from lodtensor.jit.cpu.machine import I32, I64, VOID, intrinsic, word_at
 from lodtensor.jit.cpu.simd import emit_load, emit_store
+from lodtensor.jit.foreign import (
+    Builder,
+    Context,
+    LlvmType,
+    NumbaType,
+    Overload,
+    Signature,
+    Typing,
+    Value,
+    Values,
+)
 from lodtensor.jit.lanes import Lanes, splat
 
 PANEL_VECTORS = 2
@@ -35,7 +45,7 @@ def widths(height: int) -> list[int]:
 
 
 @intrinsic
-def sweep(typing: Any, real: Any, arguments: Any) -> Any:
+def sweep(typing: Typing, real: NumbaType, arguments: NumbaType) -> Overload:
     """out = start + x @ weights for `height` rows and the columns from `first` to `stop`.
 
     `arguments` is (height, rows, x_step, weights, depth, first, stop). `first` begins a panel.
@@ -44,7 +54,7 @@ def sweep(typing: Any, real: Any, arguments: Any) -> Any:
     """
     count = len(arguments)
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> None:
         element = context.get_value_type(real.instance_type)
         vector = ir.VectorType(element, target.VECTOR_BYTES * 8 // real.instance_type.bitwidth)
         name = f"lodtensor_sweep_{element}_{count}"
@@ -54,7 +64,7 @@ def sweep(typing: Any, real: Any, arguments: Any) -> Any:
     return types.void(real, types.UniTuple(types.int64, count)), lower
 
 
-def _define(module: Any, name: str, vector: Any, arity: int) -> Any:
+def _define(module: ir.Module, name: str, vector: LlvmType, arity: int) -> ir.Function:
     function = ir.Function(module, ir.FunctionType(VOID, [I64] * arity), name)
     function.linkage = "internal"
     function.attributes.add("noinline")
@@ -78,7 +88,14 @@ def _define(module: Any, name: str, vector: Any, arity: int) -> Any:
 
 class _Tile:
     def __init__(
-        self, builder: Any, vector: Any, rows: Any, height: int, width: int, column: Any, runs: Any
+        self,
+        builder: Builder,
+        vector: LlvmType,
+        rows: Value,
+        height: int,
+        width: int,
+        column: Value,
+        runs: Value,
     ) -> None:
         self.builder, self.vector, self.column, self.runs = builder, vector, column, runs
         self.rows, self.height, self.width = word_at(builder, rows), height, width
@@ -89,14 +106,14 @@ class _Tile:
             for col in range(self.width)
         }
 
-    def row(self, kind: int, row: int) -> Any:
+    def row(self, kind: int, row: int) -> Value:
         return self.builder.load(self.builder.gep(self.rows, [I64(kind + row)]))
 
-    def at(self, address: Any, offset: Any, kind: Any) -> Any:
+    def at(self, address: Value, offset: Value, kind: LlvmType) -> Value:
         start = self.builder.inttoptr(address, ir.IntType(8).as_pointer())
         return self.builder.bitcast(self.builder.gep(start, [offset]), kind.as_pointer())
 
-    def cells(self, kind: int) -> list[tuple[Any, Any, bool]]:
+    def cells(self, kind: int) -> list[tuple[Value, Value, bool]]:
         """Each sum, its place in the rows of one kind, and whether a row may end within it."""
         rows = [self.at(self.row(kind, at), self.offset, self.vector) for at in range(self.height)]
         return [
@@ -104,7 +121,7 @@ class _Tile:
             for (row, col), sum_ in self.sums.items()
         ]
 
-    def emit(self, x_step: Any, weights: Any, depth: Any, stop: Any) -> None:
+    def emit(self, x_step: Value, weights: Value, depth: Value, stop: Value) -> None:
         builder, vector = self.builder, self.vector
         room = builder.sub(builder.sub(stop, self.column), I64((self.width - 1) * vector.count))
         xs = [self.row(X, row) for row in range(self.height)]
@@ -122,12 +139,12 @@ class _Tile:
                 builder.store(builder.load(total), cell, align=1)
 
     def multiply(
-        self, xs: list[Any], x_step: Any, panels: list[Any], depth: Any, room: Any
+        self, xs: list[Value], x_step: Value, panels: list[Value], depth: Value, room: Value
     ) -> None:
         self.with_starts(room, lambda _, start: start)
         self.add_terms(xs, x_step, panels, depth)
 
-    def with_starts(self, room: Any, combine: Callable[[Any, Any], Any]) -> None:
+    def with_starts(self, room: Value, combine: Callable[[Value, Value], Value]) -> None:
         builder = self.builder
         with builder.if_then(builder.icmp_signed("!=", self.row(START, 0), I64(0))):
             for total, cell, is_last in self.cells(START):
@@ -138,7 +155,7 @@ class _Tile:
                 )
                 builder.store(combine(builder.load(total), start), total)
 
-    def add_terms(self, xs: list[Any], x_step: Any, panels: list[Any], count: Any) -> None:
+    def add_terms(self, xs: list[Value], x_step: Value, panels: list[Value], count: Value) -> None:
         builder = self.builder
         if not self.runs:
             with cgutils.for_range(builder, count) as loop:
@@ -151,23 +168,23 @@ class _Tile:
                 term = builder.add(builder.mul(outer.index, run), loop.index)
                 self.add_term(xs, builder.add(jump, builder.mul(loop.index, x_step)), panels, term)
 
-    def value(self, x: Any, offset: Any) -> Any:
+    def value(self, x: Value, offset: Value) -> Value:
         value = self.builder.load(self.at(x, offset, self.vector.element))
         return splat(self.builder, value, self.vector.count)
 
-    def weight(self, panels: list[Any], term: Any, col: int) -> Any:
+    def weight(self, panels: list[Value], term: Value, col: int) -> Value:
         builder = self.builder
         index = builder.add(builder.mul(term, I64(PANEL_VECTORS)), I64(col % PANEL_VECTORS))
         return builder.load(builder.gep(panels[col // PANEL_VECTORS], [index]), align=1)
 
-    def add_product(self, total: Any, value: Any, weight: Any) -> Any:
+    def add_product(self, total: Value, value: Value, weight: Value) -> Value:
         a, b, c = (Lanes(self.builder, each) for each in (value, weight, total))
         return a.fma(b, c).value
 
-    def add_term(self, xs: list[Any], x_offset: Any, panels: list[Any], term: Any) -> None:
+    def add_term(self, xs: list[Value], x_offset: Value, panels: list[Value], term: Value) -> None:
         builder = self.builder
-        values: dict[int, Any] = {}
-        weights: dict[int, Any] = {}
+        values: dict[int, Value] = {}
+        weights: dict[int, Value] = {}
         # Run along the longer side, so that only the shorter one has to stay in registers.
         by_column = self.width > self.height
         for row, col in sorted(self.sums, key=lambda cell: cell[::-1] if by_column else cell):
@@ -182,21 +199,21 @@ class _Tile:
 class _Int8Tile(_Tile):
     """Its sums are integers until they are scaled, and then the bits of floats."""
 
-    def add_product(self, total: Any, value: Any, weight: Any) -> Any:
+    def add_product(self, total: Value, value: Value, weight: Value) -> Value:
         return int8.add_products(self.builder, total, value, weight)
 
-    def real(self, bits: Any) -> Lanes:
+    def real(self, bits: Value) -> Lanes:
         return Lanes(self.builder, self.builder.bitcast(bits, int8.REALS))
 
-    def bits(self, real: Lanes) -> Any:
+    def bits(self, real: Lanes) -> Value:
         return self.builder.bitcast(real.value, self.vector)
 
     def multiply(
-        self, xs: list[Any], x_step: Any, panels: list[Any], depth: Any, room: Any
+        self, xs: list[Value], x_step: Value, panels: list[Value], depth: Value, room: Value
     ) -> None:
         builder, terms = self.builder, self.builder.sub(depth, I64(int8.COLUMN_EXTRAS))
 
-        def extra(kind: int, col: int) -> Any:
+        def extra(kind: int, col: int) -> Value:
             return self.weight(panels, builder.add(terms, I64(kind)), col)
 
         for (row, col), total in self.sums.items():

@@ -4,20 +4,23 @@ They come longest first, so the live ones are always the first slots. A view is 
 (pointer, stride, indices), where the indices pick a row for each slot.
 """
 
-from typing import Any
-
 from numba import cuda
 
 from lodtensor.jit import math
 from lodtensor.jit.cache import helper
 from lodtensor.jit.cuda.threads import THREADS, WARP, across, pointer
+from lodtensor.jit.foreign import Number, Pointer
 
 SLOTS = 4  # `sequences`, `rows_at` and `multiply` spell each one out, to keep them in registers
 MOST_SHARERS = 8  # threads that sum one column of a narrow product
 
+Slots = tuple[int, int, int, int]  # a number for each
+Walk = tuple[int, int, int, int, int, Pointer, Pointer]
+Weights = tuple[Pointer, int, int, int, int]
+
 
 @helper
-def sequence(walk: Any, first: int, slot: int) -> tuple[int, int, int]:
+def sequence(walk: Walk, first: int, slot: int) -> tuple[int, int, int]:
     """The number, first row and length of the sequence in a slot. A spare slot has length -1."""
     batch, slots, steps, spacing, stride, order, offsets = walk
     is_spare = slot >= slots or first + slot >= batch
@@ -31,7 +34,7 @@ def sequence(walk: Any, first: int, slot: int) -> tuple[int, int, int]:
 
 
 @helper
-def sequences(walk: Any, first: int) -> Any:
+def sequences(walk: Walk, first: int) -> tuple[Slots, Slots, Slots]:
     """The numbers, the first rows and the lengths of all slots."""
     a, b = sequence(walk, first, 0), sequence(walk, first, 1)
     c, d = sequence(walk, first, 2), sequence(walk, first, 3)
@@ -39,7 +42,7 @@ def sequences(walk: Any, first: int) -> Any:
 
 
 @helper
-def rows_at(t: int, stride: int, starts: Any, lengths: Any) -> tuple[Any, int]:
+def rows_at(t: int, stride: int, starts: Slots, lengths: Slots) -> tuple[Slots, int]:
     """Each slot's row at a step, and how many are live. The others repeat the first one's."""
     a, moved = starts[0] + t * stride, t * stride
     b = starts[1] + moved if t < lengths[1] else a
@@ -49,13 +52,13 @@ def rows_at(t: int, stride: int, starts: Any, lengths: Any) -> tuple[Any, int]:
 
 
 @helper
-def copy_row(lane: int, step: int, width: int, source: Any, target: Any) -> None:
+def copy_row(lane: int, step: int, width: int, source: Pointer, target: Pointer) -> None:
     for col in range(lane, width, step):
         target[col] = source[col]
 
 
 @helper
-def copy_matrix(depth: int, width: int, source: Any, pitch: int, target: Any) -> None:
+def copy_matrix(depth: int, width: int, source: Pointer, pitch: int, target: Pointer) -> None:
     for at in range(cuda.threadIdx.x, depth * width, THREADS):
         target[at // width * pitch + at % width] = source[at]
 
@@ -70,18 +73,25 @@ def sharers(depth: int, width: int) -> int:
 
 
 @helper
-def row_of(view: Any, index: int) -> Any:
+def row_of(view: tuple[Pointer, int], index: int) -> Pointer:
     return pointer(view[0], view[1] * index)
 
 
 @helper
-def finish(out: Any, start: Any, has_start: bool, col: int, total: Any) -> None:
+def finish(out: Pointer, start: Pointer, has_start: bool, col: int, total: Number) -> None:
     out[col] = start[col] + total if has_start else total
 
 
 @helper
 def multiply(
-    live: int, out: Any, x: Any, start: Any, step: int, has_start: bool, weights: Any, zero: Any
+    live: int,
+    out: Pointer,
+    x: Pointer,
+    start: Pointer,
+    step: int,
+    has_start: bool,
+    weights: Weights,
+    zero: Number,
 ) -> None:
     """out = start + x @ weights for the live slots, reading each weight once for all of them.
 

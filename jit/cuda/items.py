@@ -3,7 +3,6 @@
 import functools
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numba
 import numpy as np
@@ -17,6 +16,7 @@ from lodtensor.jit.cuda.launch import GpuKernel, pointer_to
 from lodtensor.jit.cuda.source import define, function_source
 from lodtensor.jit.cuda.threads import THREADS, WARP
 from lodtensor.jit.fingerprint import fingerprint
+from lodtensor.jit.foreign import Argument, Native
 from lodtensor.jit.kernel import Kernel
 from lodtensor.jit.sequence import move
 
@@ -25,7 +25,7 @@ TWINS = {id(getattr(simd, name)): getattr(vectors, name) for name in _SHARED_NAM
 TWINS |= {id(simd): vectors, id(move.copy): vectors.copy}
 
 
-def rebound(function: Any, replace: Callable[[Any], Any]) -> Callable[..., Any]:
+def rebound(function: Native, replace: Callable[[object], object]) -> Native:
     """The same code, with `replace(value)` for each global that it reads."""
     own = function.__globals__
     changes = {name: replace(own[name]) for name in function.__code__.co_names if name in own}
@@ -33,18 +33,19 @@ def rebound(function: Any, replace: Callable[[Any], Any]) -> Callable[..., Any]:
 
 
 @functools.cache
-def ported(function: Callable[..., Any]) -> Callable[..., Any]:
+def ported(function: Native) -> Native:
     """A body or helper, with the GPU's vectors in it and in all that it calls."""
 
-    def replace(value: Any) -> Any:
-        is_helper = isinstance(value, types.FunctionType) and value in cache.helpers
-        return TWINS.get(id(value)) or (ported(value) if is_helper else value)
+    def replace(value: object) -> object:
+        if isinstance(value, types.FunctionType) and value in cache.helpers:
+            return TWINS.get(id(value)) or ported(value)
+        return TWINS.get(id(value)) or value
 
     return cache.helper(rebound(function, replace))
 
 
 @functools.cache
-def _kernel(body: Callable[..., None], kinds: tuple[tuple[np.dtype[Any], int], ...]) -> GpuKernel:
+def _kernel(body: Callable[..., None], kinds: tuple[tuple[np.dtype, int], ...]) -> GpuKernel:
     """`kinds` has each argument's dtype and rank, which is 0 for a number."""
     parameters, signature, values = ["count"], [numba.int64], []
     for at, (dtype, rank) in enumerate(kinds):
@@ -69,12 +70,12 @@ def lane_count(width: int) -> int:
     return max((n for n in range(1, min(width, THREADS) + 1) if width % n == 0), default=1)
 
 
-def launch(kernel: Kernel, count: int, arguments: Sequence[Any]) -> None:
+def launch(kernel: Kernel, count: int, arguments: Sequence[Argument]) -> None:
     """Host arrays among the arguments, such as offsets, are copied over."""
     if not count:
         return
-    kinds: list[tuple[np.dtype[Any], int]] = []
-    values: list[Any] = [int(count)]
+    kinds: list[tuple[np.dtype, int]] = []
+    values: list[Argument] = [int(count)]
     for value in arguments:
         if isinstance(value, bool | int | float | np.generic):
             # A fraction has the precision of the floats before it.

@@ -4,7 +4,7 @@ import functools
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cupy
 import numpy as np
@@ -37,7 +37,7 @@ def card() -> Card:
     return Card(device.id, device.compute_capability, *sizes)
 
 
-def share(foreign: Any) -> Array:
+def share(foreign: object) -> cupy.ndarray:
     """Any library's GPU array as CuPy's, with no copy, ready for use on the current stream."""
     if isinstance(foreign, cupy.ndarray) or not hasattr(foreign, "__dlpack__"):
         array = cupy.asarray(foreign)
@@ -51,11 +51,12 @@ def share(foreign: Any) -> Array:
     return array
 
 
-def download(array: Any) -> Array:
-    return share(array).get()
+def download(array: object) -> Array:
+    host: Array = share(array).get()
+    return host
 
 
-def address(array: Array) -> int:
+def address(array: cupy.ndarray) -> int:
     return int(array.data.ptr)
 
 
@@ -71,7 +72,7 @@ class _Handle(NamedTuple):
         return 0, self.value
 
 
-def using_stream(handle: int) -> Any:
+def using_stream(handle: int) -> cupy.cuda.Stream:
     """A context in which another library's stream is the current one."""
     return cupy.cuda.Stream.from_external(_Handle(handle)) if handle else cupy.cuda.Stream.null
 
@@ -82,20 +83,21 @@ def using_memory(allocate: Callable[[int], tuple[int, object]]) -> AbstractConte
     `allocate(bytes)` gives an address and its owner, which is kept for as long as the array is.
     """
 
-    def allocator(size: int) -> Any:
+    def allocator(size: int) -> cupy.cuda.MemoryPointer:
         start, owner = allocate(size)
         lent = cupy.cuda.UnownedMemory(start, size, owner, card().number)
         return cupy.cuda.MemoryPointer(lent, 0)
 
-    return cupy.cuda.using_allocator(allocator)
+    context: AbstractContextManager[None] = cupy.cuda.using_allocator(allocator)
+    return context
 
 
-def owner_of(array: Array) -> object:
+def owner_of(array: cupy.ndarray) -> object:
     """The owner of an array's memory, if that was lent to CuPy."""
     return getattr(array.data.mem, "_owner", None)
 
 
-def multiply(a: Array, b: Array, start: Array | None = None) -> Array:
+def multiply(a: Array, b: Array, start: Array | None = None) -> cupy.ndarray:
     """start + a @ b by cuBLAS, for matrices or stacks of them in any layout."""
     out = cupy.matmul(a, b)
     if start is not None:
@@ -103,10 +105,10 @@ def multiply(a: Array, b: Array, start: Array | None = None) -> Array:
     return out
 
 
-_kept: dict[tuple[Any, ...], Array] = {}
+_kept: dict[tuple[object, ...], cupy.ndarray] = {}
 
 
-def mirrored(array: Array, derive: Any = np.asarray) -> Array:
+def mirrored(array: Array, derive: Callable[[Array], Array] = np.asarray) -> cupy.ndarray:
     """`derive(array)` for a host array, on the GPU. For sealed offsets the copy is kept."""
     owner = array.base
     is_sealed = type(owner) is np.ndarray and owner.flags.owndata and not owner.flags.writeable

@@ -1,8 +1,6 @@
 """Typed values in generated source: their literals, and the functions of `jit.typed` on them."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import numba
 import numpy as np
@@ -10,6 +8,17 @@ from numba.core import cgutils
 
 from lodtensor.jit import typed
 from lodtensor.jit.cpu.machine import intrinsic
+from lodtensor.jit.foreign import (
+    Builder,
+    Context,
+    Native,
+    NumbaType,
+    Overload,
+    Signature,
+    Typing,
+    Value,
+    Values,
+)
 from lodtensor.jit.plan import DType
 from lodtensor.jit.sizes import Size
 
@@ -29,7 +38,7 @@ def literal(number: float | Size, dtype: DType) -> str:
     return f"{dtype.name}({text})"
 
 
-def _whole(builder: Any, value: Any, source: DType, target: DType) -> Any:
+def _whole(builder: Builder, value: Value, source: DType, target: DType) -> Value:
     """NVVM lacks the saturating conversion of `typed.cast`, but a GPU's plain one saturates."""
     real = builder.select(builder.fcmp_ordered("==", value, value), value, value.type(0))
     convert = builder.fptoui if target == np.uint64 else builder.fptosi
@@ -37,19 +46,19 @@ def _whole(builder: Any, value: Any, source: DType, target: DType) -> Any:
 
 
 @functools.cache
-def operation(function: str, dtypes: tuple[DType, ...], result: DType) -> Callable[..., Any]:
+def operation(function: str, dtypes: tuple[DType, ...], result: DType) -> Native:
     """A function of `jit.typed` for kernels to call. It converts its arguments to these dtypes."""
 
-    def lower(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+    def lower(context: Context, builder: Builder, signature: Signature, packed: Values) -> Value:
         given = zip(cgutils.unpack_tuple(builder, *packed), *signature.args, dtypes, strict=True)
         values = [context.cast(builder, x, kind, numba.from_dtype(own)) for x, kind, own in given]
         if function == "cast" and dtypes[0].kind == "f" and result.kind in "iu":
             return _whole(builder, values[0], dtypes[0], result)
         return typed.apply(builder, function, dtypes[-1], result, *values)
 
-    def call(typing: Any, *kinds: Any) -> Any:
+    def call(typing: Typing, *kinds: NumbaType) -> Overload:
         return numba.from_dtype(result)(numba.types.StarArgTuple.from_types(kinds)), lower
 
     call.__name__ = "_".join([function, *(each.name for each in (*dtypes, result))])
-    call.dtypes = *dtypes, result  # type: ignore[attr-defined]
+    vars(call)["dtypes"] = *dtypes, result
     return intrinsic(call)

@@ -2,6 +2,7 @@
 
 import linecache
 from collections.abc import Callable, Iterable, Mapping
+from types import FunctionType
 
 from lodtensor.jit import cache
 
@@ -21,6 +22,7 @@ def define(source: str, vocabulary: Mapping[str, object], variant: str = "") -> 
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
     namespace = {"__name__": __name__, **vocabulary}
     exec(compile(source, file, "exec"), namespace)
-    function: Callable[..., None] = namespace["stage"]  # type: ignore[assignment]
+    function = namespace["stage"]
+    assert isinstance(function, FunctionType)
     function.__name__ = function.__qualname__ = name
     return function

@@ -1,13 +1,23 @@
 """The shape of a block, and what its threads need that plain numba code cannot say."""
 
-from typing import Any
-
 from llvmlite import ir
 from numba import cuda, types
 
 from lodtensor.jit.cache import helper
 from lodtensor.jit.cpu.machine import intrinsic
 from lodtensor.jit.cpu.simd import element_at
+from lodtensor.jit.foreign import (
+    Builder,
+    Context,
+    Native,
+    NumbaType,
+    Number,
+    Overload,
+    Signature,
+    Typing,
+    Value,
+    Values,
+)
 
 THREADS = 256
 WARP = 32
@@ -15,21 +25,21 @@ WHOLE_WARP = 0xFFFFFFFF
 
 
 @intrinsic
-def pointer(typing: Any, memory: Any, index: Any) -> Any:
+def pointer(typing: Typing, memory: NumbaType, index: NumbaType) -> Overload:
     """A pointer into an array, or past another pointer. Unlike a slice, it checks nothing."""
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
         return element_at(context, builder, memory, *values)
 
     return types.CPointer(memory.dtype)(memory, types.int64), lower
 
 
 @intrinsic
-def recast(typing: Any, memory: Any, index: Any, element: Any) -> Any:
+def recast(typing: Typing, memory: NumbaType, index: NumbaType, element: NumbaType) -> Overload:
     """Like `pointer`, but the result points to another type of element."""
     kind = types.CPointer(element.instance_type)
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
         place = element_at(context, builder, memory, *values[:2])
         return builder.bitcast(place, context.get_value_type(kind))
 
@@ -37,10 +47,10 @@ def recast(typing: Any, memory: Any, index: Any, element: Any) -> Any:
 
 
 @intrinsic
-def afresh(typing: Any, value: Any) -> Any:
+def afresh(typing: Typing, value: NumbaType) -> Overload:
     """An int32 that the compiler cannot see through, so that it hoists nothing computed from it."""
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
         kind = ir.FunctionType(values[0].type, [values[0].type])
         return builder.asm(kind, "mov.b32 $0, $1;", "=r,r", values, side_effect=True)
 
@@ -48,7 +58,7 @@ def afresh(typing: Any, value: Any) -> Any:
 
 
 @helper
-def across(combine: Any, value: Any, count: int) -> Any:
+def across(combine: Native, value: Number, count: int) -> Number:
     """Combine a value over each run of `count` threads. The whole warp must call this."""
     distance = count >> 1
     while distance:

@@ -4,13 +4,12 @@ These threads never exchange values. A body that mixes its lanes is given only o
 fold has nothing to do.
 """
 
-from typing import Any
-
 import numba
 from numba import cuda
 
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
+from lodtensor.jit.foreign import Number
 
 
 @helper
@@ -19,34 +18,34 @@ def lanes(memory: Array) -> int:
 
 
 @helper
-def load(memory: Array, index: int, count: int) -> Any:
+def load(memory: Array, index: int, count: int) -> Number:
     lane = cuda.threadIdx.x
     return memory.flat[index + lane] if lane < count else memory.dtype.type(0)
 
 
 @helper
-def store(memory: Array, index: int, count: int, value: Any) -> None:
+def store(memory: Array, index: int, count: int, value: Number) -> None:
     if cuda.threadIdx.x < count:
         store_all(memory, index, value)
 
 
 @helper
-def store_all(memory: Array, index: int, value: Any) -> None:
+def store_all(memory: Array, index: int, value: Number) -> None:
     memory.flat[index + cuda.threadIdx.x] = value
 
 
 @helper
-def spread(memory: Array, value: Any) -> Any:
+def spread(memory: Array, value: Number) -> Number:
     return memory.dtype.type(value)
 
 
 @helper
-def keep(value: Any, count: int, filler: Any) -> Any:
+def keep(value: Number, count: int, filler: Number) -> Number:
     return value
 
 
 @helper
-def fold_add(value: Any) -> Any:
+def fold_add(value: Number) -> Number:
     return value
 
 

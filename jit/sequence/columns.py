@@ -5,13 +5,13 @@ order of operations depends only on the sequence's own shape.
 """
 
 from math import inf
-from typing import Any
 
 from lodtensor.jit import math
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
 from lodtensor.jit.cpu import simd
 from lodtensor.jit.cpu.simd import keep, lanes, load, spread, store
+from lodtensor.jit.foreign import Native, Number
 
 # Rows are folded a block at a time, which keeps them in cache and a long sum accurate.
 BLOCK = 512
@@ -20,7 +20,9 @@ WIDE_BLOCK = 4
 
 
 @helper
-def fold_four(combine: Any, unit: Any, x: Array, at: int, gap: int, stride: int, steps: int) -> Any:
+def fold_four(
+    combine: Native, unit: Number, x: Array, at: int, gap: int, stride: int, steps: int
+) -> Number:
     """Four independent folds of whole vectors, `gap` apart, which fill the pipeline."""
     a = b = c = d = spread(x, unit)
     size = lanes(x)
@@ -32,7 +34,7 @@ def fold_four(combine: Any, unit: Any, x: Array, at: int, gap: int, stride: int,
 
 
 @helper
-def fold_numbers(combine: Any, unit: Any, x: Array, start: int, stop: int) -> Any:
+def fold_numbers(combine: Native, unit: Number, x: Array, start: int, stop: int) -> Number:
     """A vector whose lanes together fold a range of numbers."""
     size, total = lanes(x), spread(x, unit)
     while stop - start >= 4 * size:
@@ -46,15 +48,15 @@ def fold_numbers(combine: Any, unit: Any, x: Array, start: int, stop: int) -> An
 
 
 @helper
-def merge(combine: Any, is_first: bool, out: Array, at: int, count: int, value: Any) -> None:
+def merge(combine: Native, is_first: bool, out: Array, at: int, count: int, value: Number) -> None:
     store(out, at, count, value if is_first else combine(load(out, at, count), value))
 
 
 @helper
 def fold_rows(
-    combine: Any,
-    fold: Any,
-    unit: Any,
+    combine: Native,
+    fold: Native,
+    unit: Number,
     x: Array,
     start: int,
     rows: int,
@@ -104,7 +106,7 @@ def min_rows(x: Array, start: int, rows: int, width: int, out: Array, at: int) -
 
 @helper
 def map_rows(
-    function: Any, seq: int, offsets: Array, a: Array, b: Array, own: Array, out: Array
+    function: Native, seq: int, offsets: Array, a: Array, b: Array, own: Array, out: Array
 ) -> None:
     """out[row] = function(a[row], b[row], own[seq]) for the rows of a sequence."""
     width, start, stop = out.shape[1], offsets[seq], offsets[seq + 1]

@@ -1,7 +1,6 @@
 """The views of an array that kernels take, so that few signatures serve all ranks and dtypes."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -25,7 +24,7 @@ def as_words(array: Array) -> Array:
     return as_matrix(array if array.dtype is word else array.view(word))
 
 
-def whole_vectors(count: int, dtype: np.dtype[Any]) -> int:
+def whole_vectors(count: int, dtype: np.dtype) -> int:
     """A count of elements, rounded up to fill vectors."""
     return (count + target.lanes(dtype) - 1) // target.lanes(dtype) * target.lanes(dtype)
 

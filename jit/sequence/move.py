@@ -1,11 +1,10 @@
 """Copying and repeating rows of machine words. The helpers index arrays as if they were flat."""
 
-from typing import Any
-
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
 from lodtensor.jit.cpu.machine import address_of, copy_bytes
 from lodtensor.jit.cpu.simd import lanes, spread, store_all
+from lodtensor.jit.foreign import Number
 from lodtensor.jit.kernel import columnwise
 
 
@@ -36,7 +35,7 @@ def copy(x: Array, start: int, count: int, out: Array, at: int) -> None:
 
 
 @helper
-def fill_words(out: Array, at: int, count: int, word: Any) -> None:
+def fill_words(out: Array, at: int, count: int, word: Number) -> None:
     size, stop = lanes(out), at + count
     if count < size:
         for place in range(size):  # a constant bound unrolls, with no set-up for a long loop

@@ -1,11 +1,10 @@
 """One row for each sequence."""
 
-from typing import Any
-
 from lodtensor.jit import math
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
 from lodtensor.jit.cpu.simd import fold_add, lanes, load, store
+from lodtensor.jit.foreign import Number
 from lodtensor.jit.kernel import Kernel, columnwise
 from lodtensor.jit.lanes import formula
 from lodtensor.jit.sequence.columns import max_rows, min_rows, sum_rows
@@ -18,7 +17,7 @@ is_extreme = formula(lambda x, extreme: x.equals(x).select(x.equals(extreme), 1)
 
 
 @helper
-def fill_row(out: Array, row: int, value: Any) -> None:
+def fill_row(out: Array, row: int, value: Number) -> None:
     fill_words(out, row * out.shape[1], out.shape[1], value)
 
 
@@ -61,7 +60,7 @@ def extreme(seq: int, offsets: Array, x: Array, kind: int, pad: float, out: Arra
 
 
 @Kernel
-def pool_integers(seq: int, offsets: Array, x: Array, kind: int, pad: Any, out: Array) -> None:
+def pool_integers(seq: int, offsets: Array, x: Array, kind: int, pad: Number, out: Array) -> None:
     start, stop = offsets[seq], offsets[seq + 1]
     for col in range(x.shape[1]):
         out[seq, col] = x[start, col] if start < stop else pad
@@ -81,7 +80,7 @@ def divide(seq: int, offsets: Array, x: Array, kind: int, out: Array) -> None:
 
 
 @helper
-def first_extreme(x: Array, start: int, stop: int, extreme: Any) -> int:
+def first_extreme(x: Array, start: int, stop: int, extreme: Number) -> int:
     """Where a range of numbers, which is not empty, first holds its extreme."""
     size = lanes(x)
     while stop - start > size and not fold_add(is_extreme(load(x, start, size), extreme)):

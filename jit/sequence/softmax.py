@@ -1,12 +1,12 @@
 """Softmax and logsumexp down the columns of each sequence. `peaks` and `totals` are scratch."""
 
 from math import inf
-from typing import Any
 
 from lodtensor.jit import math
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
 from lodtensor.jit.cpu.simd import fold_add, lanes, load, spread, store
+from lodtensor.jit.foreign import Number
 from lodtensor.jit.kernel import columnwise
 from lodtensor.jit.lanes import formula
 from lodtensor.jit.sequence.columns import map_rows, max_rows, sum_rows
@@ -43,7 +43,7 @@ def softmax(seq: int, offsets: Array, x: Array, totals: Array, out: Array) -> No
 
 
 @helper
-def sum_beside_peak(weights: Array, start: int, stop: int, col: int) -> Any:
+def sum_beside_peak(weights: Array, start: int, stop: int, col: int) -> Number:
     width, total = weights.shape[1], spread(weights, 0.0)
     for row in range(start, stop):
         total = math.add(total, unless_peak(load(weights, row * width + col, width - col)))
