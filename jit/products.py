@@ -7,6 +7,7 @@ from lodtensor.jit.arrays import Array
 from lodtensor.jit.cpu import int8, packing
 from lodtensor.jit.cpu import outer as cpu_outer
 from lodtensor.jit.planned import Planned
+from lodtensor.jit.sizes import Dim
 
 
 def as_rows(array: Array) -> Array:
@@ -43,7 +44,7 @@ def _multiplied(width: int, x: Planned, packed: Planned, *start: Planned) -> lis
     return [x.planner.multiply(x, packed, width, *start)]
 
 
-def multiply(x: Array, packed: Array, width: int, *start: Array) -> Array:
+def multiply(x: Array, packed: Array, width: Dim, *start: Array) -> Array:
     """start + x @ weights, where start is one row or has a row for each of x.
 
     `packed` is one matrix, or has one for each index of x's first axes.

@@ -1,12 +1,10 @@
 """Repeating values along axes, and the sums that undo it."""
 
-from typing import Any
-
 from lodtensor.core.op import Op, common
 from lodtensor.core.tensor import LoDTensor, Shape, Spec, wrap
 from lodtensor.jit import reductions
 from lodtensor.jit.arrays import Array, filled
-from lodtensor.ops.rowwise import RowWiseOp
+from lodtensor.ops.rowwise import RowWiseOp, size_of
 
 
 class BroadcastOp(RowWiseOp):
@@ -22,7 +20,7 @@ class BroadcastOp(RowWiseOp):
         return index == 0
 
     def gradient(
-        self, index: int, d_out: LoDTensor, out: Any, x: LoDTensor, like: Any
+        self, index: int, d_out: LoDTensor, out: LoDTensor, x: LoDTensor, like: LoDTensor
     ) -> LoDTensor:
         return unbroadcast(d_out, x)
 
@@ -47,7 +45,7 @@ class SumToOp(Op):
         return index == 0
 
     def gradient(
-        self, index: int, d_out: LoDTensor, out: Any, x: LoDTensor, like: Any
+        self, index: int, d_out: LoDTensor, out: LoDTensor, x: LoDTensor, like: LoDTensor
     ) -> LoDTensor:
         return broadcast(d_out, x)
 
@@ -65,13 +63,13 @@ class RepeatOp(Op):
         return Spec((like.shape[0], *x.shape), x.dtype)
 
     def forward(self, x: LoDTensor, like: LoDTensor) -> LoDTensor:
-        return wrap(filled(x.data, (like.shape[0], *x.data.shape)))
+        return wrap(filled(x.data, (size_of(like, 0), *x.data.shape)))
 
     def reads(self, index: int) -> bool:
         return index == 0
 
     def gradient(
-        self, index: int, d_out: LoDTensor, out: Any, x: LoDTensor, like: Any
+        self, index: int, d_out: LoDTensor, out: LoDTensor, x: LoDTensor, like: LoDTensor
     ) -> LoDTensor:
         return unbroadcast(d_out, x)
 

@@ -1,8 +1,8 @@
 """Convolutions of dense arrays, channels last. Their transposes and gradients are convolutions."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Callable, Sequence
+from typing import ClassVar, TypeVar, cast
 
 from lodtensor.core.graph import without_symbols
 from lodtensor.core.op import Op
@@ -24,9 +24,9 @@ Steps = tuple[int, ...]
 W = TypeVar("W", LoDTensor, Array)
 
 
-def weight_shape(w: LoDTensor) -> Any:
+def weight_shape(w: LoDTensor) -> tuple[int, ...]:
     """A kernel and its channels are part of a trace's type, as widths are."""
-    return without_symbols(w.spec).shape
+    return cast("tuple[int, ...]", without_symbols(w.spec).shape)  # `infer` refuses any other
 
 
 def _by_group(g: Geometry, w: W) -> W:
@@ -105,7 +105,9 @@ class Convolving(Op):
         weights = w if g.is_depthwise else PackOp()(_by_group(g, w))
         return PackedConvOp(self.wired((), ()), g)(x, weights, *bias)
 
-    def for_quantized(self, x: LoDTensor, w: LoDTensor, *bias: LoDTensor) -> Any:
+    def for_quantized(
+        self, x: LoDTensor, w: LoDTensor, *bias: LoDTensor
+    ) -> Callable[..., LoDTensor]:
         """Each window is rounded with a scale of its own, so in int8 they do get copied."""
         self.infer(x, w, *bias)
         g = self.geometry(w)
@@ -118,7 +120,9 @@ class Convolving(Op):
     def is_weight(self, index: int) -> bool:
         return index > 0
 
-    def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
+    def gradient(
+        self, index: int, d_out: LoDTensor, out: LoDTensor, *inputs: LoDTensor
+    ) -> LoDTensor:
         x, w = inputs[:2]
         if index == 0:
             return self.transposed(d_out, w, x)
@@ -157,7 +161,7 @@ class CorrelateOp(Op):
     def forward(self, x: LoDTensor, d_out: LoDTensor) -> LoDTensor:
         return wrap(self.op.correlate(self.geometry, x, d_out))
 
-    def gradient(self, index: int, d_w: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
+    def gradient(self, index: int, d_w: LoDTensor, out: LoDTensor, *inputs: LoDTensor) -> LoDTensor:
         x, d_out = inputs
         return self.op(x, d_w) if index else self.op.transposed(d_out, d_w, x)
 

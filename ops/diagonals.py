@@ -22,8 +22,7 @@ def diagonal(x: TensorLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> 
         raise ValueError(f"{user_line()}: diagonal: axis1 and axis2 are both {pair[0]}.")
     x = transpose(x, [axis for axis in range(x.ndim) if axis not in pair] + pair)
     x = x[..., max(-offset, 0) :, max(offset, 0) :] if offset else x
-    height, width = x.shape[-2:]
-    count = int(sizes.least(height, width))
+    count = int(sizes.least(size_of(x, -2), size_of(x, -1)))
     return ReshapeOp(2, (count * count,))(x[..., :count, :count])[..., :: count + 1]
 
 

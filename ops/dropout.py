@@ -1,10 +1,8 @@
 """Dropout, which happens only when it is given a random generator."""
 
-from typing import Any
-
 import numpy as np
 
-from lodtensor.core.tensor import LoDTensor
+from lodtensor.core.tensor import LoDTensor, TensorLike
 from lodtensor.jit.arrays import Array
 from lodtensor.ops.draws import DrawOp, Generator, as_generator
 from lodtensor.ops.elementwise import where
@@ -35,7 +33,7 @@ def require_rate(rate: float) -> float:
     return float(rate)
 
 
-def dropout(x: Any, rate: float = 0.5, rng: Any = None) -> LoDTensor:
+def dropout(x: TensorLike, rate: float = 0.5, rng: Generator | None = None) -> LoDTensor:
     """Zero each element with probability `rate`, and scale the others up to keep the mean.
 
     Without `rng`, a NumPy Generator, nothing is dropped.

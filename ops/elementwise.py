@@ -4,7 +4,6 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -64,7 +63,7 @@ class ElementwiseOp(RowWiseOp):
             shape.append(size)
         return tuple(shape)
 
-    def dtype(self, *inputs: LoDTensor) -> np.dtype[Any]:
+    def dtype(self, *inputs: LoDTensor) -> np.dtype:
         if len(inputs) != (PREDICATES.get(self.function) or len(GRADIENTS.get(self.function, ()))):
             raise ValueError(f"There is no function {self.function!r} of {len(inputs)} arguments.")
         if self.function in PREDICATES:
@@ -86,7 +85,9 @@ class ElementwiseOp(RowWiseOp):
                 )
         return elementwise.apply(self.function, *arrays)
 
-    def gradient(self, index: int, d_out: LoDTensor, out: LoDTensor, *inputs: Any) -> LoDTensor:
+    def gradient(
+        self, index: int, d_out: LoDTensor, out: LoDTensor, *inputs: LoDTensor
+    ) -> LoDTensor:
         rule = GRADIENTS[self.function][index]
         if rule is None:
             return super().gradient(index, d_out, out, *inputs)
@@ -95,7 +96,7 @@ class ElementwiseOp(RowWiseOp):
     def keeps(self, index: int, wanted: Sequence[bool]) -> bool:
         return self.function in GRADIENTS and index in _read_by_gradients(self.function, *wanted)
 
-    def in_step(self, step: Stepping, *inputs: LoDTensor) -> Any:
+    def in_step(self, step: Stepping, *inputs: LoDTensor) -> LoDTensor:
         ragged = next((each for each in inputs if each.levels), None)
         rank = own_axes(ragged) if ragged is not None else max(each.ndim for each in inputs)
         operands = []
@@ -141,7 +142,7 @@ def _apply(function: str, *operands: LoDTensor) -> LoDTensor:
 
 
 def _arithmetic(function: str, doc: str = "") -> Callable[..., LoDTensor]:
-    def call(*operands: Any) -> LoDTensor:
+    def call(*operands: TensorLike) -> LoDTensor:
         return _apply(function, *promoted(*operands))
 
     call.__name__ = call.__qualname__ = function
@@ -149,8 +150,8 @@ def _arithmetic(function: str, doc: str = "") -> Callable[..., LoDTensor]:
     return call
 
 
-def _activation(function: str, doc: str) -> Callable[[Any], LoDTensor]:
-    def call(x: Any) -> LoDTensor:
+def _activation(function: str, doc: str) -> Callable[[TensorLike], LoDTensor]:
+    def call(x: TensorLike) -> LoDTensor:
         return _apply(function, *as_floats(x))
 
     call.__name__ = call.__qualname__ = function
@@ -182,7 +183,7 @@ cos = _activation("cos", "The cosine of an angle in radians.")
 tan = _activation("tan", "The tangent of an angle in radians.")
 
 
-ACTIVATIONS: dict[str, Callable[[Any], LoDTensor]] = {
+ACTIVATIONS: dict[str, Callable[[TensorLike], LoDTensor]] = {
     "identity": as_tensor,
     "relu": relu,
     "sigmoid": sigmoid,
@@ -190,13 +191,13 @@ ACTIVATIONS: dict[str, Callable[[Any], LoDTensor]] = {
 }
 
 
-def activation(name: str) -> Callable[[Any], LoDTensor]:
+def activation(name: str) -> Callable[[TensorLike], LoDTensor]:
     if name not in ACTIVATIONS:
         raise ValueError(f"There is no activation {name!r}; choose from {list(ACTIVATIONS)}.")
     return ACTIVATIONS[name]
 
 
-def divide(a: Any, b: Any) -> LoDTensor:
+def divide(a: TensorLike, b: TensorLike) -> LoDTensor:
     return _apply("divide", *as_floats(*promoted(a, b)))
 
 
@@ -236,7 +237,8 @@ def ceil(x: TensorLike) -> LoDTensor:
 
 def around(x: TensorLike, decimals: int = 0) -> LoDTensor:
     """The nearest number with so many decimals. A half goes to the even one, as in NumPy."""
-    x, scale = as_tensor(x), 10 ** abs(operator.index(decimals))
+    x = as_tensor(x)
+    scale: int = 10 ** abs(operator.index(decimals))
     if x.dtype.kind != "f" and decimals < 0:
         times, twice_rest = x // scale, x % scale * 2
         return (times + (twice_rest + times % 2 > scale)) * scale
@@ -245,9 +247,18 @@ def around(x: TensorLike, decimals: int = 0) -> LoDTensor:
     return _whole("rint", x * scale) / scale if decimals > 0 else _whole("rint", x / scale) * scale
 
 
-def power(base: Any, exponent: Any) -> LoDTensor:
+def power(base: TensorLike, exponent: TensorLike) -> LoDTensor:
     """base ** exponent. Small whole and half exponents become products and roots."""
-    if type(exponent) in (int, float) and exponent in (0.5, 1, 2, 3, 4, -0.5, -1, -2):
+    if (type(exponent) is int or type(exponent) is float) and exponent in (
+        0.5,
+        1,
+        2,
+        3,
+        4,
+        -0.5,
+        -1,
+        -2,
+    ):
         result = base = as_tensor(base) if exponent in (1, 2, 3, 4) else as_floats(base)[0]
         if type(exponent) is float:
             result = base = as_floats(base)[0]
@@ -260,12 +271,12 @@ def power(base: Any, exponent: Any) -> LoDTensor:
     return _apply("power", *promoted(base, exponent))
 
 
-def where(condition: Any, a: Any, b: Any) -> LoDTensor:
+def where(condition: TensorLike, a: TensorLike, b: TensorLike) -> LoDTensor:
     """a where the condition holds and b elsewhere. This is how a traced function branches."""
     return _apply("where", cast(condition, BOOL), *promoted(a, b))
 
 
-def clip(x: Any, low: Any = None, high: Any = None) -> LoDTensor:
+def clip(x: TensorLike, low: TensorLike | None = None, high: TensorLike | None = None) -> LoDTensor:
     """x limited to [low, high]. On a limit, the gradient goes to x."""
     x = as_tensor(x)
     if low is not None and high is not None:
@@ -273,11 +284,11 @@ def clip(x: Any, low: Any = None, high: Any = None) -> LoDTensor:
     return _at_most(_at_least(x, low), high)
 
 
-def _at_least(x: LoDTensor, low: Any) -> LoDTensor:
+def _at_least(x: LoDTensor, low: TensorLike | None) -> LoDTensor:
     return x if low is None else where(x < low, low, x)
 
 
-def _at_most(x: LoDTensor, high: Any) -> LoDTensor:
+def _at_most(x: LoDTensor, high: TensorLike | None) -> LoDTensor:
     return x if high is None else where(x > high, high, x)
 
 
@@ -285,7 +296,7 @@ def _between(x: LoDTensor, low: LoDTensor, high: LoDTensor) -> LoDTensor:
     return _at_most(_at_least(x, low), high)
 
 
-def log_sigmoid(x: Any) -> LoDTensor:
+def log_sigmoid(x: TensorLike) -> LoDTensor:
     """log(sigmoid(x)), without underflow."""
     return in_one_pass(_log_sigmoid, *as_floats(x))
 
@@ -294,7 +305,7 @@ def _log_sigmoid(x: LoDTensor) -> LoDTensor:
     return -softplus(-x)
 
 
-def silu(x: Any) -> LoDTensor:
+def silu(x: TensorLike) -> LoDTensor:
     """x * sigmoid(x)."""
     return in_one_pass(_silu, *as_floats(x))
 
@@ -303,7 +314,7 @@ def _silu(x: LoDTensor) -> LoDTensor:
     return sigmoid(x) * x
 
 
-def gelu(x: Any) -> LoDTensor:
+def gelu(x: TensorLike) -> LoDTensor:
     """x times the probability that a standard normal value lies below it."""
     return in_one_pass(_gelu, *as_floats(x))
 
@@ -377,7 +388,7 @@ GRADIENTS: dict[str, list[Callable[..., LoDTensor] | None]] = {
 
 
 def _logic(function: str) -> Callable[..., LoDTensor]:
-    def call(*operands: Any) -> LoDTensor:
+    def call(*operands: TensorLike) -> LoDTensor:
         tensors = promoted(*operands)
         if tensors[0].dtype != BOOL:
             raise TypeError(f"&, | and ~ need booleans, but got {tensors[0].dtype}. Compare first.")

@@ -1,7 +1,8 @@
 """Indexing: `x[2]`, `x[1:]` and `x[order]` pick sequences; later axes pick within rows."""
 
 import operator
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,13 +17,16 @@ from lodtensor.ops.rowwise import RowWiseOp, own_axes
 from lodtensor.ops.select import select
 from lodtensor.ops.sequence.lookup import embedding
 from lodtensor.ops.shape import ReshapeOp, last_sizes, reshape
+from lodtensor.ops.values import Mixed
 
 # A key as attributes hold it: an integer, None for a new axis, or (start, stop, step).
-Key = tuple[Dim | tuple[Dim | None, ...] | None, ...]
+Basic = Dim | tuple[Dim | None, Dim | None, int | None] | None
+Key = tuple[Basic, ...]
+Entry = Basic | LoDTensor
 EVERYTHING = (None, None, None)
 
 
-def numpy_key(key: Key) -> tuple[Any, ...]:
+def numpy_key(key: Sequence[Entry]) -> tuple[Any, ...]:
     return ..., *(slice(*each) if isinstance(each, tuple) else each for each in key)
 
 
@@ -40,8 +44,9 @@ class IndexOp(RowWiseOp):
         for each in self.index:
             size = 1 if each is None else next(given)
             if each is None or isinstance(each, tuple):
-                is_free = size is None or sizes.is_unknown(size)
-                length = None if is_free else sizes.slice_of(size, *each or EVERYTHING)[1]
+                length = None
+                if size is not None and not sizes.is_unknown(size):
+                    length = sizes.slice_of(size, *each or EVERYTHING)[1]
                 shape.append(size if each == EVERYTHING else length)
             elif size is not None and not sizes.may_hold(
                 sizes.least(size + each, size - 1 - each), ">="
@@ -72,7 +77,7 @@ class UnindexOp(RowWiseOp):
     def reads(self, index: int) -> bool:
         return index == 0
 
-    def gradient(self, index: int, d_out: LoDTensor, *others: Any) -> LoDTensor:
+    def gradient(self, index: int, d_out: LoDTensor, *others: LoDTensor) -> LoDTensor:
         return IndexOp(self.index)(d_out)
 
 
@@ -100,7 +105,9 @@ class TakeOp(RowWiseOp):
     def is_weight(self, index: int) -> bool:
         return index == 1
 
-    def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
+    def gradient(
+        self, index: int, d_out: LoDTensor, out: LoDTensor, *inputs: LoDTensor
+    ) -> LoDTensor:
         return UntakeOp(self.axis)(d_out, *inputs)
 
 
@@ -116,7 +123,7 @@ class UntakeOp(RowWiseOp):
 
     def compute(self, x: Array, like: Array, indices: Array) -> Array:
         out = arrays.zeros(x, like.shape)
-        key: Any = ..., arrays.beside(x, indices), *[slice(None)] * (-self.axis - 1)
+        key = ..., arrays.beside(x, indices), *[slice(None)] * (-self.axis - 1)
         arrays.add_at(out, key, x)
         return out
 
@@ -124,13 +131,13 @@ class UntakeOp(RowWiseOp):
         return index != 1
 
 
-def _entry(each: Any) -> Any:
+def _entry(each: Mixed) -> Entry:
     """One entry of a key: as `Key` holds it, or a tensor of indices."""
     if each is None:
         return None
     if isinstance(each, slice):
-        bounds = (None if bound is None else as_size(bound) for bound in (each.start, each.stop))
-        return *bounds, None if each.step is None else operator.index(each.step)
+        start, stop = (None if at is None else as_size(at) for at in (each.start, each.stop))
+        return start, stop, None if each.step is None else operator.index(each.step)
     if isinstance(each, int | np.integer | Size):
         return as_size(each)
     indices = as_tensor(np.zeros(0, np.int64) if isinstance(each, list) and not each else each)
@@ -139,7 +146,7 @@ def _entry(each: Any) -> Any:
     return int(indices) if indices.trace is None and indices.shape == () else indices
 
 
-def _as_positions(indices: LoDTensor, size: int | None) -> LoDTensor:
+def _as_positions(indices: LoDTensor, size: Dim | None) -> LoDTensor:
     if indices.dtype != bool:
         return indices
     if not shapes_agree(indices.shape, (size,)):
@@ -147,7 +154,7 @@ def _as_positions(indices: LoDTensor, size: int | None) -> LoDTensor:
     return as_tensor(np.flatnonzero(indices.data))
 
 
-def _entries(x: LoDTensor, key: Any) -> list[Any]:
+def _entries(x: LoDTensor, key: object) -> list[Entry]:
     """The key with an entry for every axis."""
     given = key if isinstance(key, tuple) else (key,)
     missing = x.ndim - sum(each is not None and each is not ... for each in given)
@@ -158,21 +165,21 @@ def _entries(x: LoDTensor, key: Any) -> list[Any]:
     return [*map(_entry, given[:gap]), *[EVERYTHING] * missing, *map(_entry, given[gap + 1 :])]
 
 
-def _is_everything(entry: Any) -> bool:
+def _is_everything(entry: Entry) -> bool:
     return isinstance(entry, tuple) and entry == EVERYTHING
 
 
-def index(x: LoDTensor, key: Any) -> LoDTensor:
+def index(x: LoDTensor, key: object) -> LoDTensor:
     entries = _entries(x, key)
-    if isinstance(entries[0] if entries else None, LoDTensor) and not x.levels:
-        ids = _as_positions(entries[0], x.shape[0])
+    if entries and isinstance(first := entries[0], LoDTensor) and not x.levels:
+        ids = _as_positions(first, x.shape[0])
         if ids.ndim != 1 or isinstance(ids, PerSequence):
             table = _index_rows(x, [EVERYTHING, *entries[1:]])
             return _take(table, ids, -table.ndim) if _in_step(table) else embedding(ids, table)
     if x.levels and not isinstance(x, PerSequence) and entries[0] is not None:
         first, entries[0] = entries[0], EVERYTHING
         if isinstance(first, int | Size):
-            return index(select(x, first), numpy_key(tuple(entries[1:]))[1:])
+            return index(select(x, first), numpy_key(entries[1:])[1:])
         if not _is_everything(first):
             x = select(x, first if isinstance(first, tuple) else _as_positions(first, x.shape[0]))
     outer = x.ndim - own_axes(x)
@@ -198,18 +205,18 @@ def _take(x: LoDTensor, indices: LoDTensor, axis: int) -> LoDTensor:
     return ReshapeOp(-axis, shape)(take_along_axis(x, spread, axis))
 
 
-def _index_rows(x: LoDTensor, entries: list[Any]) -> LoDTensor:
-    tensors = [at for at, each in enumerate(entries) if isinstance(each, LoDTensor)]
-    lists = [at for at in tensors if entries[at].ndim or entries[at].dtype == bool]
+def _index_rows(x: LoDTensor, entries: list[Entry]) -> LoDTensor:
+    tensors = {at: each for at, each in enumerate(entries) if isinstance(each, LoDTensor)}
+    lists = [at for at, each in tensors.items() if each.ndim or each.dtype == bool]
     for at in lists:
         # NumPy would pair several lists up, and move their axis first if they are not adjacent.
         singles = (k for k, each in enumerate(entries) if isinstance(each, int | Size | LoDTensor))
-        if lists[1:] or entries[at].ndim != 1 or any(abs(k - at) > 1 for k in singles):
+        if lists[1:] or tensors[at].ndim != 1 or any(abs(k - at) > 1 for k in singles):
             raise IndexError("Index with one flat list at a time, as in x[rows][:, columns].")
     for at in reversed(tensors):
         axis = -sum(each is not None for each in entries[at:])
-        x = _take(x, _as_positions(entries[at], x.shape[axis]), axis)
+        x = _take(x, _as_positions(tensors[at], x.shape[axis]), axis)
         entries[at : at + 1] = [EVERYTHING] * (at in lists)
     while entries and _is_everything(entries[0]):
         entries = entries[1:]
-    return IndexOp(tuple(entries))(x) if entries else x
+    return IndexOp(cast(Key, tuple(entries)))(x) if entries else x

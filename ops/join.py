@@ -2,13 +2,12 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
 from lodtensor.core.op import Op, common
-from lodtensor.core.shapes import agree, as_size, shapes_agree
-from lodtensor.core.tensor import LoDTensor, Shape, Spec, as_tensor, wrap
+from lodtensor.core.shapes import agree, as_size, has_sizes, shapes_agree
+from lodtensor.core.tensor import LoDTensor, Shape, Spec, TensorLike, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.plan import Dims
@@ -37,18 +36,20 @@ class ConcatOp(RowWiseOp):
                     f"{user_line()}: concat: shapes {first.shape} and {each.shape} must agree "
                     f"except on axis {self.axis}, and ragged operands must have the same LoD."
                 )
-        pieces = [each.shape[self.axis] for each in inputs]
-        return resized(first.shape, self.axis, None if None in pieces else sum(pieces))
+        pieces = tuple([each.shape[self.axis] for each in inputs])
+        return resized(first.shape, self.axis, sum(pieces) if has_sizes(pieces) else None)
 
-    def dtype(self, *inputs: LoDTensor) -> np.dtype[Any]:
+    def dtype(self, *inputs: LoDTensor) -> np.dtype:
         return np.result_type(*[each.dtype for each in inputs])
 
     def compute(self, *arrays: Array) -> Array:
         return np.concatenate(arrays, self.axis)
 
-    def gradients(self, wanted: Any, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> Any:
+    def gradients(
+        self, wanted: Sequence[bool], d_out: LoDTensor, out: LoDTensor, *inputs: LoDTensor
+    ) -> Sequence[LoDTensor | None]:
         pieces = tuple(each.shape[self.axis] for each in inputs)
-        if not is_static(pieces):
+        if not (has_sizes(pieces) and is_static(pieces)):
             return SplitOp((), self.axis)(d_out, *inputs)
         return SplitOp(pieces, self.axis)(d_out)
 
@@ -63,9 +64,9 @@ class SplitOp(Op):
     only_moves = True
 
     def infer(self, x: LoDTensor, *likes: LoDTensor) -> list[Spec]:
-        sizes: Any = self.sizes or [like.shape[self.axis] for like in likes]
+        sizes: Shape = self.sizes or tuple([like.shape[self.axis] for like in likes])
         total = x.shape[self.axis] if 0 < -self.axis <= own_axes(x) else -1
-        if None not in sizes and not (agree(sum(sizes), total) and may_hold(least(*sizes), ">=")):
+        if has_sizes(sizes) and not (agree(sum(sizes), total) and may_hold(least(*sizes), ">=")):
             raise ValueError(
                 f"{user_line()}: split: axis {self.axis} of shape {x.shape} cannot be cut into "
                 f"pieces of sizes {list(sizes)}."
@@ -78,17 +79,20 @@ class SplitOp(Op):
             raise ValueError(f"split: shape {x.shape} cannot be cut into sizes {list(sizes)}.")
         bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
         after = (slice(None),) * (-self.axis - 1)
-        return [wrap(x.data[..., start:stop, *after], x.lod) for start, stop in bounds]
+        # NumPy's stubs cannot follow a starred key.
+        return [wrap(x.data[..., start:stop, *after], x.lod) for start, stop in bounds]  # type: ignore[arg-type]
 
     def reads(self, index: int) -> bool:
         return index == 0
 
-    def gradient(self, index: int, d_out: list[Any], out: list[LoDTensor], *inputs: Any) -> Any:
+    def gradient(
+        self, index: int, d_out: list[LoDTensor | None], out: list[LoDTensor], *inputs: LoDTensor
+    ) -> LoDTensor:
         pieces = [zeros_like(y) if d is None else d for d, y in zip(d_out, out, strict=True)]
         return ConcatOp(self.axis)(*pieces)
 
 
-def concat(tensors: Iterable[Any], axis: int = -1) -> LoDTensor:
+def concat(tensors: Iterable[TensorLike], axis: int = -1) -> LoDTensor:
     """Join tensors along an axis that is not ragged, by default the last.
 
     >>> concat([np.zeros((2, 3)), np.ones((2, 1))]).shape
@@ -99,7 +103,7 @@ def concat(tensors: Iterable[Any], axis: int = -1) -> LoDTensor:
     return common(ConcatOp, axis)(*parts) if len(parts) > 1 else parts[0]
 
 
-def stack(tensors: Iterable[Any], axis: int = 0) -> LoDTensor:
+def stack(tensors: Iterable[TensorLike], axis: int = 0) -> LoDTensor:
     """Join tensors of one shape along a new axis."""
     parts = promoted(*_at_least_one(tensors, "stack"))
     rank = parts[0].ndim + 1
@@ -110,13 +114,13 @@ def stack(tensors: Iterable[Any], axis: int = 0) -> LoDTensor:
     return concat(parts, axis) if parts[1:] else parts[0]
 
 
-def _at_least_one(tensors: Iterable[Any], who: str) -> list[Any]:
+def _at_least_one(tensors: Iterable[TensorLike], who: str) -> list[TensorLike]:
     if not (parts := list(tensors)):
         raise ValueError(f"{who} needs at least one tensor.")
     return parts
 
 
-def split(x: Any, pieces: int | Sequence[Dim], axis: int = -1) -> list[LoDTensor]:
+def split(x: TensorLike, pieces: int | Sequence[Dim], axis: int = -1) -> list[LoDTensor]:
     """Cut an axis, by default the last, into a number of equal pieces or into given sizes.
 
     >>> [piece.shape for piece in split(np.zeros((5, 6)), [4, 2])]

@@ -1,12 +1,15 @@
 """Dropping and attaching levels of a LoD. The rows stay as they are."""
 
 import sys
-from typing import Any
+from collections.abc import Iterable
+from typing import NoReturn
 
 from lodtensor.core import lod as lods
 from lodtensor.core.op import Op, common
-from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
+from lodtensor.core.stepping import Stepping
+from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, as_tensor, wrap
 from lodtensor.jit import arrays
+from lodtensor.ops.rowwise import size_of
 
 
 class DropLevelsOp(Op):
@@ -24,10 +27,10 @@ class DropLevelsOp(Op):
     def forward(self, x: LoDTensor) -> LoDTensor:
         return wrap(x.data, x.lod[self.count :])
 
-    def gradient(self, index: int, d_out: LoDTensor, out: Any, x: LoDTensor) -> LoDTensor:
+    def gradient(self, index: int, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> LoDTensor:
         return common(AddLevelsOp, self.count)(d_out, x)
 
-    def in_step(self, step: Any, x: LoDTensor) -> Any:
+    def in_step(self, step: Stepping, x: LoDTensor) -> NoReturn:
         raise TypeError("A step cannot drop the LoD of its sub-sequence, whose length varies.")
 
 
@@ -45,14 +48,14 @@ class AddLevelsOp(Op):
 
     def forward(self, x: LoDTensor, like: LoDTensor) -> LoDTensor:
         outer = like.lod[: self.count]
-        if not arrays.are_equal(x.data, outer[-1].item(-1), x.shape[0]):
+        if not arrays.are_equal(x.data, outer[-1].item(-1), size_of(x, 0)):
             raise ValueError(f"The LoD ends at {outer[-1][-1]}, but there are {len(x)} rows.")
         return wrap(x.data, outer + x.lod)
 
     def reads(self, index: int) -> bool:
         return index == 0
 
-    def gradient(self, index: int, d_out: LoDTensor, *others: Any) -> LoDTensor:
+    def gradient(self, index: int, d_out: LoDTensor, *others: LoDTensor) -> LoDTensor:
         return common(DropLevelsOp, self.count)(d_out)
 
 
@@ -84,7 +87,7 @@ def rows(x: LoDTensor) -> LoDTensor:
     return drop_levels(x, x.levels)
 
 
-def lod_reset(x: Any, lod: Any) -> LoDTensor:
+def lod_reset(x: TensorLike, lod: LoDTensor | Iterable[TensorLike]) -> LoDTensor:
     """The rows of x under another LoD: a list of levels of offsets, or that of a tensor.
 
     >>> lod_reset(np.arange(3), [[0, 1, 3]]).lengths()

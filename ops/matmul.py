@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -10,8 +10,8 @@ from lodtensor.core.op import Op, common
 from lodtensor.core.parameter import derived
 from lodtensor.core.quantized import NO_GRADIENT
 from lodtensor.core.shapes import agree, broadcast_size, shapes_agree
-from lodtensor.core.stepping import PerSequence
-from lodtensor.core.tensor import LoDTensor, Shape, Spec, wrap
+from lodtensor.core.stepping import PerSequence, Stepping
+from lodtensor.core.tensor import LoDTensor, Shape, Spec, TensorLike, wrap
 from lodtensor.jit import arrays, products
 from lodtensor.jit.arrays import Array, filled
 from lodtensor.jit.cpu.int8 import MOST_DEPTH, PACKED, packed_depth
@@ -23,7 +23,7 @@ from lodtensor.jit.sizes import Dim, user_line
 from lodtensor.ops import reduce
 from lodtensor.ops.broadcast import unbroadcast
 from lodtensor.ops.levels import rows
-from lodtensor.ops.rowwise import RowWiseOp, common_lod, own_axes
+from lodtensor.ops.rowwise import RowWiseOp, common_lod, own_axes, size_of
 from lodtensor.ops.shape import Transposed, TransposeOp, drop_axis, insert_axis, transpose
 from lodtensor.ops.values import as_floats, require_floats
 
@@ -79,7 +79,7 @@ class PackOp(Op):
 class ProductOp(RowWiseOp):
     """`MatMulOp` with weights that are packed already."""
 
-    width: int
+    width: Dim
 
     def shape(self, x: LoDTensor, *others: LoDTensor) -> Shape:
         return *x.shape[:-1], self.width
@@ -109,7 +109,7 @@ class MatMulOp(RowWiseOp):
                 raise ValueError(f"Cannot add shape {each.shape} to a product of shape {shape}.")
         return shape
 
-    def dtype(self, *inputs: LoDTensor) -> np.dtype[Any]:
+    def dtype(self, *inputs: LoDTensor) -> np.dtype:
         dtype = require_floats("matmul", *inputs)
         depth = inputs[1].shape[self.transposed]
         if self.int8 and not (dtype == np.float32 and type(depth) is int and depth <= MOST_DEPTH):
@@ -136,7 +136,7 @@ class MatMulOp(RowWiseOp):
 
     def with_packing(self, x: LoDTensor, w: LoDTensor, *start: LoDTensor) -> LoDTensor:
         """The same result in two ops, of which the first needs only the weights."""
-        width = w.shape[0 if self.transposed else 1]
+        width = size_of(w, 0 if self.transposed else 1)
         return ProductOp(width)(x, PackOp(self.transposed, self.int8)(w), *start)
 
     def keeps(self, index: int, wanted: Sequence[bool]) -> bool:
@@ -145,14 +145,17 @@ class MatMulOp(RowWiseOp):
     def is_weight(self, index: int) -> bool:
         return index == 1
 
-    def in_step(self, step: Any, x: LoDTensor, w: LoDTensor, *start: LoDTensor) -> Any:
+    def in_step(self, step: Stepping, x: LoDTensor, w: LoDTensor, *start: LoDTensor) -> LoDTensor:
         if start:  # the passes put the two together again, in the best order
             return self(x, w) + start[0]
         if step.owns(w):
             return _multiply_and_sum(x, transpose(w) if self.transposed else w)
-        return super().in_step(step, x, w)
+        result: LoDTensor = super().in_step(step, x, w)
+        return result
 
-    def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> Any:
+    def gradient(
+        self, index: int, d_out: LoDTensor, out: LoDTensor, *inputs: LoDTensor
+    ) -> LoDTensor:
         x, w = inputs[:2]
         if index < 2 and (self.int8 or w.is_quantized):
             raise TypeError(NO_GRADIENT)
@@ -176,7 +179,7 @@ class BatchedMatMulOp(RowWiseOp):
             raise ValueError(f"{user_line()}: cannot multiply shape {a.shape} by {b.shape}.")
         return *batch, a.shape[-2], b.shape[-1]
 
-    def dtype(self, *inputs: LoDTensor) -> np.dtype[Any]:
+    def dtype(self, *inputs: LoDTensor) -> np.dtype:
         return require_floats("matmul", *inputs)
 
     def compute(self, a: Array, b: Array) -> Array:
@@ -184,7 +187,9 @@ class BatchedMatMulOp(RowWiseOp):
         a, b = (x if x.shape[:-2] == batch else filled(x, batch + x.shape[-2:]) for x in (a, b))
         return products.multiply(a, products.pack(b), b.shape[-1])
 
-    def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
+    def gradient(
+        self, index: int, d_out: LoDTensor, out: LoDTensor, *inputs: LoDTensor
+    ) -> LoDTensor:
         a, b = inputs
         if index == 0:
             return unbroadcast(self(d_out, _swapped(b)), a)
@@ -212,7 +217,9 @@ class OuterOp(Op):
             raise ValueError(f"OuterOp: shapes {a.shape} and {b.shape} have different rows.")
         return wrap(products.outer(x, d))
 
-    def gradient(self, index: int, d_out: LoDTensor, out: Any, a: LoDTensor, b: LoDTensor) -> Any:
+    def gradient(
+        self, index: int, d_out: LoDTensor, out: LoDTensor, a: LoDTensor, b: LoDTensor
+    ) -> LoDTensor:
         return MatMulOp(True)(b, d_out) if index == 0 else MatMulOp()(a, d_out)
 
 
@@ -226,17 +233,22 @@ def _multiply_and_sum(a: LoDTensor, b: LoDTensor) -> LoDTensor:
     return reduce.sum(insert_axis(a, -1) * b, -2)
 
 
-def matmul(a: Any, b: Any) -> LoDTensor:
+def _as_vector(x: TensorLike | Transposed) -> TensorLike:
+    if isinstance(x, Transposed) or np.ndim(x) != 1:
+        raise ValueError(f"{user_line()}: a sub-sequence's transpose multiplies only a vector.")
+    return x
+
+
+def matmul(a: TensorLike | Transposed, b: TensorLike | Transposed) -> LoDTensor:
     """a @ b as in NumPy. A ragged a keeps its LoD.
 
     >>> matmul(lt.LoDTensor.from_lengths(np.ones((3, 2)), [1, 2]), np.ones((2, 5))).shape
     (2, None, 5)
     """
-    if isinstance(a, Transposed) or isinstance(b, Transposed):
-        vector, matrix = (b, a) if isinstance(a, Transposed) else (a, b)
-        if np.ndim(vector) != 1:
-            raise ValueError(f"{user_line()}: a sub-sequence's transpose multiplies only a vector.")
-        return matmul(vector, matrix.matrix) if matrix is a else matmul(matrix.matrix, vector)
+    if isinstance(a, Transposed):
+        return matmul(_as_vector(b), a.matrix)
+    if isinstance(b, Transposed):
+        return matmul(b.matrix, _as_vector(a))
     a, b = as_floats(a, b)
     if isinstance(b, PerSequence):
         if b.ndim == 1 and a.ndim == 2 and not (isinstance(a, PerSequence) or b.levels):
@@ -251,7 +263,7 @@ def matmul(a: Any, b: Any) -> LoDTensor:
     return common(BatchedMatMulOp)(a, b)
 
 
-def linear(x: Any, weight: Any, bias: Any = None) -> LoDTensor:
+def linear(x: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> LoDTensor:
     """x @ weight.T + bias, for a weight of shape (outputs, inputs) as PyTorch keeps it."""
     operands = as_floats(x, weight) if bias is None else as_floats(x, weight, bias)
     return common(MatMulOp, True)(*operands)

@@ -135,7 +135,7 @@ class TopIndicesOp(RowWiseOp):
         for _ in range(self.k):
             peak = reduce.amax(where(is_free, x, lowest), -1, keepdims=True)
             is_best = is_free & ((x == peak) | (x != x))
-            found.append(reduce.amin(where(is_best, places, x.shape[-1]), -1, keepdims=True))
+            found.append(reduce.amin(where(is_best, places, size_of(x, -1)), -1, keepdims=True))
             is_free = is_free & (places != found[-1])
         return concat(found) if found else cast(x[..., :0], INT64)
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from lodtensor.jit.planner import Planner
 from lodtensor.jit.sizes import Dim
 from lodtensor.ops.broadcast import SumToOp, broadcast
 from lodtensor.ops.elementwise import exp, log1p, lowered_by, sqrt, where
-from lodtensor.ops.rowwise import RowWiseOp, from_end, is_position_axis, own_axes, row_axis
+from lodtensor.ops.rowwise import RowWiseOp, from_end, is_position_axis, own_axes, row_axis, size_of
 from lodtensor.ops.sequence.pool import sequence_pool
 from lodtensor.ops.shape import drop_axis, ravel
 from lodtensor.ops.values import as_floats, cast, constant, stop_gradient, zeros_like
@@ -42,7 +41,7 @@ class ReduceOp(RowWiseOp):
             raise ValueError(f"{self.kind} of nothing: shape {x.shape} has an empty axis.")
         return tuple(1 if at - x.ndim in self.axes else size for at, size in enumerate(x.shape))
 
-    def dtype(self, x: LoDTensor) -> np.dtype[Any]:
+    def dtype(self, x: LoDTensor) -> np.dtype:
         counts = self.kind.startswith("arg") or (self.kind in TOTALS and x.dtype.kind != "f")
         return np.dtype(np.int64) if counts else x.dtype
 
@@ -98,7 +97,7 @@ def _axes(x: LoDTensor, axis: Axes, who: str) -> list[int]:
     return sorted({from_end(x, each, who) for each in chosen})
 
 
-def _reduce(kind: str, x: Any, axis: Axes, keepdims: bool) -> LoDTensor:
+def _reduce(kind: str, x: TensorLike, axis: Axes, keepdims: bool) -> LoDTensor:
     x = as_tensor(x)
     is_total = axis is None and not keepdims and kind in ("sum", "mean")
     if is_total and x.dtype.kind == "f" and not isinstance(x, PerSequence):
@@ -114,7 +113,7 @@ def _reduce(kind: str, x: Any, axis: Axes, keepdims: bool) -> LoDTensor:
     if own:
         result = common(ReduceOp, "sum" if kind == "mean" else kind, own)(x)
     if own and kind == "mean":
-        spanned = [x.shape[each] for each in own]
+        spanned = [size_of(x, each) for each in own]
         result /= sizes.product(spanned) if sizes.is_static(spanned) else common(CountOp, own)(x)
     if pools:
         result = sequence_pool(result, kind)
@@ -123,7 +122,7 @@ def _reduce(kind: str, x: Any, axis: Axes, keepdims: bool) -> LoDTensor:
     return result[None] if pools and keepdims and own_axes(result) == result.ndim else result
 
 
-def sum(x: Any, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
+def sum(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
     """Add up over some axes, or over everything. For each sequence's sum, see `sequence_pool`.
 
     >>> float(sum(lt.LoDTensor.from_sequences([[1.0, 2.0], [3.0]])))
@@ -132,7 +131,7 @@ def sum(x: Any, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
     return _reduce("sum", x, axis, keepdims)
 
 
-def mean(x: Any, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
+def mean(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
     """The mean over some axes, or over everything."""
     return _reduce("mean", as_floats(x)[0], axis, keepdims)
 
@@ -142,22 +141,22 @@ def prod(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
     return _reduce("prod", x, axis, keepdims)
 
 
-def amax(x: Any, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
+def amax(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
     """The largest element. Ties share the gradient equally."""
     return _reduce("max", x, axis, keepdims)
 
 
-def amin(x: Any, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
+def amin(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
     """The smallest element. Ties share the gradient equally."""
     return _reduce("min", x, axis, keepdims)
 
 
-def argmax(x: Any, axis: int = -1, keepdims: bool = False) -> LoDTensor:
+def argmax(x: TensorLike, axis: int = -1, keepdims: bool = False) -> LoDTensor:
     """The index of the first largest element along an axis, by default the last."""
     return _reduce("argmax", x, axis, keepdims)
 
 
-def argmin(x: Any, axis: int = -1, keepdims: bool = False) -> LoDTensor:
+def argmin(x: TensorLike, axis: int = -1, keepdims: bool = False) -> LoDTensor:
     """The index of the first smallest element along an axis, by default the last."""
     return _reduce("argmin", x, axis, keepdims)
 
@@ -215,7 +214,7 @@ def log_total(shifted: LoDTensor, peak: LoDTensor, axis: Axes) -> LoDTensor:
     return log1p(sum(exp(shifted) - is_peak, axis, keepdims=True) + ties)
 
 
-def logsumexp(x: Any, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
+def logsumexp(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
     """log(sum(exp(x))), without overflow. Its gradient is the softmax, also of infinities."""
     (x,) = as_floats(x)
     if axis is None and x.levels and not isinstance(x, PerSequence):

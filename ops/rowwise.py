@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -22,10 +21,12 @@ class RowWiseOp(Op):
     is_native = is_cheap = True
 
     def shape(self, *inputs: Own) -> Shape:
-        return inputs[0].shape
+        first: LoDTensor = inputs[0]
+        return first.shape
 
-    def dtype(self, *inputs: Own) -> np.dtype[Any]:
-        return inputs[0].dtype
+    def dtype(self, *inputs: Own) -> np.dtype:
+        first: LoDTensor = inputs[0]
+        return first.dtype
 
     def compute(self, *arrays: Own) -> Array:
         raise NotImplementedError
@@ -45,7 +46,8 @@ class RowWiseOp(Op):
         return wrap(np.asarray(result) if isinstance(result, np.generic) else result, lod)
 
     def lower_positions(self, planner: Planner, *inputs: LoDTensor) -> LoDTensor:
-        return self.lower(planner, *inputs)
+        result: LoDTensor = self.lower(planner, *inputs)
+        return result
 
     def require_axes(self, x: LoDTensor, count: int) -> None:
         if count > own_axes(x):

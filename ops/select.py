@@ -1,7 +1,5 @@
 """Picking outermost sequences from a batch."""
 
-from typing import Any
-
 import numpy as np
 
 from lodtensor.core import lod as lods
@@ -10,10 +8,10 @@ from lodtensor.core.op import Op
 from lodtensor.core.tensor import LoDTensor, Spec, wrap
 from lodtensor.jit import arrays, ranges
 from lodtensor.jit.sequence.lookup import sum_rows_by_id
-from lodtensor.jit.sizes import Size
+from lodtensor.jit.sizes import Dim, Size
 
 # One sequence, a slice as (start, stop, step), or None when the indices are an input.
-Choice = int | tuple[int | None, ...] | None
+Choice = Dim | tuple[Dim | None, ...] | None
 
 
 def gather(lod: LoD, picked: Offsets) -> tuple[LoD, Offsets]:
@@ -33,7 +31,9 @@ def take(x: LoDTensor, picked: Offsets) -> LoDTensor:
     return wrap(arrays.take_rows(x.data, rows), lod)
 
 
-def locate(x: LoDTensor, choice: Choice, indices: LoDTensor | None = None) -> tuple[LoD, Any]:
+def locate(
+    x: LoDTensor, choice: Choice, indices: LoDTensor | None = None
+) -> tuple[LoD, slice | Offsets]:
     """The LoD of a choice of sequences, and their rows as a slice or as indices."""
     count = len(x)
     if isinstance(choice, tuple):
@@ -68,7 +68,9 @@ class SelectOp(Op):
             x.data[rows] if isinstance(rows, slice) else arrays.take_rows(x.data, rows), lod
         )
 
-    def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
+    def gradient(
+        self, index: int, d_out: LoDTensor, out: LoDTensor, *inputs: LoDTensor
+    ) -> LoDTensor:
         return UnselectOp(self.choice)(d_out, *inputs)
 
 

@@ -1,18 +1,19 @@
 """Reshaping and transposing."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from lodtensor.core.op import common
-from lodtensor.core.shapes import agree, as_size
+from lodtensor.core.shapes import agree, as_size, has_sizes
 from lodtensor.core.stepping import PerSequence
 from lodtensor.core.tensor import LoDTensor, Shape, TensorLike, as_tensor
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.plan import Dims
 from lodtensor.jit.sizes import Dim, equal, is_unknown, least, may_hold, product, settled, user_line
 from lodtensor.ops.rowwise import RowWiseOp, from_end, own_axes, row_axis, size_of
+from lodtensor.ops.values import Mixed
 
 
 class ReshapeOp(RowWiseOp):
@@ -29,7 +30,7 @@ class ReshapeOp(RowWiseOp):
 
     def reshaped(self, shape: Shape) -> Shape:
         kept, old = shape[: len(shape) - self.axes], shape[len(shape) - self.axes :]
-        if None in old or any(map(is_unknown, old)):
+        if not has_sizes(old) or any(map(is_unknown, old)):
             return *kept, *(None if size == -1 else size for size in self.sizes)
         total, known = product(old), product(size for size in self.sizes if size != -1)
         new = tuple(
@@ -67,7 +68,9 @@ class ReshapeLikeOp(RowWiseOp):
     def reads(self, index: int) -> bool:
         return index == 0
 
-    def gradient(self, index: int, d_out: LoDTensor, out: Any, x: Any, like: Any) -> LoDTensor:
+    def gradient(
+        self, index: int, d_out: LoDTensor, out: LoDTensor, x: LoDTensor, like: LoDTensor
+    ) -> LoDTensor:
         return self(d_out, x)
 
 
@@ -125,14 +128,14 @@ def _are_telling(sizes: Sequence[Dim | None]) -> bool:
     return not is_open or all(type(size) is int and size != 0 for size in sizes)
 
 
-def reshape(x: Any, *shape: int | Sequence[int]) -> LoDTensor:
+def reshape(x: TensorLike, *shape: Dim | Sequence[Dim | None] | None) -> LoDTensor:
     """Reshape a dense tensor, or each row of a ragged one. One size may be -1.
 
     >>> reshape(lt.LoDTensor.from_lengths(np.zeros((5, 6)), [2, 3]), (2, -1)).shape
     (2, None, 2, 3)
     """
     x = as_tensor(x)
-    sizes: Any = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
+    sizes: Mixed = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
     if x.levels and None in sizes:  # the whole shape, as x.shape writes it
         sizes = sizes[x.ndim - own_axes(x) :]
     sizes, axes = [n if n is None or is_unknown(n) else as_size(n) for n in sizes], own_axes(x)
@@ -150,15 +153,15 @@ class Transposed(NamedTuple):
 
     matrix: LoDTensor
 
-    def __matmul__(self, other: Any) -> LoDTensor:
+    def __matmul__(self, other: TensorLike) -> LoDTensor:
         return as_tensor(other).__rmatmul__(self)
 
 
-def transpose(x: Any, axes: Sequence[int] | None = None) -> Any:
+def transpose(x: TensorLike, axes: Sequence[int] | None = None) -> LoDTensor:
     """Reorder the axes, by default reversing them. Of a ragged tensor, only the row's can move."""
     x = as_tensor(x)
     if axes is None and isinstance(x, PerSequence) and x.levels == 1 and x.ndim == 2:
-        return Transposed(x)
+        return cast(LoDTensor, Transposed(x))  # to its one use, a product, it is a tensor
     axes = list(range(x.ndim)[::-1] if axes is None else axes)
     if len(axes) != x.ndim:
         raise ValueError(f"transpose: shape {x.shape} needs {x.ndim} axes, but got {axes}.")

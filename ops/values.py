@@ -2,14 +2,14 @@
 
 import functools
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from lodtensor.core.active import recorder
 from lodtensor.core.op import Op, common
-from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
+from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.plan import Dims
@@ -17,13 +17,16 @@ from lodtensor.jit.planner import Planner
 from lodtensor.jit.sizes import Dim, Size, has_example
 from lodtensor.ops.rowwise import RowWiseOp
 
+# A `TensorLike` that is told apart by its exact type, which is quick and which mypy cannot follow.
+Mixed: TypeAlias = Any
+
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 # The dtype of a fraction that no operand gives one to. A cell sets it to its own.
-default_float: ContextVar[np.dtype[Any]] = ContextVar("default_float", default=FLOAT64)
+default_float: ContextVar[np.dtype] = ContextVar("default_float", default=FLOAT64)
 
 
-def _filled(value: float | Size, dtype: Any, shape: Dims) -> LoDTensor:
+def _filled(value: float | Size, dtype: DTypeLike, shape: Dims) -> LoDTensor:
     array = np.empty(shape, dtype)
     array[...] = value  # in a third of the time of np.full
     return wrap(array)
@@ -60,7 +63,7 @@ class ClassesOp(Op):
         return Spec((self.count,), np.dtype(self.dtype))
 
     def forward(self) -> LoDTensor:
-        return wrap(np.arange(self.count, dtype=self.dtype))
+        return wrap(np.arange(int(self.count), dtype=self.dtype))
 
     def lower(self, planner: Planner, *inputs: LoDTensor) -> LoDTensor:
         return wrap(planner.arange(self.count).astype(self.dtype, copy=False))
@@ -80,7 +83,7 @@ class CastOp(RowWiseOp):
 
     to: str
 
-    def dtype(self, x: LoDTensor) -> np.dtype[Any]:
+    def dtype(self, x: LoDTensor) -> np.dtype:
         return np.dtype(self.to)
 
     def compute(self, x: Array) -> Array:
@@ -100,7 +103,7 @@ class StopGradientOp(RowWiseOp):
         return False
 
 
-def constant(value: float | Size, dtype: Any, shape: Dims = ()) -> LoDTensor:
+def constant(value: float | Size, dtype: DTypeLike, shape: Dims = ()) -> LoDTensor:
     if recorder.get() is None and not arrays.gpu_in_use:  # nothing watches an op with no inputs
         return _filled(value, dtype, shape)
     return ConstantOp(value, np.dtype(dtype).name, shape)()
@@ -110,12 +113,12 @@ def arange(count: Dim, dtype: DTypeLike = np.int64) -> LoDTensor:
     return ClassesOp(count, np.dtype(dtype).name)()
 
 
-def zeros_like(x: Any) -> LoDTensor:
+def zeros_like(x: TensorLike) -> LoDTensor:
     """Zeros with the shape, dtype and LoD of x."""
     return common(ZerosLikeOp)(as_tensor(x))
 
 
-def cast(x: Any, dtype: Any) -> LoDTensor:
+def cast(x: TensorLike, dtype: DTypeLike) -> LoDTensor:
     """x in another dtype, or x itself if it has that one."""
     x = as_tensor(x)
     if x.dtype == dtype:
@@ -131,22 +134,22 @@ def copy(x: LoDTensor) -> LoDTensor:
 
 
 @functools.cache
-def _cast_op(dtype: np.dtype[Any]) -> Op:
+def _cast_op(dtype: np.dtype) -> CastOp:
     return CastOp(dtype.name).frozen()
 
 
-def stop_gradient(x: Any) -> LoDTensor:
+def stop_gradient(x: TensorLike) -> LoDTensor:
     """The same values, which gradients treat as constant."""
     return common(StopGradientOp)(as_tensor(x))
 
 
-def float_type(*dtypes: np.dtype[Any]) -> np.dtype[Any]:
+def float_type(*dtypes: np.dtype) -> np.dtype:
     """What kernels compute in: the widest float present, as float32 or float64."""
     size = max((dtype.itemsize for dtype in dtypes if dtype.kind == "f"), default=0)
     return FLOAT64 if size > 4 else FLOAT32 if size else default_float.get()
 
 
-def as_floats(*values: Any) -> list[LoDTensor]:
+def as_floats(*values: TensorLike) -> list[LoDTensor]:
     """The values as tensors of one dtype, float32 or float64."""
     tensors = list(map(as_tensor, values))
     for each in tensors:
@@ -157,7 +160,7 @@ def as_floats(*values: Any) -> list[LoDTensor]:
     return tensors
 
 
-def require_floats(who: object, *inputs: LoDTensor) -> np.dtype[Any]:
+def require_floats(who: object, *inputs: LoDTensor) -> np.dtype:
     """The dtype that the inputs of a kernel share."""
     dtype = inputs[0].dtype
     if (dtype != FLOAT32 and dtype != FLOAT64) or any(each.dtype != dtype for each in inputs):
@@ -166,14 +169,14 @@ def require_floats(who: object, *inputs: LoDTensor) -> np.dtype[Any]:
     return dtype
 
 
-def _fits(number: Dim, dtype: np.dtype[Any]) -> bool:
+def _fits(number: Dim, dtype: np.dtype) -> bool:
     limits = np.iinfo(np.int64 if dtype.kind == "b" else dtype)
     if type(number) is Size and (dtype == np.int64 or not has_example(number)):
         return dtype == np.int64
     return limits.min <= number <= limits.max
 
 
-def promoted(*values: Any) -> list[LoDTensor]:
+def promoted(*values: Mixed) -> list[LoDTensor]:
     """The values as tensors of one dtype. Scalars and integers never widen a float."""
     dtype, fractions = None, 0
     for value in values:

@@ -1,7 +1,7 @@
 """Padding and sliding windows along the axes before the last, and the pools made of them."""
 
 import math
-from typing import Any
+from typing import cast
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from lodtensor.jit import arrays, padding, sizes
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.convolution import Padding
 from lodtensor.jit.padding import Window
+from lodtensor.jit.plan import Dims
 from lodtensor.jit.planned import Planned
 from lodtensor.jit.sizes import user_line
 from lodtensor.ops import reduce
@@ -67,7 +68,9 @@ class FrameOp(RowWiseOp):
     def reads(self, index: int) -> bool:
         return index == 0
 
-    def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
+    def gradient(
+        self, index: int, d_out: LoDTensor, out: LoDTensor, *inputs: LoDTensor
+    ) -> LoDTensor:
         x, *like = inputs
         return FrameOp(tuple((-a, 1 if like else -b) for a, b in self.padding))(d_out, x)
 
@@ -92,7 +95,7 @@ class WindowsOp(RowWiseOp):
     def compute(self, x: Array) -> Array:
         return padding.windows(x, self.window)
 
-    def gradient(self, index: int, d_out: LoDTensor, out: Any, x: LoDTensor) -> LoDTensor:
+    def gradient(self, index: int, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> LoDTensor:
         return OverlapOp(*self.window)(d_out, x)
 
 
@@ -121,7 +124,7 @@ class OverlapOp(RowWiseOp):
     def reads(self, index: int) -> bool:
         return index == 0
 
-    def gradient(self, index: int, d_out: LoDTensor, *others: Any) -> LoDTensor:
+    def gradient(self, index: int, d_out: LoDTensor, *others: LoDTensor) -> LoDTensor:
         return WindowsOp(self.kernel, self.stride, self.dilation)(d_out)
 
 
@@ -130,10 +133,13 @@ class InterleaveOp(RowWiseOp):
 
     pairs: int
 
-    def merged(self, shape: Any) -> Any:
+    def merged(self, shape: Shape) -> Shape:
         first = len(shape) - 1 - 2 * self.pairs
         pairs = zip(shape[first:-1:2], shape[first + 1 :: 2], strict=True)
-        extents = (None if sizes.is_unknown(n) else n * step for n, step in pairs)
+        extents = (
+            None if n is None or step is None or sizes.is_unknown(n) else n * step
+            for n, step in pairs
+        )
         return *shape[:first], *extents, shape[-1]
 
     def shape(self, x: LoDTensor) -> Shape:
@@ -141,9 +147,9 @@ class InterleaveOp(RowWiseOp):
         return self.merged(x.shape)
 
     def compute(self, x: Array) -> Array:
-        return x.reshape(self.merged(x.shape))
+        return x.reshape(cast(Dims, self.merged(x.shape)))
 
-    def gradient(self, index: int, d_out: LoDTensor, out: Any, x: LoDTensor) -> LoDTensor:
+    def gradient(self, index: int, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> LoDTensor:
         return ReshapeLikeOp()(d_out, x)
 
 

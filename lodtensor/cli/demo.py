@@ -2,12 +2,13 @@
 
 import time
 from pydoc_data.topics import topics
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 import lodtensor as lt
 from lodtensor.cli.progress import progress
+from lodtensor.jit.arrays import Array
 
 BATCH = 48
 HELD_OUT = 8  # one topic in so many
@@ -47,7 +48,9 @@ def lines_of(x: lt.LoDTensor) -> lt.LoDTensor:
     return lt.LoDTensor(x.data, x.lod[1:])
 
 
-def train(model: Tagger, text: lt.LoDTensor, spaces: lt.LoDTensor, epochs: int, rng: Any) -> None:
+def train(
+    model: Tagger, text: lt.LoDTensor, spaces: lt.LoDTensor, epochs: int, rng: np.random.Generator
+) -> None:
     count = len(text) // BATCH
     batches = [b for _ in range(epochs) for b in np.array_split(rng.permutation(len(text)), count)]
     optimizer = lt.nn.Adam(model, lt.nn.cosine_schedule(0.01, len(batches), 10), clip_norm=5.0)
@@ -58,7 +61,7 @@ def train(model: Tagger, text: lt.LoDTensor, spaces: lt.LoDTensor, epochs: int, 
     print(f"Padded batches would have had {padded / (epochs * len(text.data)):.2f} times the rows.")
 
 
-def numpy_lstm(weights: dict[str, Any], rows: Any) -> Any:
+def numpy_lstm(weights: dict[str, Array], rows: Array) -> Array:
     """The same two-layer bidirectional LSTM on one sequence, in plain float64 NumPy."""
     for layer in ("_l0", "_l1"):
         directions = []
@@ -86,7 +89,7 @@ def encode(model: Tagger, text: lt.LoDTensor) -> None:
     print(f"The LSTM encodes {rate:,.0f} bytes a second; a sample is within {error:.0e} of NumPy.")
 
 
-def restored(text: Any, spaces: Any) -> str:
+def restored(text: Array, spaces: ArrayLike) -> str:
     return np.insert(text, np.flatnonzero(spaces), 32).tobytes().decode(errors="replace")
 
 

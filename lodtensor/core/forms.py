@@ -262,7 +262,7 @@ def is_written_in_python(kind: type) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def form_of(kind: Hashable) -> Form | None:
+def _form_of(kind: Hashable) -> Form | None:
     """None where an object has state that cannot be copied, or is never part of a model."""
     if not isinstance(kind, type):
         return form_of(types.FunctionType)
@@ -276,3 +276,12 @@ def form_of(kind: Hashable) -> Form | None:
         return None
     is_plain = kind is not object and all(map(is_written_in_python, kind.__mro__[:-1]))
     return Form(kind) if is_plain else None
+
+
+form_of: Callable[[Kind], Form | None] = _form_of  # mypy doubts that a class is hashable
+
+
+def form_of_branch(kind: Kind) -> Form:
+    if (form := form_of(kind)) is None:
+        raise TypeError(f"{kind} is not a branch of a tree.")
+    return form

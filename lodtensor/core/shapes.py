@@ -1,11 +1,11 @@
 """Requirements on sizes that may be symbols. In a trace, they become its conditions."""
 
 import operator
-from typing import SupportsIndex
+from typing import SupportsIndex, TypeGuard
 
 from lodtensor.core.tensor import Shape
 from lodtensor.jit import sizes
-from lodtensor.jit.plan import LIVE
+from lodtensor.jit.plan import LIVE, Dims
 from lodtensor.jit.sizes import Dim, Size
 
 
@@ -16,6 +16,11 @@ def agree(a: Dim | None, b: Dim | None) -> bool:
     if LIVE in (a, b):
         return sizes.is_unknown(a - b)
     return sizes.may_hold(a - b, "==")
+
+
+def has_sizes(shape: Shape) -> TypeGuard[Dims]:
+    """Whether each axis has a size, if only as a symbol."""
+    return None not in shape
 
 
 def shapes_agree(a: Shape, b: Shape) -> bool:

@@ -89,13 +89,13 @@ def joined(parts: list[tuple[list[Tree], Structure]]) -> tuple[list[Tree], Branc
 
 def children_of(value: object) -> Children | None:
     """What an object holds, be it a branch or not; None if it cannot be taken apart."""
-    form = form_of(type(value))  # type: ignore[arg-type]
+    form = form_of(type(value))
     return None if form is None or is_leaf(value) else form.read(value)
 
 
 def branches(tree: object) -> Children | None:
     """The children of a branch by key, position or attribute; None for anything else."""
-    form = form_of(type(tree))  # type: ignore[arg-type]
+    form = form_of(type(tree))
     return children_of(tree) if form and (form.is_container or reaches_tensor(tree)) else None
 
 

@@ -1,6 +1,7 @@
 """Arrow list arrays: a list is a level of the LoD, and a fixed-size list is an axis of the rows."""
 
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -10,8 +11,10 @@ from lodtensor.interop.extras import require
 from lodtensor.jit.arrays import Array
 from lodtensor.ops.recurrent.schedule import join
 
+ArrowArray: TypeAlias = Any
 
-def from_arrow(array: Any, levels: int | None = None) -> LoDTensor:
+
+def from_arrow(array: ArrowArray, levels: int | None = None) -> LoDTensor:
     """A (chunked, sliced, nested) list array, sharing its values unless there are several chunks.
 
     With `levels`, lists below that many are rows and must have equal lengths. Nulls are refused.
@@ -28,7 +31,7 @@ def from_arrow(array: Any, levels: int | None = None) -> LoDTensor:
     return with_levels(join(parts) if len(parts) > 1 else parts[0], levels, "from_arrow")
 
 
-def _decoded(pa: Any, array: Any) -> Any:
+def _decoded(pa: ModuleType, array: ArrowArray) -> ArrowArray:
     """The values that an encoding stands for. Its own count of nulls leaves theirs out."""
     if pa.types.is_dictionary(array.type):
         return _decoded(pa, array.dictionary).take(array.indices)
@@ -41,7 +44,7 @@ def _decoded(pa: Any, array: Any) -> Any:
     return array
 
 
-def _from_array(pa: Any, array: Any) -> LoDTensor:
+def _from_array(pa: ModuleType, array: ArrowArray) -> LoDTensor:
     lengths: list[Offsets] = []
     shape, order, depth = [len(array)], [0], 0  # the axes as stored, and as they are meant
     while True:
@@ -71,13 +74,13 @@ def _from_array(pa: Any, array: Any) -> LoDTensor:
     return LoDTensor.from_lengths(data, lengths) if lengths else LoDTensor(data)
 
 
-def _numbers(pa: Any, array: Any) -> Array:
+def _numbers(pa: ModuleType, array: ArrowArray) -> Array:
     kind, types = array.type, pa.types
     if types.is_null(kind):
         return np.empty(0, np.float32)
     if not (types.is_floating(kind) or types.is_integer(kind) or types.is_boolean(kind)):
         raise TypeError(f"from_arrow needs real numbers or booleans, but the values are {kind}.")
-    return array.to_numpy(False)
+    return np.asarray(array.to_numpy(False))
 
 
 def with_levels(x: LoDTensor, levels: int | None, who: str) -> LoDTensor:
@@ -96,7 +99,7 @@ def with_levels(x: LoDTensor, levels: int | None, who: str) -> LoDTensor:
     return x
 
 
-def to_arrow(x: LoDTensor) -> Any:
+def to_arrow(x: LoDTensor) -> ArrowArray:
     """A large-list array that shares the offsets, and the rows if they are contiguous numbers."""
     pa, data = require("pyarrow", "arrow"), np.ascontiguousarray(x.data)
     array = pa.array(data.reshape(-1))

@@ -1,10 +1,10 @@
 """Importing an optional dependency when it is first needed."""
 
 import importlib
-from typing import Any
+from types import ModuleType
 
 
-def require(module: str, extra: str) -> Any:
+def require(module: str, extra: str) -> ModuleType:
     """Import a module, or say which extra brings it."""
     try:
         return importlib.import_module(module)

@@ -14,7 +14,7 @@ from lodtensor.core.graph import record
 from lodtensor.core.operands import listed
 from lodtensor.core.program import Program
 from lodtensor.core.quantized import Quantized
-from lodtensor.core.tensor import LoDTensor, as_tensor, wrap
+from lodtensor.core.tensor import LoDTensor, TensorLike, as_tensor, wrap
 from lodtensor.interop.model import Model
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cpu.int8 import MOST_DEPTH
@@ -61,20 +61,21 @@ def quantize(model: T, frozen: object = ()) -> T:
             is_layer = isinstance(owner, tuple) and _is_our_layer(owner[0])
             axes = traced.get(id(leaf), _usual_axes(name, leaf.shape, is_layer))
         copies[id(leaf)] = Quantized(_values(name, leaf), axes) if axes else copy.deepcopy(leaf)
-    return tree.unflatten(structure, [copies[id(leaf)] for leaf in leaves])
+    quantized: T = tree.unflatten(structure, [copies[id(leaf)] for leaf in leaves])
+    return quantized
 
 
 def _is_our_layer(kind: object) -> bool:
     return isinstance(kind, type) and issubclass(kind, Module) and is_ours(kind)
 
 
-def _is_candidate(leaf: object) -> bool:
+def _is_candidate(leaf: tree.Leaf) -> bool:
     if isinstance(leaf, np.random.Generator) or (x := as_tensor(leaf)).is_quantized:
         return False
     return x.dtype.kind == "f" and not x.levels and x.ndim > 1 and x.data.size >= LEAST_INT8_SIZE
 
 
-def _values(name: str, leaf: object) -> Array:
+def _values(name: str, leaf: TensorLike) -> Array:
     x, who = as_tensor(leaf), f"quantize: {name or 'the weight'}"
     if x.device != "cpu":
         raise ValueError(f'{who} is on "{x.device}", but int8 runs on the CPU. Use .to("cpu").')

@@ -1,14 +1,16 @@
 """The attention LSTM as a trainable layer."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from lodtensor.compiler.attention import OPTIONAL, AttentionLSTMOp
 from lodtensor.compiler.compiled import Compiled
 from lodtensor.core.parameter import Parameter
-from lodtensor.core.tensor import LoDTensor
-from lodtensor.nn.module import Module, require_size, uniform
+from lodtensor.core.tensor import LoDTensor, Rows, TensorLike
+from lodtensor.nn.cells import Pair
+from lodtensor.nn.module import Module, Seed, require_size, uniform
 from lodtensor.ops.values import cast, constant
 
 
@@ -25,8 +27,8 @@ class AttentionLSTM(Module):
         hidden_size: int,
         scale: bool = False,
         *,
-        dtype: Any = np.float32,
-        rng: Any = None,
+        dtype: DTypeLike = np.float32,
+        rng: Seed = None,
     ) -> None:
         size, rng = require_size("hidden_size", hidden_size), np.random.default_rng(rng)
         both = require_size("input_size", input_size) + size
@@ -39,7 +41,9 @@ class AttentionLSTM(Module):
         self.lstm_bias = uniform(rng, (1, 4 * size), size, dtype)
 
     @Compiled
-    def __call__(self, x: Any, state: Any = None) -> tuple[LoDTensor, Any]:
+    def __call__(
+        self, x: TensorLike, state: Sequence[Rows] | None = None
+    ) -> tuple[LoDTensor, Pair]:
         dtype, gates = self.lstm_bias.dtype, self.lstm_bias.shape[1] or 0
         optional = tuple(name for name in OPTIONAL if hasattr(self, name))
         op = AttentionLSTMOp(optional, shared_boot=state is None)

@@ -1,22 +1,29 @@
 """The gated-feedback stack of Chung et al. 2015 (arXiv 1502.02367)."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from lodtensor.compiler.cell import Cell
 from lodtensor.compiler.compiled import Compiled
-from lodtensor.core.tensor import LoDTensor
-from lodtensor.nn.cells import update_cell
-from lodtensor.nn.module import Module, require_size, uniform
+from lodtensor.core.tensor import LoDTensor, Rows, TensorLike
+from lodtensor.nn.cells import Weights, update_cell
+from lodtensor.nn.module import Module, Seed, require_size, uniform
 from lodtensor.ops.elementwise import sigmoid, tanh
 from lodtensor.ops.join import concat, split, stack
 from lodtensor.ops.matmul import linear
+from lodtensor.ops.rowwise import size_of
 from lodtensor.ops.values import cast, constant
+
+Stacked = Sequence[Sequence[LoDTensor]]  # (h, c), each with one for each layer
+State = Sequence[Rows] | None  # (h, c), each of shape (layers, B, H)
 
 
 @Cell
-def gated_feedback_lstm(layers: Any, x: Any, state: Any) -> Any:
+def gated_feedback_lstm(
+    layers: Sequence[Weights], x: LoDTensor, state: Stacked
+) -> tuple[LoDTensor, Stacked]:
     """Each layer's candidate sees the last state of every layer, through one gate for each."""
     hs, cs = state
     count, size, new = len(hs), len(hs[0]), []
@@ -47,8 +54,8 @@ class GatedFeedbackLSTM(Module):
         hidden_size: int,
         num_layers: int = 2,
         *,
-        dtype: Any = np.float32,
-        rng: Any = None,
+        dtype: DTypeLike = np.float32,
+        rng: Seed = None,
     ) -> None:
         size, count = (
             require_size("hidden_size", hidden_size),
@@ -66,19 +73,24 @@ class GatedFeedbackLSTM(Module):
             self.layers.append({k: uniform(rng, shape, size, dtype) for k, shape in shapes.items()})
 
     @Compiled
-    def __call__(self, x: Any, state: Any = None) -> tuple[LoDTensor, Any]:
+    def __call__(
+        self, x: TensorLike, state: State = None
+    ) -> tuple[LoDTensor, tuple[LoDTensor, ...]]:
         return self._run(gated_feedback_lstm, x, state)
 
     @Compiled
-    def step(self, x: Any, state: Any = None) -> tuple[LoDTensor, Any]:
+    def step(self, x: TensorLike, state: State = None) -> tuple[LoDTensor, tuple[LoDTensor, ...]]:
         return self._run(gated_feedback_lstm.step, x, state)
 
-    def _run(self, run: Any, x: Any, state: Any) -> tuple[LoDTensor, Any]:
+    def _run(
+        self, run: Callable[..., tuple[LoDTensor, Stacked]], x: TensorLike, state: State
+    ) -> tuple[LoDTensor, tuple[LoDTensor, ...]]:
         weight, count = self.layers[0]["weight_hh"], len(self.layers)
-        zeros = [constant(0, weight.dtype, weight.shape[1:])] * count  # type: ignore[arg-type]
+        zeros = [constant(0, weight.dtype, (size_of(weight, 1),))] * count
+        start = None
         if state is not None:
             if len(state) != 2 or any(len(each) != count for each in state):
                 raise ValueError(f"The state must be (h, c), each of shape ({count}, B, H).")
-            state = [list(cast(each, weight.dtype)) for each in state]
-        y, last = run(self.layers, cast(x, weight.dtype), state, init=[zeros, zeros])
+            start = [list(cast(each, weight.dtype)) for each in state]
+        y, last = run(self.layers, cast(x, weight.dtype), start, init=[zeros, zeros])
         return y, tuple(map(stack, last))

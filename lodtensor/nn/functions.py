@@ -1,7 +1,6 @@
 """Normalisations. Each is a few equations on one row, fused forward and backward."""
 
 import operator
-from typing import Any
 
 from lodtensor.compiler.compiled import Compiled
 from lodtensor.core.tensor import LoDTensor, TensorLike, as_tensor
@@ -45,7 +44,7 @@ def _log_softmax(x: LoDTensor, axis: int) -> LoDTensor:
     return shifted - reduce.log_total(shifted, peak, axis)
 
 
-def softmax(x: Any, axis: int = -1) -> LoDTensor:
+def softmax(x: TensorLike, axis: int = -1) -> LoDTensor:
     """exp(x) scaled to add up to 1 along an axis. -inf gets weight 0, even if all are -inf.
 
     Scores of +inf share the weight equally.
@@ -57,7 +56,7 @@ def softmax(x: Any, axis: int = -1) -> LoDTensor:
     return _softmax(as_tensor(x), operator.index(axis))
 
 
-def log_softmax(x: Any, axis: int = -1) -> LoDTensor:
+def log_softmax(x: TensorLike, axis: int = -1) -> LoDTensor:
     """log(softmax(x)), without underflow."""
     return _log_softmax(as_tensor(x), operator.index(axis))
 
@@ -74,7 +73,12 @@ def _layer_norm(
     return x if bias is None else x + bias
 
 
-def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> LoDTensor:
+def layer_norm(
+    x: TensorLike,
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
+    eps: float = 1e-5,
+) -> LoDTensor:
     """Bring the last axis to mean 0 and variance 1, then scale by weight and add bias."""
     weight, bias = (None if each is None else as_tensor(each) for each in (weight, bias))
     return _layer_norm(as_tensor(x), weight, bias, float(eps))

@@ -2,20 +2,20 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from lodtensor.compiler.compiled import Compiled
 from lodtensor.core.shapes import shapes_agree
-from lodtensor.core.tensor import LoDTensor, as_tensor
+from lodtensor.core.tensor import LoDTensor, Shape, TensorLike, as_tensor
 from lodtensor.jit import arrays
+from lodtensor.jit.arrays import Array
 from lodtensor.jit.sizes import may_hold
 from lodtensor.ops import reduce
 from lodtensor.ops.elementwise import softplus, where
 from lodtensor.ops.levels import lod_reset
-from lodtensor.ops.rowwise import RowWiseOp
+from lodtensor.ops.rowwise import RowWiseOp, size_of
 from lodtensor.ops.shape import insert_axis
 from lodtensor.ops.values import arange, as_floats, cast
 
@@ -27,20 +27,20 @@ class LabelsOp(RowWiseOp):
 
     is_cheap = False  # on a GPU, the check waits
 
-    def shape(self, labels: LoDTensor, logits: LoDTensor) -> Any:
+    def shape(self, labels: LoDTensor, logits: LoDTensor) -> Shape:
         if not logits.ndim or not shapes_agree(labels.shape, logits.shape[:-1]):
             raise ValueError(
                 f"cross_entropy: logits of shape {logits.shape} need labels of shape "
                 f"{logits.shape[:-1]}, but got {labels.shape}. Soft targets must be floats."
             )
-        if not may_hold(2 ** np.finfo(logits.dtype).nmant - logits.shape[-1], ">="):
+        if not may_hold(2 ** np.finfo(logits.dtype).nmant - size_of(logits, -1), ">="):
             raise ValueError(f"cross_entropy: {logits.shape[-1]} classes need float64 logits.")
         return labels.shape
 
-    def dtype(self, labels: LoDTensor, logits: LoDTensor) -> np.dtype[Any]:
+    def dtype(self, labels: LoDTensor, logits: LoDTensor) -> np.dtype:
         return logits.dtype
 
-    def compute(self, labels: Any, logits: Any) -> Any:
+    def compute(self, labels: Array, logits: Array) -> Array:
         classes = logits.shape[-1]
         if labels.dtype.kind not in "iub" and not arrays.are_equal(labels, labels.size, 0):
             raise TypeError(f"cross_entropy: labels must be integers, not {labels.dtype}.")
@@ -96,7 +96,7 @@ def _cross_entropy(
         costs = where((labels == 0) & (costs == np.inf), 0.0, costs)
         losses = reduce.sum(_weighted(costs, weight) * cast(labels, logits.dtype), -1)
     else:
-        is_label = arange(logits.shape[-1], logits.dtype) == insert_axis(labels, -1)
+        is_label = arange(size_of(logits, -1), logits.dtype) == insert_axis(labels, -1)
         losses = log_total[..., 0] - reduce.sum(where(is_label, shifted, 0.0), -1)
         if weight is not None:
             count = reduce.sum(where(is_label, weight, 0.0), -1)
@@ -136,7 +136,7 @@ def _reduced(losses: LoDTensor, reduction: str) -> LoDTensor:
     return REDUCTIONS[reduction](losses)
 
 
-def _cut_like(targets: Any, x: LoDTensor) -> LoDTensor:
+def _cut_like(targets: TensorLike, x: LoDTensor) -> LoDTensor:
     """Targets for a ragged x may also come as plain rows."""
     targets = as_tensor(targets)
     return lod_reset(targets, x) if x.levels and not targets.levels else targets
@@ -216,7 +216,9 @@ def binary_cross_entropy(
     return _binary_cross_entropy(as_tensor(logits), as_tensor(targets), reduction, *weights)
 
 
-def squared_error(predictions: Any, targets: Any, reduction: str = "mean") -> LoDTensor:
+def squared_error(
+    predictions: TensorLike, targets: TensorLike, reduction: str = "mean"
+) -> LoDTensor:
     """(predictions - targets) ** 2 for each element. The shapes must be equal."""
     predictions = as_tensor(predictions)
     targets = _cut_like(targets, predictions)

@@ -152,7 +152,7 @@ class Mixer(Module):
         return _dispatcher(_through, self, as_tensor(x), state, True)
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype:
         return self.out_proj.weight.dtype
 
     def convolved(self, x: LoDTensor, scan: Scan) -> LoDTensor:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from lodtensor.core import hidden, tree
-from lodtensor.core.forms import Tree, form_of
+from lodtensor.core.forms import Tree, form_of_branch
 from lodtensor.core.parameter import Parameter, is_concrete
 from lodtensor.core.quantized import Quantized
 from lodtensor.core.tensor import LoDTensor, as_array, as_tensor
@@ -77,7 +77,7 @@ class Module(tree.Node):
                     data[...] = arrays.beside(data, values[name])
 
     def __getstate__(self) -> object:
-        form: Tree = form_of(type(self))  # type: ignore[arg-type]
+        form = form_of_branch(type(self))
         slots = {name: value for name, value in form.read(self).items() if name in form.slots}
         return (vars(self), slots) if slots else vars(self)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class Roster:
     def __init__(
         self,
         optimizer: Optimizer,
-        leaves: list[Any],
+        leaves: list[tree.Leaf],
         structure: tree.Structure,
         last: Roster | None,
         moments: int | None = None,
@@ -77,7 +77,9 @@ class Roster:
         optimizer.counts = {each.name: each.updates[0] for each in self.trained}
         self._state = _arrays_of(optimizer)
 
-    def holds(self, optimizer: Optimizer, leaves: list[Any], structure: tree.Structure) -> bool:
+    def holds(
+        self, optimizer: Optimizer, leaves: list[tree.Leaf], structure: tree.Structure
+    ) -> bool:
         state = _arrays_of(optimizer)
         return (
             optimizer.model is self.model

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from lodtensor.core.accumulation import accumulate
 from lodtensor.core.op import Op
-from lodtensor.core.operands import as_operand, listed
+from lodtensor.core.operands import Results, as_operand, listed
 from lodtensor.core.program import Program
 from lodtensor.core.scope import Scope
 from lodtensor.core.shapes import shapes_agree
@@ -88,11 +87,13 @@ class RecurrentGradientOp(Op):
             carried[at] = take(zeros_like(inputs[at]), schedule.order)
         watched = {net.inputs[at] for at in (*self.wanted, *carried)}
         pieces: dict[int, list[LoDTensor]] = {at: [] for at in self.wanted if at in inlinks}
-        totals: dict[Any, LoDTensor] = {}
+        totals: dict[int, LoDTensor] = {}
 
         for scope, rows in reversed(list(zip(scopes.value, schedule.steps, strict=True))):
             live = len(rows)
-            gradients = {net.inputs[at]: totals[at] for at in shared if at in totals}
+            gradients: dict[Hashable, LoDTensor] = {
+                net.inputs[at]: totals[at] for at in shared if at in totals
+            }
             for at, d_items in d_outlinks.items():
                 d_step = take(d_items, rows)
                 common_lod([d_step, scope[net.outputs[at]]], self)
@@ -125,7 +126,13 @@ class _Expanded(Op):
 
     op: Op
 
-    def gradients(self, wanted: Sequence[bool], d_out: Any, out: Any, *inputs: Any) -> Any:
+    def gradients(
+        self,
+        wanted: Sequence[bool],
+        d_out: LoDTensor | list[LoDTensor | None],
+        out: Results,
+        *inputs: LoDTensor,
+    ) -> Sequence[LoDTensor | None]:
         with Tape() as tape:
             pairs = zip(inputs, wanted, strict=True)
             watched = [tape.watch(value) if is_wanted else value for value, is_wanted in pairs]
@@ -157,9 +164,13 @@ def _records(net: Program, scope: Scope, watched: set[str]) -> list[Record]:
 
 
 def recurrent_gradients(
-    op: RecurrentOp, wanted: Sequence[bool], d_out: list[Any], scopes: LoDTensor, inputs: Any
+    op: RecurrentOp,
+    wanted: Sequence[bool],
+    d_out: list[LoDTensor | None],
+    scopes: LoDTensor,
+    inputs: Sequence[LoDTensor],
 ) -> list[LoDTensor | None]:
     chosen = tuple(np.flatnonzero(wanted).tolist())
-    given = tuple(at for at, d in enumerate(d_out) if d is not None)
-    results = RecurrentGradientOp(op, chosen, given)(scopes, *inputs, *(d_out[at] for at in given))
+    given = {at: d for at, d in enumerate(d_out) if d is not None}
+    results = RecurrentGradientOp(op, chosen, tuple(given))(scopes, *inputs, *given.values())
     return list(map(dict(zip(chosen, results, strict=True)).get, range(len(inputs))))

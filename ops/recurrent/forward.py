@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 from lodtensor.core import lod as lods
 from lodtensor.core.graph import general_spec, record, without_symbols
-from lodtensor.core.op import Op
+from lodtensor.core.op import Op, Own
 from lodtensor.core.program import Program
 from lodtensor.core.scope import Scope, StepScopes
 from lodtensor.core.shapes import agree, shapes_agree
@@ -82,10 +82,10 @@ class RecurrentOp(Op):
         step_net: Program,
         inlinks: Sequence[tuple[str, str]],
         outlinks: Sequence[tuple[str, str]],
-        memories: Sequence[Sequence[Any]],
+        memories: Sequence[Memory | tuple[str, str, str]],
         contexts: Sequence[tuple[str, str]] = (),
         step_scopes: str = "step_scopes",
-        **attributes: Any,
+        **attributes: Own,
     ) -> Self:
         """The op wired by `Link`s and `Memory`s. The net's other inputs come from the scope."""
         states = [Memory(*memory) for memory in memories]
@@ -103,7 +103,7 @@ class RecurrentOp(Op):
             **attributes,
         )
 
-    def recast(self, kind: type[Kind], **changes: Any) -> Kind:
+    def recast(self, kind: type[Kind], **changes: Own) -> Kind:
         """This recurrence as an op of another class, or with other attributes."""
         names = RecurrentOp.attribute_names
         return kind(**{name: getattr(self, name) for name in names} | changes)
@@ -205,7 +205,7 @@ class RecurrentOp(Op):
             if x.lod is not lod:
                 lods.require_same(lod[: layout.levels], x.lod[: layout.levels], "recurrence")
 
-    def forward(self, *inputs: Any) -> list[LoDTensor]:
+    def forward(self, *inputs: LoDTensor) -> list[LoDTensor]:
         inlinks, boots, contexts, shared = self.roles(inputs)
         net, layout = self.step_net, self.layout(inputs[0])
         self.check_steps(inlinks, layout)
@@ -255,12 +255,18 @@ class RecurrentOp(Op):
             self.shared_boot if is_boot else index >= self.inlinks + self.memories + self.contexts
         )
 
-    def expand(self, *inputs: LoDTensor) -> Any:
+    def expand(self, *inputs: LoDTensor) -> Own:
         if self.keep_scopes:
             return NotImplemented
         return dataclasses.replace(self, keep_scopes=True)(*inputs)[:-1]
 
-    def gradients(self, wanted: Sequence[bool], d_out: Any, out: Any, *inputs: Any) -> Any:
+    def gradients(
+        self,
+        wanted: Sequence[bool],
+        d_out: list[LoDTensor | None],
+        out: list[LoDTensor],
+        *inputs: LoDTensor,
+    ) -> list[LoDTensor | None]:
         # Imported late, since the gradient is built on this class.
         from lodtensor.ops.recurrent.backward import recurrent_gradients
 

@@ -1,12 +1,13 @@
 """How the steps of the sequences lie in a tensor. The entry for one step is an item."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lodtensor.core.op import Op
 from lodtensor.core.tensor import LoDTensor, Shape, Spec, wrap
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.plan import Walk
+from lodtensor.jit.sizes import Dim
 from lodtensor.ops.levels import add_levels, drop_levels
 
 # ragged (B, None, ...); dense (T, B, ...) and (B, T, ...); and one step, (B, ...).
@@ -30,7 +31,7 @@ class MergeAxesOp(Op):
     def forward(self, x: LoDTensor) -> LoDTensor:
         return wrap(merge_axes(x.data))
 
-    def gradient(self, index: int, d_out: LoDTensor, out: Any, x: LoDTensor) -> LoDTensor:
+    def gradient(self, index: int, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> LoDTensor:
         return UnmergeAxesOp()(d_out, x)
 
 
@@ -50,7 +51,7 @@ class UnmergeAxesOp(Op):
     def reads(self, index: int) -> bool:
         return index == 0
 
-    def gradient(self, index: int, d_out: LoDTensor, *others: Any) -> LoDTensor:
+    def gradient(self, index: int, d_out: LoDTensor, *others: LoDTensor) -> LoDTensor:
         return MergeAxesOp()(d_out)
 
 
@@ -82,7 +83,7 @@ class Layout(NamedTuple):
         """How many axes lie above an item."""
         return self.levels + 1 if self.kind == "lod" else 1 if self.kind == "step" else 2
 
-    def batch(self, x: LoDTensor) -> int | None:
+    def batch(self, x: LoDTensor) -> Dim | None:
         """The number of sequences, if it is known."""
         if self.levels > 1:
             return None if x.trace else x.lod[self.levels - 1].size - 1
@@ -113,7 +114,7 @@ class Layout(NamedTuple):
             offsets = x.lod[self.levels - 1]
             return Walk(offsets.size - 1, 0, offsets)
         if self.kind == "step":
-            return Walk(x.shape[0])
+            return Walk(x.lod[0].size - 1 if x.levels else x.data.shape[0])
         first, second = x.data.shape[:2]
         return Walk(second, first, None, True) if self.kind == "time_major" else Walk(first, second)
 

@@ -1,14 +1,14 @@
 """Which items each step takes, and moving items between steps and tensors."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import numpy as np
 
 from lodtensor.core import lod as lods
 from lodtensor.core.tensor import LoDTensor, Spec, wrap
 from lodtensor.jit import arrays
-from lodtensor.jit.plan import Walk
+from lodtensor.jit.plan import Dims, Walk
 from lodtensor.ops.select import take
 
 
@@ -33,7 +33,7 @@ class Schedule:
         """Each step's values as one tensor in the order of x's items. `spec` is a step's."""
         if not pieces:
             lod = (lods.from_counts(np.zeros(0, np.int64)),) * spec.levels
-            shape: Any = (0, *spec.shape[spec.levels + 1 :])
+            shape = cast(Dims, (0, *spec.shape[spec.levels + 1 :]))
             return wrap(arrays.zeros(x.data, shape, spec.dtype), lod)
         return take(join(pieces), np.argsort(np.concatenate(self.steps)))
 

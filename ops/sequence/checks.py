@@ -1,13 +1,12 @@
 """The rules that sequence ops share. The `require_` ones need only shapes, and suit a trace."""
 
 import operator
-from typing import Any
 
 import numpy as np
 
 from lodtensor.core import lod as lods
 from lodtensor.core.lod import LoD
-from lodtensor.core.tensor import LoDTensor, Shape, Spec, as_tensor
+from lodtensor.core.tensor import LoDTensor, Shape, Spec, TensorLike, as_tensor
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.scans import longest as longest
@@ -17,23 +16,23 @@ from lodtensor.ops.values import FLOAT32, FLOAT64, as_floats, constant
 INT64 = np.dtype(np.int64)
 
 
-def as_float(x: Any) -> LoDTensor:
+def as_float(x: TensorLike) -> LoDTensor:
     x = as_tensor(x)
     return x if x.dtype is FLOAT32 or x.dtype is FLOAT64 else as_floats(x)[0]
 
 
-def as_float_pair(a: Any, b: Any) -> list[LoDTensor]:
+def as_float_pair(a: TensorLike, b: TensorLike) -> list[LoDTensor]:
     a, b = as_tensor(a), as_tensor(b)
     is_ready = a.dtype is b.dtype and (a.dtype is FLOAT32 or a.dtype is FLOAT64)
     return [a, b] if is_ready else as_floats(a, b)
 
 
-def as_counts(value: Any) -> LoDTensor:
+def as_counts(value: TensorLike) -> LoDTensor:
     """Integers as a tensor. A single one becomes a constant, which a trace need not capture."""
-    return constant(value, INT64) if type(value) in (int, Size) else as_tensor(value)
+    return constant(value, INT64) if type(value) is int or type(value) is Size else as_tensor(value)
 
 
-def as_number(value: Any, who: str, name: str) -> float:
+def as_number(value: object, who: str, name: str) -> float:
     """A Python number, as an op's attributes must be."""
     if type(value) is int or type(value) is float:
         return value
@@ -63,7 +62,7 @@ def require_level(x: LoDTensor, level: int, who: str, name: str) -> int:
     return level % levels
 
 
-def require_ids(ids: LoDTensor, who: str, name: str) -> np.dtype[Any]:
+def require_ids(ids: LoDTensor, who: str, name: str) -> np.dtype:
     """Their integer dtype. Where there are none, as in an all-empty batch, any dtype will do."""
     if ids.dtype.kind in "iu":
         return ids.dtype
@@ -74,7 +73,7 @@ def require_ids(ids: LoDTensor, who: str, name: str) -> np.dtype[Any]:
     return INT64
 
 
-def require_tokens(ids: LoDTensor, who: str, name: str) -> np.dtype[Any]:
+def require_tokens(ids: LoDTensor, who: str, name: str) -> np.dtype:
     """Like `require_ids`, for sequences with one id in each row."""
     require_ragged(ids, who, name)
     if ids.row_shape:
@@ -93,7 +92,7 @@ def require_counts(counts: LoDTensor, who: str, name: str) -> None:
         )
 
 
-def require_holds(dtype: np.dtype[Any], value: float, who: str) -> None:
+def require_holds(dtype: np.dtype, value: float, who: str) -> None:
     """Refuse a pad value that an integer dtype would change."""
     if value and dtype.kind != "f":
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
@@ -104,13 +103,13 @@ def require_holds(dtype: np.dtype[Any], value: float, who: str) -> None:
             )
 
 
-def per_sequence(x: LoDTensor, row_shape: Shape, dtype: np.dtype[Any]) -> Spec:
+def per_sequence(x: LoDTensor, row_shape: Shape, dtype: np.dtype) -> Spec:
     """The spec of one row for each innermost sequence of x, under its outer levels."""
     levels = x.levels
     return Spec(x.shape[:levels] + row_shape, dtype, levels - 1)
 
 
-def per_row(x: LoDTensor, row_shape: Shape, dtype: np.dtype[Any]) -> Spec:
+def per_row(x: LoDTensor, row_shape: Shape, dtype: np.dtype) -> Spec:
     """The spec of other rows under the LoD of x."""
     levels = x.levels
     return Spec(x.shape[: levels + 1] + row_shape, dtype, levels)

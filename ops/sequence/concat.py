@@ -1,16 +1,17 @@
 """Joining the sequences of several batches, one to one."""
 
 import operator
+import typing
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from lodtensor.core import lod as lods
 from lodtensor.core.lod import Offsets
 from lodtensor.core.op import Op, common
 from lodtensor.core.shapes import shapes_agree
-from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
+from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
+from lodtensor.jit.plan import Dims
 from lodtensor.jit.sequence import move
 from lodtensor.jit.sequence.layout import as_words
 from lodtensor.ops.join import ConcatOp
@@ -53,7 +54,7 @@ class SequenceConcatOp(Op):
             )
         return ConcatOp(self.axis % rank - rank) if self.axis % rank else None
 
-    def infer(self, *inputs: LoDTensor) -> Any:
+    def infer(self, *inputs: LoDTensor) -> Spec:
         if not inputs:
             raise ValueError("sequence_concat: xs is empty, but needs at least one tensor.")
         first = inputs[0]
@@ -90,7 +91,9 @@ class SequenceConcatOp(Op):
             joined = lod[-1][joined]
         return wrap(_interleave([each.data for each in inputs], bounds, joined), tuple(lod))
 
-    def gradients(self, wanted: Any, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> Any:
+    def gradients(
+        self, wanted: Sequence[bool], d_out: LoDTensor, out: LoDTensor, *inputs: LoDTensor
+    ) -> Sequence[LoDTensor | None]:
         if across := self.across_rows(inputs[0]):
             return across.gradients(wanted, d_out, out, *inputs)
         return common(SequenceConcatGradientOp, self.level)(d_out, *inputs)
@@ -117,7 +120,9 @@ class SequenceConcatGradientOp(Op):
     def reads(self, index: int) -> bool:
         return index == 0
 
-    def gradient(self, index: int, d_out: list[Any], out: list[LoDTensor], *inputs: Any) -> Any:
+    def gradient(
+        self, index: int, d_out: list[LoDTensor | None], out: list[LoDTensor], *inputs: LoDTensor
+    ) -> LoDTensor:
         parts = [zeros_like(y) if d is None else d for d, y in zip(d_out, out, strict=True)]
         return SequenceConcatOp(0, self.level)(*parts)
 
@@ -128,7 +133,7 @@ def _in_one_form(parts: list[LoDTensor]) -> list[LoDTensor]:
     if all(is_void):
         return promoted(*parts)
     full = promoted(*[x for x, void in zip(parts, is_void, strict=True) if not void])
-    shape: Any = (0, *full[0].row_shape)
+    shape = typing.cast(Dims, (0, *full[0].row_shape))
     dtype, rest = full[0].dtype, iter(full)
     return [
         cast(wrap(x.data.reshape(shape), x.lod), dtype) if void else next(rest)
@@ -136,7 +141,7 @@ def _in_one_form(parts: list[LoDTensor]) -> list[LoDTensor]:
     ]
 
 
-def sequence_concat(xs: Iterable[Any], axis: int = 0, level: int = 0) -> LoDTensor:
+def sequence_concat(xs: Iterable[TensorLike], axis: int = 0, level: int = 0) -> LoDTensor:
     """Join matching sequences: (B, None, D) each -> (B, None, D).
 
     With `axis=0`, each sequence of `level` (0 is outermost) gets the children of `xs[0]`, then

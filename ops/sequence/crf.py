@@ -1,13 +1,13 @@
 """The linear-chain conditional random field: its loss, and its best path."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from lodtensor.core import lod as lods
 from lodtensor.core.op import Op, common
 from lodtensor.core.shapes import shapes_agree
-from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
+from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.sequence import crf
@@ -16,7 +16,7 @@ from lodtensor.ops.sequence import checks
 from lodtensor.ops.values import FLOAT64, require_floats
 
 
-def _require_scores(who: str, emissions: LoDTensor, transitions: LoDTensor) -> np.dtype[Any]:
+def _require_scores(who: str, emissions: LoDTensor, transitions: LoDTensor) -> np.dtype:
     checks.require_ragged(emissions, who, "emissions")
     row = emissions.row_shape
     if len(row) != 1 or row == (0,):
@@ -40,12 +40,13 @@ def _moves(transitions: Array) -> Array:
 
 
 def _work(emissions: Array) -> int:
-    return emissions.size * (8 + emissions.shape[1] // 4)
+    tags: int = emissions.shape[1]
+    return emissions.size * (8 + tags // 4)
 
 
 def _forward_operands(
     emissions: LoDTensor, transitions: LoDTensor, labels: LoDTensor, steps: int
-) -> tuple[Any, ...]:
+) -> tuple[int, *tuple[Array, ...]]:
     """What the forward algorithm takes, with room for the scores of some steps."""
     data, offsets = emissions.data, emissions.lod[-1]
     lods.require_same(emissions.lod, labels.lod, "crf_loss: emissions and labels")
@@ -79,7 +80,9 @@ class CRFLossOp(Op):
     def passes_gradient(self, index: int) -> bool:
         return index != 2
 
-    def gradients(self, wanted: Any, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> Any:
+    def gradients(
+        self, wanted: Sequence[bool], d_out: LoDTensor, out: LoDTensor, *inputs: LoDTensor
+    ) -> Sequence[LoDTensor | None]:
         return [*common(CRFLossGradientOp)(d_out, *inputs), None]
 
 
@@ -124,7 +127,7 @@ class CRFDecodeOp(Op):
         return index == 1
 
 
-def crf_loss(emissions: Any, transitions: Any, labels: Any) -> LoDTensor:
+def crf_loss(emissions: TensorLike, transitions: TensorLike, labels: TensorLike) -> LoDTensor:
     """Each sequence's negative log-likelihood: (B, None, K), (K + 2, K) and (B, None) -> (B,).
 
     The rows of `transitions` are the start scores, the end scores, then the scores [from, to].
@@ -139,7 +142,7 @@ def crf_loss(emissions: Any, transitions: Any, labels: Any) -> LoDTensor:
     return common(CRFLossOp)(*checks.as_float_pair(emissions, transitions), as_tensor(labels))
 
 
-def crf_decode(emissions: Any, transitions: Any) -> LoDTensor:
+def crf_decode(emissions: TensorLike, transitions: TensorLike) -> LoDTensor:
     """The tags of each sequence's best path: (B, None, K) and (K + 2, K) -> (B, None).
 
     `transitions` is as for `crf_loss`. Ties go to the lowest tag, from the last step backwards.

@@ -1,12 +1,12 @@
 """The loss of connectionist temporal classification."""
 
 import operator
-from typing import Any
 
 from lodtensor.core import lod as lods
 from lodtensor.core.op import Op, common
-from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
+from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, as_tensor, wrap
 from lodtensor.jit import arrays
+from lodtensor.jit.arrays import Array
 from lodtensor.jit.sequence import ctc
 from lodtensor.jit.sequence.layout import part_count, whole_vectors
 from lodtensor.ops.sequence import checks
@@ -17,7 +17,7 @@ COST = 16  # of one state in one frame, relative to copying an element
 
 def _forward_operands(
     logits: LoDTensor, labels: LoDTensor, blank: int, steps: int
-) -> tuple[tuple[Any, ...], int]:
+) -> tuple[tuple[int, *tuple[Array | int, ...]], int]:
     """What the forward algorithm takes, with room for the scores of some steps, and its work."""
     data, offsets = logits.data, logits.lod[-1]
     classes = data.shape[1]
@@ -34,9 +34,9 @@ def _forward_operands(
     span = whole_vectors(states + 2 * ctc.MARGIN, FLOAT64) + whole_vectors(1, FLOAT64)
     parts = part_count(len(offsets) - 1, data)
     shapes = (len(data), 2), (parts, steps, span), (parts, ctc.SCRATCH_ROWS, span)
-    scratch = [arrays.empty(data, shape, FLOAT64) for shape in shapes]
+    totals, scores, scratch = (arrays.empty(data, shape, FLOAT64) for shape in shapes)
     work = len(data) * (states * COST + classes)
-    return (parts, offsets, data, labels.lod[-1], ids, blank, *scratch), work
+    return (parts, offsets, data, labels.lod[-1], ids, blank, totals, scores, scratch), work
 
 
 class CTCLossOp(Op):
@@ -60,7 +60,9 @@ class CTCLossOp(Op):
     def passes_gradient(self, index: int) -> bool:
         return index == 0
 
-    def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
+    def gradient(
+        self, index: int, d_out: LoDTensor, out: LoDTensor, *inputs: LoDTensor
+    ) -> LoDTensor:
         return common(CTCLossGradientOp, self.blank)(d_out, *inputs)
 
 
@@ -78,7 +80,7 @@ class CTCLossGradientOp(Op):
         return wrap(d_logits, logits.lod)
 
 
-def ctc_loss(logits: Any, labels: Any, blank: int = 0) -> LoDTensor:
+def ctc_loss(logits: TensorLike, labels: TensorLike, blank: int = 0) -> LoDTensor:
     """Each label's negative log-probability under CTC: (B, None, C) and (B, None) -> (B,).
 
     Softmax is applied to the logits, so log-probabilities serve too. A label that cannot be

@@ -1,12 +1,11 @@
 """Repeating whole sequences."""
 
 import operator
-from typing import Any
 
 from lodtensor.core import lod as lods
 from lodtensor.core.lod import Offsets
 from lodtensor.core.op import Op, common
-from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
+from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.sequence import move, pool
@@ -50,7 +49,9 @@ class SequenceExpandOp(Op):
     def reads(self, index: int) -> bool:
         return index == 0
 
-    def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
+    def gradient(
+        self, index: int, d_out: LoDTensor, out: LoDTensor, *inputs: LoDTensor
+    ) -> LoDTensor:
         return common(SequenceExpandGradientOp, self.level)(d_out, *inputs)
 
 
@@ -73,7 +74,7 @@ class SequenceExpandGradientOp(Op):
         return index == 0
 
 
-def sequence_expand(x: Any, like: Any, level: int = -1) -> LoDTensor:
+def sequence_expand(x: TensorLike, like: TensorLike, level: int = -1) -> LoDTensor:
     """Repeat entry `seq` of x as often as sequence `seq` at `level` of `like` has children.
 
     A dense x, (B, D), gives (B, None, D) under the LoD of `like`, as `sequence_expand_as` does.

@@ -1,7 +1,6 @@
 """Reading rows by id, and adding to them."""
 
 import operator
-from typing import Any
 
 import numpy as np
 
@@ -9,7 +8,7 @@ from lodtensor.core import lod as lods
 from lodtensor.core.op import Op, common
 from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.sparse import SparseRows
-from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
+from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.planned import CannotLower
 from lodtensor.jit.planner import Planner
@@ -82,7 +81,9 @@ class EmbeddingOp(Op):
     def passes_gradient(self, index: int) -> bool:
         return index == 1
 
-    def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
+    def gradient(
+        self, index: int, d_out: LoDTensor, out: LoDTensor, *inputs: LoDTensor
+    ) -> LoDTensor:
         return common(EmbeddingGradientOp, self.padding_idx, self.sparse)(d_out, *inputs)
 
 
@@ -98,7 +99,7 @@ class EmbeddingGradientOp(Op):
         return Spec(table.shape, d_out.dtype)
 
     def forward(self, d_out: LoDTensor, ids: LoDTensor, table: LoDTensor) -> LoDTensor:
-        height = table.shape[0]
+        height = table.data.shape[0]
         flat = arrays.beside(d_out.data, ids.data.ravel().astype(np.int64, copy=False))
         values = d_out.data.reshape(flat.shape[0], *table.data.shape[1:])
         padding = EmbeddingOp(self.padding_idx).padding_row(height)
@@ -121,7 +122,9 @@ class EmbeddingGradientOp(Op):
     def passes_gradient(self, index: int) -> bool:
         return index == 0
 
-    def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
+    def gradient(
+        self, index: int, d_out: LoDTensor, out: LoDTensor, *inputs: LoDTensor
+    ) -> LoDTensor:
         return EmbeddingOp(self.padding_idx)(inputs[1], d_out)
 
 
@@ -153,7 +156,9 @@ class SequenceScatterOp(Op):
     def passes_gradient(self, index: int) -> bool:
         return index != 1
 
-    def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
+    def gradient(
+        self, index: int, d_out: LoDTensor, out: LoDTensor, *inputs: LoDTensor
+    ) -> LoDTensor:
         return d_out if index == 0 else common(SequenceScatterGradientOp)(d_out, inputs[1])
 
 
@@ -172,7 +177,7 @@ class SequenceScatterGradientOp(Op):
 
 
 def embedding(
-    ids: Any, table: Any, padding_idx: int | None = None, sparse: bool = False
+    ids: TensorLike, table: TensorLike, padding_idx: int | None = None, sparse: bool = False
 ) -> LoDTensor:
     """The rows of a (V, D) table that the ids name: (B, None) -> (B, None, D), or dense alike.
 
@@ -186,7 +191,7 @@ def embedding(
     return common(EmbeddingOp, padding_idx, bool(sparse))(as_tensor(ids), as_tensor(table))
 
 
-def sequence_scatter(x: Any, ids: Any, updates: Any) -> LoDTensor:
+def sequence_scatter(x: TensorLike, ids: TensorLike, updates: TensorLike) -> LoDTensor:
     """x of shape (B, W, ...), with each update of sequence `seq` added to `x[seq, id]`.
 
     `ids` is (B, None), and `updates` is (B, None, ...) with the same LoD. Repeated ids add up.

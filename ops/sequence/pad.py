@@ -1,14 +1,14 @@
 """To padded arrays and back, and the lengths and masks that go with them."""
 
 import functools
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from lodtensor.core import lod as lods
 from lodtensor.core.op import Op, common
 from lodtensor.core.shapes import as_size, shapes_agree
-from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
+from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.sequence import move
@@ -19,7 +19,7 @@ from lodtensor.ops.values import cast, constant
 
 
 @functools.cache
-def _name_of(dtype: np.dtype[Any]) -> str:
+def _name_of(dtype: np.dtype) -> str:
     """NumPy works a name out anew each time, which takes as long as a small kernel."""
     return dtype.name
 
@@ -91,7 +91,9 @@ class SequencePadOp(Op):
     def is_weight(self, index: int) -> bool:
         return index == 1
 
-    def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
+    def gradient(
+        self, index: int, d_out: LoDTensor, out: LoDTensor, *inputs: LoDTensor
+    ) -> LoDTensor:
         if index == 1:
             raise TypeError("sequence_pad has no gradient for pad_value. Use lt.stop_gradient.")
         return common(SequenceUnpadOp)(d_out, common(SequenceLengthsOp)(inputs[0]))
@@ -135,7 +137,9 @@ class SequenceUnpadOp(Op):
     def passes_gradient(self, index: int) -> bool:
         return index == 0
 
-    def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
+    def gradient(
+        self, index: int, d_out: LoDTensor, out: LoDTensor, *inputs: LoDTensor
+    ) -> LoDTensor:
         return common(SequenceUnpadGradientOp)(d_out, inputs[0])
 
 
@@ -177,7 +181,7 @@ class SequenceMaskOp(Op):
         return False
 
 
-def sequence_lengths(x: Any) -> LoDTensor:
+def sequence_lengths(x: TensorLike) -> LoDTensor:
     """The length of each innermost sequence: (B, None, D) -> (B,). It can be traced.
 
     >>> sequence_lengths(lt.LoDTensor.from_sequences([[1, 2], []])).data.tolist()
@@ -186,7 +190,7 @@ def sequence_lengths(x: Any) -> LoDTensor:
     return common(SequenceLengthsOp)(as_tensor(x))
 
 
-def sequence_pad(x: Any, pad_value: Any = 0, length: Dim | None = None) -> LoDTensor:
+def sequence_pad(x: TensorLike, pad_value: TensorLike = 0, length: Dim | None = None) -> LoDTensor:
     """Fill each innermost sequence up at its end: (B, None, D) -> (B, length, D).
 
     `pad_value` is a number or one row. `length` is by default the longest; a shorter one raises.
@@ -203,7 +207,7 @@ def sequence_pad(x: Any, pad_value: Any = 0, length: Dim | None = None) -> LoDTe
     return common(SequencePadOp, _as_length(length, "sequence_pad"))(x, filler)
 
 
-def sequence_unpad(padded: Any, lengths: Any) -> LoDTensor:
+def sequence_unpad(padded: TensorLike, lengths: TensorLike) -> LoDTensor:
     """The first `lengths[seq]` rows of each sequence: (B, T, D) -> (B, None, D).
 
     If `padded` is ragged, the new level goes below its own.
@@ -214,7 +218,9 @@ def sequence_unpad(padded: Any, lengths: Any) -> LoDTensor:
     return common(SequenceUnpadOp)(as_tensor(padded), as_tensor(lengths))
 
 
-def sequence_mask(lengths: Any, length: int | None = None, dtype: Any = bool) -> LoDTensor:
+def sequence_mask(
+    lengths: TensorLike, length: int | None = None, dtype: DTypeLike = bool
+) -> LoDTensor:
     """Which places of a padded batch are real: (B,) -> (B, length), and alike for any shape.
 
     `length` is by default the longest; a shorter one cuts the mask off.

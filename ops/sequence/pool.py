@@ -1,11 +1,9 @@
 """From each sequence to one row, and from one row back to a sequence."""
 
-from typing import Any
-
 import numpy as np
 
 from lodtensor.core.op import Op, common
-from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
+from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.planned import CannotLower
@@ -63,7 +61,7 @@ class SequencePoolOp(Op):
             checks.require_holds(dtype, self.pad_value, "sequence_pool")
         return checks.per_sequence(x, x.row_shape, dtype)
 
-    def result_type(self, dtype: Any) -> Any:
+    def result_type(self, dtype: np.dtype) -> np.dtype:
         return checks.INT64 if self.kind == "sum" and dtype.kind != "f" else dtype
 
     def forward(self, x: LoDTensor) -> LoDTensor:
@@ -170,19 +168,19 @@ class SequenceExpandAsOp(Op):
             raise CannotLower("only a repeat over a whole sub-sequence can be fused")
         x, like = (each.data for each in inputs)
         rows = _weighted(planner, x, self.kind, like)[:, None]
-        return wrap(rows.broadcast((*like.shape[:2], *x.shape[1:])))
+        return wrap(arrays.filled(rows, (*like.shape[:2], *x.shape[1:])))
 
     def reads(self, index: int) -> bool:
         return index == 0
 
     def gradient(
-        self, index: int, d_out: LoDTensor, out: Any, x: LoDTensor, like: Any
+        self, index: int, d_out: LoDTensor, out: LoDTensor, x: LoDTensor, like: LoDTensor
     ) -> LoDTensor:
         pooled = common(SequencePoolOp, self.kind)(d_out)
         return pooled if x.levels else rows(pooled)
 
 
-def sequence_pool(x: Any, kind: str, pad_value: float = 0) -> LoDTensor:
+def sequence_pool(x: TensorLike, kind: str, pad_value: float = 0) -> LoDTensor:
     """Reduce each innermost sequence to one row: (B, None, D) -> (B, D). Outer levels stay.
 
     `kind` is "sum", "mean", "sqrt" (the sum over the root of the length), "max", "min", "first",
@@ -200,7 +198,7 @@ def sequence_pool(x: Any, kind: str, pad_value: float = 0) -> LoDTensor:
     return (common(SequencePoolOp, kind, pad) if is_usual else SequencePoolOp(kind, pad))(x)
 
 
-def sequence_expand_as(x: Any, like: Any, level: int = -1) -> LoDTensor:
+def sequence_expand_as(x: TensorLike, like: TensorLike, level: int = -1) -> LoDTensor:
     """Repeat row `seq` of x to the length of sequence `seq` of `like`: (B, D) -> (B, None, D).
 
     The result has the LoD of `like` down to `level`. x is dense, or has the levels above that

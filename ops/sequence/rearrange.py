@@ -3,15 +3,15 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from lodtensor.core import lod as lods
 from lodtensor.core.lod import Offsets
 from lodtensor.core.op import Op, common
-from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
+from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, as_tensor, wrap
 from lodtensor.jit import arrays
+from lodtensor.jit.plan import Dims
 from lodtensor.jit.sequence import move
 from lodtensor.jit.sequence.layout import as_words
 from lodtensor.ops.sequence import checks
@@ -30,7 +30,7 @@ class SequenceReverseOp(Op):
         move.reverse(offsets.shape[0] - 1, offsets, as_words(x.data), as_words(out))
         return wrap(out, x.lod)
 
-    def gradient(self, index: int, d_out: LoDTensor, *others: Any) -> LoDTensor:
+    def gradient(self, index: int, d_out: LoDTensor, *others: LoDTensor) -> LoDTensor:
         return common(SequenceReverseOp)(d_out)
 
 
@@ -71,7 +71,9 @@ class SequenceSliceOp(Op):
     def passes_gradient(self, index: int) -> bool:
         return index == 0
 
-    def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
+    def gradient(
+        self, index: int, d_out: LoDTensor, out: LoDTensor, *inputs: LoDTensor
+    ) -> LoDTensor:
         return common(SequenceSliceGradientOp)(d_out, *inputs[:2])
 
 
@@ -95,7 +97,7 @@ class SequenceSliceGradientOp(Op):
 
 
 class SequenceReshapeOp(Op):
-    row_shape: tuple[int, ...]
+    row_shape: Dims
 
     def infer(self, x: LoDTensor) -> Spec:
         checks.require_ragged(x, "sequence_reshape")
@@ -116,11 +118,11 @@ class SequenceReshapeOp(Op):
             )
         return wrap(data.reshape(-1, *self.row_shape), (*x.lod[:-1], lods.frozen(offsets)))
 
-    def gradient(self, index: int, d_out: LoDTensor, out: Any, x: LoDTensor) -> LoDTensor:
+    def gradient(self, index: int, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> LoDTensor:
         return SequenceReshapeOp(last_sizes(x, len(x.row_shape)))(d_out)
 
 
-def sequence_reverse(x: Any) -> LoDTensor:
+def sequence_reverse(x: TensorLike) -> LoDTensor:
     """The rows of each innermost sequence, last first. Shape and LoD stay.
 
     >>> sequence_reverse(lt.LoDTensor.from_sequences([[1, 2], [], [3]])).data.tolist()
@@ -129,7 +131,7 @@ def sequence_reverse(x: Any) -> LoDTensor:
     return common(SequenceReverseOp)(as_tensor(x))
 
 
-def sequence_slice(x: Any, start: Any, length: Any) -> LoDTensor:
+def sequence_slice(x: TensorLike, start: TensorLike, length: TensorLike) -> LoDTensor:
     """`length` rows of each innermost sequence, from `start`: (B, None, D) -> (B, None, D).
 
     Each is one integer, or one for each sequence. A length may be 0; running past the end raises.
@@ -140,7 +142,7 @@ def sequence_slice(x: Any, start: Any, length: Any) -> LoDTensor:
     return common(SequenceSliceOp)(as_tensor(x), checks.as_counts(start), checks.as_counts(length))
 
 
-def sequence_reshape(x: Any, row_shape: int | Sequence[int]) -> LoDTensor:
+def sequence_reshape(x: TensorLike, row_shape: int | Sequence[int]) -> LoDTensor:
     """Cut each sequence's elements into other rows: (B, None, D) -> (B, None, *row_shape).
 
     Every sequence must fill a whole number of them. Like `reshape`, this shares the data.

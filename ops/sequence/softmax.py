@@ -1,11 +1,9 @@
 """Softmax over the rows of each sequence."""
 
-from typing import Any
-
 from lodtensor.core import lod as lods
 from lodtensor.core.op import Op, common
 from lodtensor.core.shapes import shapes_agree
-from lodtensor.core.tensor import LoDTensor, Spec, wrap
+from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.kernel import Kernel
 from lodtensor.jit.planner import Planner
@@ -66,7 +64,7 @@ class SequenceSoftmaxGradientOp(Op):
         return wrap(out * (d_out - planner.reduce("add", d_out * out, [1])))
 
 
-def sequence_softmax(x: Any) -> LoDTensor:
+def sequence_softmax(x: TensorLike) -> LoDTensor:
     """Softmax over the rows of each innermost sequence, column by column. The shape stays.
 
     A score of -inf gets weight 0, also where its whole column is -inf.

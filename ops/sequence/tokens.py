@@ -1,14 +1,14 @@
 """Filtering and comparing sequences of ids."""
 
 import operator
-from typing import Any
 
 import numpy as np
 
 from lodtensor.core import lod as lods
 from lodtensor.core.op import Op, common
-from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
+from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, as_tensor, wrap
 from lodtensor.jit import arrays
+from lodtensor.jit.arrays import Array
 from lodtensor.jit.kernel import Kernel
 from lodtensor.jit.sequence import move, tokens
 from lodtensor.jit.sequence.layout import as_words
@@ -16,7 +16,7 @@ from lodtensor.ops.sequence import checks
 from lodtensor.ops.values import FLOAT64
 
 
-def _filtered(kernel: Kernel, who: str, ids: LoDTensor, *arguments: Any) -> LoDTensor:
+def _filtered(kernel: Kernel, who: str, ids: LoDTensor, *arguments: Array | int) -> LoDTensor:
     flat, before = checks.as_int64(ids, who, "ids"), ids.lod[-1]
     kept, counts = arrays.empty(flat, flat.shape), arrays.empty(flat, (len(before) - 1,))
     kernel(len(counts), before, flat, *arguments, kept, counts)
@@ -77,7 +77,7 @@ class EditDistanceOp(Op):
         return wrap(out, hypotheses.lod[:-1])
 
 
-def sequence_erase(ids: Any, tokens: Any) -> LoDTensor:
+def sequence_erase(ids: TensorLike, tokens: TensorLike) -> LoDTensor:
     """Drop the ids that are among `tokens`: (B, None) -> (B, None). A sequence may become empty.
 
     >>> sequence_erase(lt.LoDTensor.from_sequences([[1, 2, 3], [2]]), [2]).lengths()
@@ -87,7 +87,7 @@ def sequence_erase(ids: Any, tokens: Any) -> LoDTensor:
     return common(SequenceEraseOp)(as_tensor(ids), erased)
 
 
-def ctc_align(ids: Any, blank: int = 0, merge_repeated: bool = True) -> LoDTensor:
+def ctc_align(ids: TensorLike, blank: int = 0, merge_repeated: bool = True) -> LoDTensor:
     """Read a CTC path: merge runs of an id, then drop the blanks. (B, None) -> (B, None).
 
     Greedy decoding is `ctc_align(lt.argmax(logits))`. A path of blanks gives an empty sequence.
@@ -98,7 +98,9 @@ def ctc_align(ids: Any, blank: int = 0, merge_repeated: bool = True) -> LoDTenso
     return common(CTCAlignOp, operator.index(blank), bool(merge_repeated))(as_tensor(ids))
 
 
-def edit_distance(hypotheses: Any, references: Any, normalized: bool = False) -> LoDTensor:
+def edit_distance(
+    hypotheses: TensorLike, references: TensorLike, normalized: bool = False
+) -> LoDTensor:
     """The Levenshtein distance of each pair of sequences of ids: (B, None) twice -> (B,).
 
     `normalized` divides by the length of the reference, or by 1 if that is empty.

@@ -2,13 +2,12 @@
 
 import math
 import operator
-from typing import Any
 
 import numpy as np
 
 from lodtensor.core.op import Op, common
 from lodtensor.core.shapes import shapes_agree
-from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
+from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.sequence import window
 from lodtensor.jit.sequence.layout import as_matrix, as_words, part_count
@@ -39,7 +38,7 @@ class SequenceEnumerateOp(Op):
         window.unfold(offsets.shape[0] - 1, offsets, self.start, self.size, *words)
         return wrap(out, x.lod)
 
-    def gradient(self, index: int, d_out: LoDTensor, *others: Any) -> LoDTensor:
+    def gradient(self, index: int, d_out: LoDTensor, *others: LoDTensor) -> LoDTensor:
         return common(SequenceEnumerateGradientOp, self.start)(d_out)
 
 
@@ -80,7 +79,7 @@ class RowConvOp(Op):
 
     def forward(self, x: LoDTensor, weight: LoDTensor) -> LoDTensor:
         data, offsets = x.data, x.lod[-1]
-        out, work = arrays.empty(data, data.shape), data.size * weight.shape[0]
+        out, work = arrays.empty(data, data.shape), data.size * weight.data.shape[0]
         matrices = as_matrix(data), as_matrix(weight.data), as_matrix(out)
         window.row_conv(
             offsets.shape[0] - 1, offsets, -1 if self.backwards else 1, *matrices, work=work
@@ -90,7 +89,9 @@ class RowConvOp(Op):
     def is_weight(self, index: int) -> bool:
         return index == 1
 
-    def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
+    def gradient(
+        self, index: int, d_out: LoDTensor, out: LoDTensor, *inputs: LoDTensor
+    ) -> LoDTensor:
         x, weight = inputs
         if index == 0:
             return common(RowConvOp, not self.backwards)(d_out, weight)
@@ -116,7 +117,7 @@ class RowConvGradientOp(Op):
         return index != 2
 
 
-def sequence_enumerate(x: Any, size: int, pad_value: float = 0, start: int = 0) -> LoDTensor:
+def sequence_enumerate(x: TensorLike, size: int, pad_value: float = 0, start: int = 0) -> LoDTensor:
     """For each row t, the `size` rows from t + `start`: (B, None, ...) -> (B, None, size, ...).
 
     Places outside the sequence hold `pad_value`.
@@ -128,7 +129,7 @@ def sequence_enumerate(x: Any, size: int, pad_value: float = 0, start: int = 0) 
     return SequenceEnumerateOp(operator.index(size), pad_value, operator.index(start))(as_tensor(x))
 
 
-def row_conv(x: Any, weight: Any) -> LoDTensor:
+def row_conv(x: TensorLike, weight: TensorLike) -> LoDTensor:
     """Look ahead in each column: (B, None, D) and a (K, D) weight -> (B, None, D).
 
     out[t] is the sum over k of x[t + k] * weight[k], for the rows that the sequence has.

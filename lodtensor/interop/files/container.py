@@ -7,19 +7,20 @@ import secrets
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.quantized import Quantized
-from lodtensor.core.tensor import LoDTensor, as_tensor
+from lodtensor.core.tensor import LoDTensor, TensorLike, as_tensor
 from lodtensor.interop.extras import require
 from lodtensor.jit.arrays import Array
 
 VERSION = 2
 READERS = {"tree": "lt.load", "model": "lt.load_model"}
 PathLike = str | os.PathLike[str]
+Json: TypeAlias = Any  # as docs/files.md describes it, or else the file is damaged
 
 
 @contextlib.contextmanager
@@ -53,9 +54,9 @@ def _checksum(metadata: dict[str, str], arrays: dict[str, Array]) -> str:
 class Writer:
     def __init__(self) -> None:
         self.arrays: dict[str, Array] = {}
-        self._parameters: dict[LoDTensor, dict[str, Any]] = {}
+        self._parameters: dict[LoDTensor, dict[str, Json]] = {}
 
-    def add(self, name: str, value: Any) -> dict[str, Any]:
+    def add(self, name: str, value: TensorLike) -> dict[str, Json]:
         """Store a tensor, and return its description. A parameter is stored once."""
         if isinstance(value, np.ndarray) and hasattr(value, "mask"):
             raise TypeError(
@@ -78,7 +79,7 @@ class Writer:
             self._parameters[tensor] = description
         return description
 
-    def write(self, path: PathLike, kind: str, content: Any) -> None:
+    def write(self, path: PathLike, kind: str, content: Json) -> None:
         metadata = {"format": "lodtensor", "version": str(VERSION), "kind": kind}
         metadata["content"] = json.dumps(content)
         metadata["checksum"] = _checksum(metadata, self.arrays)
@@ -134,7 +135,7 @@ class Reader:
         except ValueError as error:
             raise ValueError(f"Cannot load {self.path}: {error}") from error
 
-    def tensor(self, description: dict[str, Any]) -> Any:
+    def tensor(self, description: dict[str, Json]) -> LoDTensor | Array:
         key, kind = description["key"], description["type"]
         data = self.arrays[key]
         if kind == "parameter":
@@ -145,7 +146,7 @@ class Reader:
         lod = [self.arrays[f"{key}:lod{depth}"] for depth in range(description["levels"])]
         return data if kind == "array" else LoDTensor(data, lod)
 
-    def _parameter(self, description: dict[str, Any]) -> Parameter:
+    def _parameter(self, description: dict[str, Json]) -> Parameter:
         data = self.arrays[key := description["key"]]
         if "int8_axes" not in description:
             return Parameter(data)

@@ -1,16 +1,16 @@
 """`export`: a traced function with its weights, as a model that needs none of your code."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 from lodtensor.compiler.survey import Survey
 from lodtensor.core import tree
 from lodtensor.core.context import isolated
+from lodtensor.core.forms import Tree
 from lodtensor.core.graph import Recorder, general_spec
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.program import Program
 from lodtensor.core.shapes import shapes_agree
-from lodtensor.core.tensor import LoDTensor, Spec, as_tensor
+from lodtensor.core.tensor import LoDTensor, Shape, Spec, TensorLike, as_tensor
 from lodtensor.interop.files import programs
 from lodtensor.interop.files.binding import call_by_names
 from lodtensor.interop.files.container import PathLike, Reader, Writer, replacing
@@ -30,7 +30,7 @@ def _free_spec(example: LoDTensor) -> Spec:
 
 
 @isolated
-def export(path: PathLike, function: Callable[..., Any], /, **examples: Any) -> None:
+def export(path: PathLike, function: Callable[..., Tree], /, **examples: TensorLike) -> None:
     """Trace `function` on named example inputs, and write it with all that it captures.
 
     `load_model` opens the file. It runs on any batch and lengths; its outputs are the tensors
@@ -78,7 +78,7 @@ def export(path: PathLike, function: Callable[..., Any], /, **examples: Any) -> 
 
 class Exported(Network):
     def __init__(
-        self, program: Program, feeds: list[str], fetches: list[str], examples: Any
+        self, program: Program, feeds: list[str], fetches: list[str], examples: Mapping[str, Shape]
     ) -> None:
         self.examples = {name: tuple(shape) for name, shape in examples.items()}
         self.program, self.feeds, self.fetches = program, tuple(feeds), tuple(fetches)
@@ -93,10 +93,15 @@ class Exported(Network):
         spec = self.specs[name]
         return spec._replace(shape=self.examples.get(name, spec.shape))
 
-    def checked(self, name: str, value: Any) -> LoDTensor:
+    def checked(self, name: str, value: TensorLike) -> LoDTensor:
         return conformed(name, value, self.specs[name])
 
-    def evaluate(self, weights: Any, feeds: Any, fetch: tuple[str, ...]) -> list[LoDTensor]:
+    def evaluate(
+        self,
+        weights: Mapping[str, LoDTensor],
+        feeds: Mapping[str, LoDTensor],
+        fetch: tuple[str, ...],
+    ) -> list[LoDTensor]:
         if unknown := [name for name in fetch if name not in self.variables]:
             raise ValueError(f"The model has no variable {unknown}; it fetches {self.fetches}.")
         outputs = [self.variables[name] for name in fetch]

@@ -1,7 +1,6 @@
 """A traced Program as JSON. Reading traces it again, so every op checks its own inputs."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from lodtensor.core.graph import record, without_symbols
 from lodtensor.core.op import Op
 from lodtensor.core.program import Program
 from lodtensor.core.tensor import Spec
+from lodtensor.interop.files.container import Json
 from lodtensor.jit.plan import LIVE
 
 # The names and attributes of these ops are part of the format.
@@ -29,7 +29,7 @@ OPS = frozenset(
 )
 
 
-def describe(program: Program) -> dict[str, Any]:
+def describe(program: Program) -> dict[str, Json]:
     kinds = set(map(type, program.ops)) - {Op.classes[name] for name in OPS}
     if foreign := {kind.__name__ for kind in kinds}:
         raise TypeError(
@@ -49,11 +49,11 @@ def describe(program: Program) -> dict[str, Any]:
     return {"inputs": inputs, "ops": ops, "outputs": program.outputs}
 
 
-def _encoded(value: Any) -> Any:
+def _encoded(value: object) -> Json:
     return describe(value) if isinstance(value, Program) else value
 
 
-def read(description: dict[str, Any], most_elements: int) -> Program:
+def read(description: dict[str, Json], most_elements: int) -> Program:
     """`most_elements` bounds the part of any value's size that the file fixes."""
     if unknown := {each["op"] for each in description["ops"]} - OPS:
         raise ValueError(f"it uses the unsupported ops {sorted(unknown)}.")
@@ -73,13 +73,13 @@ def read(description: dict[str, Any], most_elements: int) -> Program:
     return program
 
 
-def _decoded(value: Any, most_elements: int) -> Any:
+def _decoded(value: Json, most_elements: int) -> Json:
     if isinstance(value, dict):
         return read(value, most_elements)
     return tuple(_decoded(each, most_elements) for each in value) if type(value) is list else value
 
 
-def _spec(description: dict[str, Any]) -> Spec:
+def _spec(description: dict[str, Json]) -> Spec:
     shape = tuple(LIVE if size == "batch" else size for size in description["shape"])
     levels = description["levels"]
     if type(levels) is not int or shape[1 : levels + 1] != (None,) * levels or levels < 0:

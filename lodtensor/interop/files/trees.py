@@ -3,17 +3,18 @@
 from collections import OrderedDict
 from collections.abc import Hashable
 from types import FunctionType, SimpleNamespace
-from typing import Any
+from typing import cast
 
 import numpy as np
 
 from lodtensor import nn
 from lodtensor.core import hidden, tree
-from lodtensor.core.forms import Attribute, Children, Kind, form_of, is_ours
+from lodtensor.core.forms import Attribute, Children, Kind, Tree, form_of_branch, is_ours
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.tensor import LoDTensor, as_tensor
-from lodtensor.interop.files.container import PathLike, Reader, Writer
+from lodtensor.interop.files.container import Json, PathLike, Reader, Writer
 from lodtensor.interop.model import Network
+from lodtensor.jit.arrays import Array
 
 JSON_VALUES = (type(None), bool, int, *tree.FLOATS, str)
 TENSORS = ("array", "tensor", "parameter")
@@ -25,10 +26,8 @@ CLASSES: dict[str, type] = {
 NO_TEMPLATE = object()
 ABSENT = {"type": "absent"}
 
-Node = Any  # JSON, as docs/files.md describes it
 
-
-def save(path: PathLike, values: Any) -> None:
+def save(path: PathLike, values: Tree) -> None:
     """Write a tree of tensors, layers, optimizers, generators, numbers and strings, atomically."""
     leaves, structure = tree.flatten(values)
     hidden.require_none(structure, leaves, "save")
@@ -64,7 +63,7 @@ class _Describer:
     def number(self, value: object) -> int:
         return self.numbered.setdefault(id(value), (len(self.numbered), value))[0]
 
-    def describe(self, value: Any, path: str, is_data: bool) -> Node:
+    def describe(self, value: Tree, path: str, is_data: bool) -> Json:
         """Where something need not be data, `like=` supplies what cannot be stored."""
         if type(value) in JSON_VALUES:
             return value
@@ -81,14 +80,14 @@ class _Describer:
             return ABSENT
         raise TypeError(f"save: {path or 'the value'} is a {type(value).__name__}, not data.")
 
-    def describe_branch(self, value: Any, children: Children, path: str, is_data: bool) -> Node:
+    def describe_branch(self, value: Tree, children: Children, path: str, is_data: bool) -> Json:
         if any(type(key) not in (str, int, Attribute) for key in children):
             if not (is_data or tree.reaches_tensor(value, tree.LEAVES)):
                 return ABSENT
             raise TypeError(f"save: the keys of {path or 'a dict'} must be strings or integers.")
-        kind, form = type(value), _form(type(value))
+        kind, form = type(value), form_of_branch(type(value))
         name = kind.__name__ if CLASSES.get(kind.__name__) is kind else f"user:{kind.__name__}"
-        node: dict[str, Node] = {"type": "branch", "class": name}
+        node: dict[str, Json] = {"type": "branch", "class": name}
         if form.is_mutable:
             node["number"] = self.number(value)
         node["keys"] = [[key.name] if type(key) is Attribute else key for key in children]
@@ -108,18 +107,14 @@ class _Describer:
         return is_captured and not tree.reaches_tensor(child, tree.LEAVES)
 
 
-def _form(kind: Kind) -> Any:
-    return form_of(kind)
-
-
 def _is_data(owner: object, key: Hashable) -> bool:
     """Whether a child is what a container is for, and not some object's equipment."""
-    form = _form(type(owner))
+    form = form_of_branch(type(owner))
     is_extra = type(key) is Attribute or (form.fields and key not in [f.name for f in form.fields])
     return form.is_container and not is_extra
 
 
-def load(path: PathLike, like: Any = NO_TEMPLATE) -> Any:
+def load(path: PathLike, like: Tree = NO_TEMPLATE) -> Tree:
     """Read what `save` wrote. `like` is a tree of the same shape, and is not changed.
 
     It supplies what a file cannot hold: your own classes, functions such as a schedule, and the
@@ -149,7 +144,7 @@ class _Builder:
         self.copies: dict[int, object] = {}  # by the id of the template's branch
         self.supplied = False  # whether a part of the template that has parameters was taken
 
-    def rebuild(self, node: Node, like: Any, path: str) -> Any:
+    def rebuild(self, node: Json, like: Tree, path: str) -> Tree:
         kind = node["type"] if isinstance(node, dict) else None
         if kind == "array" and type(like) is np.float64:  # as 0.1.0 stored it
             return self.reader.tensor(node)[()]
@@ -175,7 +170,7 @@ class _Builder:
         is_schedule = callable(like) and type(node) in (int, float)
         return like if is_schedule else node
 
-    def tensor(self, node: Node, like: Any, path: str) -> Any:
+    def tensor(self, node: Json, like: object, path: str) -> LoDTensor | Array:
         value = self.reader.tensor(node)
         if like is not NO_TEMPLATE and not tree.is_leaf(like):
             raise ValueError(f"{path} is a tensor, but in like= it is {like!r}.")
@@ -184,10 +179,10 @@ class _Builder:
                 raise ValueError(f"{path} has shape {value.shape}, but in like= {like.shape}.")
             if not as_tensor(value).is_parameter:
                 value = self.reader.tensor(node | {"type": "parameter"})
-            self.loaded[id(like)] = value
+            self.loaded[id(like)] = cast(Parameter, value)
         return value
 
-    def branch(self, node: Node, like: Any, path: str) -> Any:
+    def branch(self, node: Json, like: Tree, path: str) -> Tree:
         keys = [Attribute(key[0]) if type(key) is list else key for key in node["keys"]]
         items = dict(zip(keys, node["items"], strict=True))
         if like is NO_TEMPLATE:
@@ -199,7 +194,7 @@ class _Builder:
             templates = {}
         else:
             kind, templates = tree.kind_of(like), self.templates(like, items, path)
-        form = _form(kind)
+        form = form_of_branch(kind)
         result = form.empty(kind)
         if form.is_mutable:
             self.numbered[node.get("number")] = self.copies[id(like)] = result
@@ -217,7 +212,7 @@ class _Builder:
             children |= _state_since_version_1(children)
         return form.fill(result, children)
 
-    def templates(self, like: object, items: dict[Hashable, Node], path: str) -> Children:
+    def templates(self, like: object, items: dict[Hashable, Json], path: str) -> Children:
         held = tree.children_of(like)
         templates = dict(held or {})
         lacking, extra = items.keys() - templates.keys(), templates.keys() - items.keys()
@@ -237,7 +232,7 @@ class _Builder:
             )
         return templates
 
-    def taken(self, like: Any, path: str | None) -> Any:
+    def taken(self, like: Tree, path: str | None) -> Tree:
         """A part of the template, with the loaded parameters, and given a path no others."""
         reached = list(hidden.parameters([like]))
         self.supplied |= bool(reached)
@@ -259,7 +254,7 @@ class _Builder:
             return self.loaded.get(id(like), like)
         if id(like) in self.copies or not tree.reaches_tensor(like):
             return self.copies.get(id(like), like)
-        form = _form(kind := tree.kind_of(like))
+        form = form_of_branch(kind := tree.kind_of(like))
         result = form.empty(kind)
         if form.is_mutable:
             self.copies[id(like)] = result

@@ -1,7 +1,7 @@
 """ONNX's activations, which are both nodes and options of the recurrent nodes."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lodtensor.core.tensor import LoDTensor
 from lodtensor.ops.elementwise import clip, expm1, minimum, relu, sigmoid, softplus, tanh, where
@@ -12,7 +12,7 @@ class Activation(NamedTuple):
     defaults: tuple[float | None, ...] = ()  # of alpha and beta, as far as it takes them
 
 
-def _elu(x: LoDTensor, alpha: Any) -> LoDTensor:
+def _elu(x: LoDTensor, alpha: LoDTensor | float) -> LoDTensor:
     # The branch that is not taken must stay finite, or its gradient would be NaN.
     return where(x >= 0, x, alpha * expm1(minimum(x, 0.0)))
 

@@ -4,7 +4,6 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -207,7 +206,7 @@ def extreme_index(
     find = reduce.argmax if node.kind == "ArgMax" else reduce.argmin
     if not select_last_index:
         return find(x, axis, bool(keepdims))
-    backwards: Any = *[slice(None)] * axis_of(axis, x.ndim), slice(None, None, -1)
+    backwards = *[slice(None)] * axis_of(axis, x.ndim), slice(None, None, -1)
     return sizes(x)[axis] - 1 - find(x[backwards], axis, bool(keepdims))
 
 

@@ -4,18 +4,18 @@
 never become part of generated code.
 """
 
-from typing import Any
-
 from lodtensor.compiler.cell import Cell
+from lodtensor.core.tensor import LoDTensor
 from lodtensor.interop.onnx.activations import ACTIVATIONS
-from lodtensor.nn.cells import from_input, from_state
+from lodtensor.nn.cells import Weights, from_input, from_state
 from lodtensor.ops.elementwise import clip
 from lodtensor.ops.join import split
 
 GATE, CANDIDATE, OUTPUT = range(3)
+State = list[LoDTensor]
 
 
-def activate(p: Any, role: int, x: Any) -> Any:
+def activate(p: Weights, role: int, x: LoDTensor) -> LoDTensor:
     name, *arguments = p["activations"][role]
     if "limits" in p and role != OUTPUT:  # as in ONNX Runtime, the cell state is not clipped
         x = clip(x, *p["limits"])
@@ -23,13 +23,13 @@ def activate(p: Any, role: int, x: Any) -> Any:
 
 
 @Cell
-def rnn(p: Any, x: Any, state: Any) -> Any:
+def rnn(p: Weights, x: LoDTensor, state: State) -> tuple[LoDTensor, State]:
     h = activate(p, GATE, from_input(p, x) + from_state(p, state[0]))
     return h, [h]
 
 
 @Cell
-def lstm(p: Any, x: Any, state: Any) -> Any:
+def lstm(p: Weights, x: LoDTensor, state: State) -> tuple[LoDTensor, State]:
     h, c = state
     write, keep, candidate, show = split(from_input(p, x) + from_state(p, h), 4)
     if peepholes := "weight_ch" in p:
@@ -43,7 +43,7 @@ def lstm(p: Any, x: Any, state: Any) -> Any:
 
 
 @Cell
-def gru(p: Any, x: Any, state: Any) -> Any:
+def gru(p: Weights, x: LoDTensor, state: State) -> tuple[LoDTensor, State]:
     (h,) = state
     gates, new = slice(2 * len(h)), slice(2 * len(h), None)
     x_reset, x_update, x_new = split(from_input(p, x), 3)

@@ -1,7 +1,5 @@
 """Translations of the nodes that pick, place and sort values by index."""
 
-from typing import Any
-
 import numpy as np
 
 from lodtensor.core.shapes import shapes_agree
@@ -52,7 +50,9 @@ class PutOp(RowWiseOp):
         ordering.put(1, x, places, updates, ordering.REDUCTIONS.index(self.reduction), out)
         return out
 
-    def gradient(self, index: int, d_out: LoDTensor, out: Any, *inputs: LoDTensor) -> LoDTensor:
+    def gradient(
+        self, index: int, d_out: LoDTensor, out: LoDTensor, *inputs: LoDTensor
+    ) -> LoDTensor:
         _, indices, updates = inputs
         if self.reduction not in ("none", "add"):
             raise TypeError(f"A scatter with the reduction {self.reduction!r} has no gradient.")

@@ -1,7 +1,5 @@
 """ONNX's arithmetic on integers, which is exact, keeps its dtype and rounds towards zero."""
 
-from typing import Any
-
 import numpy as np
 
 from lodtensor.core.shapes import agree
@@ -25,7 +23,7 @@ class IntegerMatMulOp(RowWiseOp):
         batch = broadcast_shapes(sizes(a)[:-2], sizes(b)[:-2])
         return *batch, *a.shape[-2:-1], *b.shape[1:][-1:]
 
-    def dtype(self, a: LoDTensor, b: LoDTensor) -> np.dtype[Any]:
+    def dtype(self, a: LoDTensor, b: LoDTensor) -> np.dtype:
         return np.result_type(a.dtype, b.dtype)
 
     def compute(self, a: Array, b: Array) -> Array:
@@ -34,7 +32,8 @@ class IntegerMatMulOp(RowWiseOp):
         if b.ndim > 1:
             a, b = a[..., None], b[..., None, :, :] if a.ndim > 1 else b
         terms = a * b
-        return terms.sum(terms.ndim - min(b.ndim, 2))
+        total: Array = terms.sum(terms.ndim - min(b.ndim, 2))
+        return total
 
 
 def divide(a: LoDTensor, b: LoDTensor) -> LoDTensor:

@@ -23,7 +23,8 @@ class Sizes:
         return self.items.shape
 
     def tolist(self) -> Dim | list[Dim]:
-        return self.items.tolist()
+        sizes: Dim | list[Dim] = self.items.tolist()
+        return sizes
 
 
 Known: TypeAlias = NDArray[np.generic] | Sizes

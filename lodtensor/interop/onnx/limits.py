@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from lodtensor.core.active import Recording, recorder
 from lodtensor.core.graph import Recorder
 from lodtensor.core.op import Op
-from lodtensor.core.operands import listed
+from lodtensor.core.operands import Results, listed
 from lodtensor.core.tensor import LoDTensor, Spec
 from lodtensor.jit import sizes
 from lodtensor.jit.plan import Dims
@@ -71,4 +71,5 @@ class Bounded(Recorder):
         with recording(self.outer):
             for spec in listed(op.infer(*inputs)):
                 self.limit.check(spec)
-            return op(*inputs)
+            results: Results = op(*inputs)
+            return results

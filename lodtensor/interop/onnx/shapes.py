@@ -85,7 +85,7 @@ def literal(
 
 @translates("ConstantOfShape")
 def constant_of_shape(shape: list[Dim], *, value: Array | None = None) -> LoDTensor:
-    value = np.float32(0) if value is None else value
+    value = np.zeros((), np.float32) if value is None else value
     return filled(value.item(), value.dtype, shape)
 
 
@@ -103,7 +103,8 @@ def steps(start: Known, limit: Known, delta: Known) -> LoDTensor:
 
 
 def only_item(known: Known) -> Dim:
-    return (known.items if isinstance(known, Sizes) else known).item()
+    item: Dim = (known.items if isinstance(known, Sizes) else known).item()
+    return item
 
 
 @translates("Reshape")

@@ -9,18 +9,19 @@ called `node` gets the node itself.
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from lodtensor.core.operands import listed
 from lodtensor.core.tensor import wrap
 from lodtensor.interop.onnx.known import Known, in_numbers
 from lodtensor.interop.onnx.reading import Node
 
-F = TypeVar("F", bound=Callable[..., Any])
+Result: TypeAlias = Any  # a tensor, or `Known` from a node that measures its input
+F = TypeVar("F", bound=Callable[..., Result])
 
 
 class Translation:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Result]) -> None:
         self.function, self.signature = function, inspect.signature(function)
         self.wants_node = "node" in self.signature.parameters
         self.static = {
@@ -35,7 +36,7 @@ class Translation:
             return known
         return known.tolist() if at in self.static else wrap(in_numbers(known))
 
-    def keywords(self, node: Node) -> dict[str, Any]:
+    def keywords(self, node: Node) -> dict[str, object]:
         return node.attributes | {"node": node} if self.wants_node else node.attributes
 
     def check(self, node: Node) -> None:
@@ -45,8 +46,8 @@ class Translation:
         except TypeError as error:
             raise ValueError(f"The {node} is not supported: {error}.") from error
 
-    def __call__(self, node: Node, inputs: Sequence[Any]) -> dict[str, Any]:
-        """The results by name: tensors, or known arrays if the node measures its input."""
+    def __call__(self, node: Node, inputs: Sequence[object]) -> dict[str, Result]:
+        """The results by name."""
         results = listed(self.function(*inputs, **self.keywords(node)))
         if any(node.outputs[len(results) :]):
             raise ValueError(f"only its first {len(results)} outputs are supported.")

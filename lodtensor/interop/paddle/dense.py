@@ -3,9 +3,8 @@
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
-from lodtensor.core.shapes import shapes_agree
+from lodtensor.core.shapes import has_sizes, shapes_agree
 from lodtensor.core.tensor import LoDTensor
 from lodtensor.interop.paddle.layout import dims, dtype_of, is_column, scalars, show, with_lod_of
 from lodtensor.interop.paddle.vocabulary import translates
@@ -45,10 +44,11 @@ def lookup_table(W: LoDTensor, Ids: LoDTensor, *, padding_idx: int = -1) -> LoDT
 def mul(
     X: LoDTensor, Y: LoDTensor, *, x_num_col_dims: int = 1, y_num_col_dims: int = 1
 ) -> LoDTensor:
-    x_dims: Any = dims(X)
-    y_dims: Any = dims(Y)
+    x_dims, y_dims = dims(X), dims(Y)
     inner, outer = x_dims[x_num_col_dims:], y_dims[y_num_col_dims:]
-    if min(x_num_col_dims, y_num_col_dims) < 1 or not (inner and outer) or None in y_dims:
+    if min(x_num_col_dims, y_num_col_dims) < 1 or not (
+        inner and outer and has_sizes(outer) and has_sizes(y_dims)
+    ):
         raise ValueError(
             f"X of shape {show(x_dims)} and Y of shape {show(y_dims)} are not matrices for "
             f"x_num_col_dims={x_num_col_dims} and y_num_col_dims={y_num_col_dims}."
@@ -75,7 +75,9 @@ def matmul_v2(
     return with_lod_of(X, product) if x_rank > 2 and x_rank >= y.ndim else product
 
 
-def _broadcasting(function: Callable[[Any, Any], LoDTensor]) -> Callable[..., LoDTensor]:
+def _broadcasting(
+    function: Callable[[LoDTensor, LoDTensor], LoDTensor],
+) -> Callable[..., LoDTensor]:
     def translation(X: LoDTensor, Y: LoDTensor, *, axis: int = -1) -> LoDTensor:
         """The operand of lower rank lines up with the other's axes from `axis` on."""
         gap = len(dims(X)) - len(dims(Y))

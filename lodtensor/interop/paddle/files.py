@@ -60,7 +60,7 @@ def _read_model(program: Path) -> Model:
     else:
         stored = {name: _read_tensors(_beside(program, name), 1)[0] for name in names}
     weights = {name: _parameter(name, stored.pop(name), declared[name]) for name in names}
-    network.check_shapes(weights)
+    network.check_shapes(dict(weights))
     return Model(network, weights)
 
 

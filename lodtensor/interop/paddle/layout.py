@@ -1,11 +1,9 @@
 """Paddle's view of a tensor: axis 0 runs over rows, the LoD is a label, and ids are columns."""
 
-from typing import Any
-
 import numpy as np
 
 from lodtensor.core.graph import Variable
-from lodtensor.core.shapes import shapes_agree
+from lodtensor.core.shapes import has_sizes, shapes_agree
 from lodtensor.core.tensor import LoDTensor, Shape
 from lodtensor.jit.sizes import Dim, equal, fixed, has_example
 from lodtensor.ops.levels import lod_reset
@@ -21,7 +19,7 @@ DTYPE_NAMES = {
 }
 
 
-def dtype_of(code: int | str) -> np.dtype[Any]:
+def dtype_of(code: int | str) -> np.dtype:
     """The dtype for one of Paddle's codes, or for its NumPy name."""
     name = DTYPE_NAMES.get(code) if isinstance(code, int) else code
     if name not in DTYPE_NAMES.values():
@@ -45,8 +43,8 @@ def show(shape: Shape) -> str:
 
 def matrix_dims(slot: str, x: LoDTensor) -> tuple[Dim, Dim]:
     """The sizes of a weight matrix."""
-    shape: Any = dims(x)
-    if len(shape) != 2 or not all(shape):
+    shape = dims(x)
+    if len(shape) != 2 or not (has_sizes(shape) and all(shape)):
         raise ValueError(f"{slot} has shape {show(shape)}, but must be a dense matrix.")
     return fixed(shape[0]), fixed(shape[1])
 

@@ -1,7 +1,8 @@
 """The part of Paddle's protobuf schema that inference needs."""
 
 import functools
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeAlias
 
 from lodtensor.interop.extras import require
 
@@ -36,8 +37,10 @@ SCHEMA = {
     "TensorDesc": {1: "data_type int32", 2: "dims int64*"},
 }
 
+Message: TypeAlias = Any  # of protobuf, whose classes are made from SCHEMA
 
-def _protobuf(module: str) -> Any:
+
+def _protobuf(module: str) -> ModuleType:
     return require(f"google.protobuf.{module}", "paddle")
 
 
@@ -60,11 +63,11 @@ def _pool() -> Any:
 
 
 @functools.cache
-def message_class(name: str) -> Any:
+def message_class(name: str) -> Message:
     return _protobuf("message_factory").GetMessageClass(_pool().FindMessageTypeByName(name))
 
 
-def parse(name: str, content: bytes) -> Any:
+def parse(name: str, content: bytes) -> Message:
     kind, decode_error = message_class(name), _protobuf("message").DecodeError
     try:
         return kind.FromString(content)

@@ -2,13 +2,13 @@
 
 import difflib
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from lodtensor.core.context import isolated
 from lodtensor.core.graph import Recorder
-from lodtensor.core.tensor import LoDTensor, Spec, as_tensor
+from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, as_tensor
 from lodtensor.interop.model import Network, leading_to
 from lodtensor.interop.paddle.layout import column, dims, require_dims
 from lodtensor.interop.paddle.vocabulary import call
@@ -21,7 +21,7 @@ class Operation(NamedTuple):
     op_type: str
     inputs: dict[str, tuple[str, ...]]
     outputs: dict[str, str]
-    attributes: dict[str, Any]
+    attributes: dict[str, object]
 
     @property
     def reads(self) -> tuple[str, ...]:
@@ -41,7 +41,7 @@ class PaddleNetwork(Network):
         shape, dtype, levels = self.declared[name]
         return Spec((*[None] * (levels + 1), *shape[1:]) if levels else shape, dtype, levels)
 
-    def checked(self, name: str, value: Any) -> LoDTensor:
+    def checked(self, name: str, value: TensorLike) -> LoDTensor:
         x, (shape, dtype, levels) = as_tensor(value), self.declared[name]
         who = f"The feed {name!r}"
         # Programs often declare no levels for a feed that has some, and Paddle does not mind.
@@ -75,12 +75,14 @@ class PaddleNetwork(Network):
         return [values[name] for name in fetch]
 
     @isolated
-    def check_shapes(self, weights: dict[str, Any]) -> None:
+    def check_shapes(self, weights: dict[str, LoDTensor]) -> None:
         """Trace the program and run nothing, if the declarations say enough about the feeds."""
         specs = self.declared.values()
         if all(levels and shape and None not in shape[1:] for shape, _, levels in specs):
             with Recorder() as trace:
-                feeds: Any = {name: trace.input(self.feed_spec(name)) for name in self.feeds}
+                feeds: dict[str, LoDTensor] = {
+                    name: trace.input(self.feed_spec(name)) for name in self.feeds
+                }
                 self.evaluate(weights, feeds, self.fetches)
 
     def _require_variables(self, fetch: tuple[str, ...], given: Iterable[str]) -> None:

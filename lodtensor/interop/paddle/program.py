@@ -1,10 +1,11 @@
 """Reading a ProgramDesc into a network, and checking that it holds together."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from lodtensor.core.tensor import Spec
 from lodtensor.interop.paddle.layout import dtype_of
-from lodtensor.interop.paddle.messages import parse
+from lodtensor.interop.paddle.messages import Message, parse
 from lodtensor.interop.paddle.network import Operation, PaddleNetwork
 from lodtensor.interop.paddle.vocabulary import TRANSLATIONS
 
@@ -52,8 +53,8 @@ def _text(raw: bytes) -> str:
     return raw.decode(errors="replace")
 
 
-def _by_name(messages: Any, what: str) -> dict[str, Any]:
-    named: dict[str, Any] = {}
+def _by_name(messages: Iterable[Message], what: str) -> dict[str, Message]:
+    named: dict[str, Message] = {}
     for message in messages:
         if (name := _text(message.name)) in named:
             raise ValueError(f"the {what} {name!r} appears twice.")
@@ -61,7 +62,7 @@ def _by_name(messages: Any, what: str) -> dict[str, Any]:
     return named
 
 
-def _declared(name: str, variable: Any) -> Spec:
+def _declared(name: str, variable: Message) -> Spec:
     """A variable's dtype and levels, and the shape of its data."""
     declared = variable.type.lod_tensor
     if not 0 <= declared.lod_level <= MOST_LEVELS:
@@ -70,12 +71,12 @@ def _declared(name: str, variable: Any) -> Spec:
     return Spec(shape, dtype_of(declared.tensor.data_type), declared.lod_level)
 
 
-def _slots(messages: Any) -> dict[str, tuple[str, ...]]:
+def _slots(messages: Iterable[Message]) -> dict[str, tuple[str, ...]]:
     slots = _by_name(messages, "slot").items()
     return {name: tuple(map(_text, slot.variables)) for name, slot in slots if slot.variables}
 
 
-def _value(attribute: Any, fields: dict[int, str] = VALUE_FIELDS) -> Any:
+def _value(attribute: Message, fields: dict[int, str] = VALUE_FIELDS) -> object:
     """None, which no translation accepts, stands for a type that is not a plain value."""
     if attribute.type not in fields:
         return None
@@ -87,11 +88,11 @@ def _value(attribute: Any, fields: dict[int, str] = VALUE_FIELDS) -> Any:
     return value if isinstance(value, int | float) else tuple(value)
 
 
-def _attributes(op: Any) -> dict[str, Any]:
+def _attributes(op: Message) -> dict[str, object]:
     return {name: _value(each) for name, each in _by_name(op.attrs, "attribute").items()}
 
 
-def _columns(ops: Any, op_type: str, side: str) -> tuple[str, ...]:
+def _columns(ops: Iterable[Message], op_type: str, side: str) -> tuple[str, ...]:
     """The variables that are fed or fetched, in the order of their `col`."""
     chosen = [op for op in ops if _text(op.type) == op_type]
     columns = {
@@ -105,7 +106,7 @@ def _columns(ops: Any, op_type: str, side: str) -> tuple[str, ...]:
     return tuple(columns[col][0] for col in range(len(chosen)))
 
 
-def _operation(op: Any) -> Operation:
+def _operation(op: Message) -> Operation:
     translation, inputs, outputs = TRANSLATIONS[_text(op.type)], _slots(op.inputs), {}
     translation.check_slots(inputs)
     for slot, names in _slots(op.outputs).items():

@@ -3,11 +3,10 @@
 import math
 import struct
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
-from lodtensor.core.tensor import LoDTensor, as_tensor
+from lodtensor.core.tensor import LoDTensor, TensorLike, as_tensor
 from lodtensor.interop.paddle.layout import DTYPE_NAMES, dtype_of
 from lodtensor.interop.paddle.messages import message_class, parse
 
@@ -32,7 +31,7 @@ class _Reader:
         return piece
 
     def number(self, layout: str, what: str) -> int:
-        return struct.unpack(layout, self.take(struct.calcsize(layout), what))[0]
+        return int(struct.unpack(layout, self.take(struct.calcsize(layout), what))[0])
 
     def skip_version(self) -> None:
         if version := self.number("<I", "the version"):
@@ -72,7 +71,7 @@ def deserialize(content: bytes) -> list[LoDTensor]:
     return tensors
 
 
-def serialize(tensors: Iterable[Any]) -> bytes:
+def serialize(tensors: Iterable[TensorLike]) -> bytes:
     """The bytes that Paddle's `save_combine` writes for a list of tensors or arrays."""
     if isinstance(tensors, LoDTensor | np.ndarray):
         raise TypeError("serialize takes a list of tensors; write serialize([x]).")

@@ -1,14 +1,15 @@
 """Paddle's LSTMs and GRUs: its gate orders, packed weights and free choice of activations."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from lodtensor.compiler.attention import OPTIONAL, AttentionLSTMOp
 from lodtensor.compiler.cell import Cell
+from lodtensor.core.forms import Tree
 from lodtensor.core.tensor import LoDTensor
 from lodtensor.interop.paddle.layout import matrix_dims, require_dims
 from lodtensor.interop.paddle.vocabulary import translates
 from lodtensor.jit.sizes import Dim
+from lodtensor.nn.cells import Pair, Weights
 from lodtensor.ops.broadcast import RepeatOp
 from lodtensor.ops.elementwise import activation, clip
 from lodtensor.ops.join import split
@@ -16,12 +17,12 @@ from lodtensor.ops.sequence.checks import require_ragged
 from lodtensor.ops.values import as_floats, constant, float_type, zeros_like
 
 
-def _clipped(x: Any, limit: float) -> Any:
+def _clipped(x: LoDTensor, limit: float) -> LoDTensor:
     return clip(x, -limit, limit) if limit > 0 else x
 
 
 @Cell
-def lstm_cell(p: Any, x: Any, state: Any) -> Any:
+def lstm_cell(p: Weights, x: LoDTensor, state: Pair) -> tuple[Pair, Pair]:
     """x is already projected. The bias may end with the three peepholes."""
     h, c = state
     gate, propose, show = map(activation, p["activations"])
@@ -38,7 +39,7 @@ def lstm_cell(p: Any, x: Any, state: Any) -> Any:
 
 
 @Cell
-def gru_cell(p: Any, x: Any, h: Any) -> Any:
+def gru_cell(p: Weights, x: LoDTensor, h: LoDTensor) -> Pair:
     """x is already projected. The weight is two matrices end to end, whatever its shape says."""
     gate, propose = map(activation, p["activations"])
     size = len(h)
@@ -72,7 +73,7 @@ def _start(
 
 
 def _run_lstm(
-    p: dict[str, Any], x: LoDTensor, given: Sequence[Any], peepholes: bool, reverse: bool
+    p: Weights, x: LoDTensor, given: Sequence[LoDTensor | None], peepholes: bool, reverse: bool
 ) -> list[LoDTensor]:
     fed_back = size = matrix_dims("the recurrent weight", p["weight"])[0]
     if "projection" in p:
@@ -81,7 +82,7 @@ def _run_lstm(
     blocks = 7 if peepholes else 4
     require_dims("Bias", p["bias"], (1, blocks * size), f"use_peepholes={peepholes} needs")
     kind, start = _start(x, given, (fed_back, size))
-    options: Any = {kind: tuple(start), "reverse": reverse}
+    options: dict[str, Tree] = {kind: tuple(start), "reverse": reverse}
     return list(lstm_cell(p, x, **options)[0])
 
 
@@ -172,8 +173,9 @@ def gru(
     activations = gate_activation, activation
     p = {"weight": Weight, "bias": Bias, "activations": activations, "origin_mode": origin_mode}
     kind, (start,) = _start(Input, [H0], [size])
-    options: Any = {kind: start, "reverse": is_reverse}
-    return gru_cell(p, Input, **options)[0]
+    options: dict[str, Tree] = {kind: start, "reverse": is_reverse}
+    hidden: LoDTensor = gru_cell(p, Input, **options)[0]
+    return hidden
 
 
 @translates("fusion_gru", "Hidden")

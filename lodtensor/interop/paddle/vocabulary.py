@@ -7,15 +7,16 @@ the input slots and its keyword-only ones the attributes, with Paddle's names an
 import inspect
 import numbers
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeVar, get_args
+from typing import TypeGuard, TypeVar, get_args
 
 import numpy as np
 
-from lodtensor.core.operands import listed
-from lodtensor.core.tensor import LoDTensor, as_tensor
+from lodtensor.core.operands import Results, listed
+from lodtensor.core.tensor import LoDTensor, TensorLike, as_tensor
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., Results])
 Integers = tuple[int, ...]
+Slot = TensorLike | list[LoDTensor] | tuple[LoDTensor, ...]
 
 # These choose a device, a schedule or a parameter server, or are bookkeeping.
 WITHOUT_EFFECT = {
@@ -26,7 +27,7 @@ WITHOUT_EFFECT = {
     *("force_fp32_output", "@ALL_KERNELS_MUST_COMPUTE_RUNTIME_SHAPE@"),
 }
 # These have no effect only at the given value. Most belong to quantised models.
-NEUTRAL_VALUES: dict[str, Any] = {
+NEUTRAL_VALUES: dict[str, object] = {
     **dict.fromkeys(["scale_x", "scale_out", "Scale_x", "Scale_y", "Scale_out", "Scale_data"], 1),
     **dict.fromkeys(["scale_y", "Scale_weights"], (1,)),
     **dict.fromkeys(["x_data_format", "y_data_format"], ""),
@@ -39,7 +40,7 @@ NEUTRAL_VALUES: dict[str, Any] = {
 class Translation:
     """One of Paddle's ops, as a function of ours."""
 
-    def __init__(self, op_type: str, function: Callable[..., Any], outputs: tuple[str, ...]):
+    def __init__(self, op_type: str, function: Callable[..., Results], outputs: tuple[str, ...]):
         self.op_type, self.function, self.outputs = op_type, function, outputs
         parameters = inspect.signature(function).parameters.values()
         self.slots = {p.name: p for p in parameters if p.kind is not p.KEYWORD_ONLY}
@@ -48,7 +49,7 @@ class Translation:
     def check_slots(self, given: Collection[str]) -> None:
         self._check_names("input slot", given, self.slots)
 
-    def checked_attributes(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
+    def checked_attributes(self, attrs: Mapping[str, object]) -> dict[str, object]:
         """The attributes that the function takes. Any other must be known to change nothing."""
         values = {name: _plain(value) for name, value in attrs.items()}
         for name in values.keys() - self.attributes.keys():
@@ -84,22 +85,23 @@ class Translation:
             if parameter.default is parameter.empty and name not in given:
                 raise ValueError(f"{self.op_type}: the {what} {name!r} is missing.")
 
-    def _slot_value(self, name: str, value: Any) -> LoDTensor | list[LoDTensor]:
-        is_list = isinstance(value, list | tuple)
+    def _slot_value(self, name: str, value: Slot) -> LoDTensor | list[LoDTensor]:
         if self.slots[name].annotation == list[LoDTensor]:
-            if not is_list:
+            if not isinstance(value, list | tuple):
                 raise TypeError(
                     f"the slot {name} takes a list of tensors, as in {{{name!r}: [x]}}."
                 )
             return [as_tensor(each) for each in value]
-        if is_list and isinstance(value[0], LoDTensor | np.ndarray):
+        if isinstance(value, list | tuple) and isinstance(value[0], LoDTensor | np.ndarray):
             if len(value) > 1:
                 raise ValueError(f"the slot {name} takes one tensor, but got {len(value)}.")
             value = value[0]
         return as_tensor(value)
 
-    def __call__(self, inputs: Mapping[str, Any], attrs: Mapping[str, Any]) -> dict[str, LoDTensor]:
-        given = {name: value for name, value in inputs.items() if not _is_absent(value)}
+    def __call__(
+        self, inputs: Mapping[str, Slot | None], attrs: Mapping[str, object]
+    ) -> dict[str, LoDTensor]:
+        given = {name: value for name, value in inputs.items() if _is_given(value)}
         self.check_slots(given)
         attributes = self.checked_attributes(attrs)
         try:
@@ -125,16 +127,16 @@ def translates(op_type: str, *outputs: str) -> Callable[[Function], Function]:
     return enter
 
 
-def _is_absent(value: Any) -> bool:
-    return value is None or (isinstance(value, list | tuple) and not value)
+def _is_given(value: Slot | None) -> TypeGuard[Slot]:
+    return value is not None and (not isinstance(value, list | tuple) or bool(value))
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
     return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value
 
 
-def _fits(value: Any, kind: Any) -> bool:
+def _fits(value: object, kind: type) -> bool:
     if kind == Integers:
         return isinstance(value, tuple) and all(_fits(each, int) for each in value)
     if kind is int:
@@ -147,7 +149,7 @@ def _fits(value: Any, kind: Any) -> bool:
 
 
 def call(
-    op_type: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any] | None = None
+    op_type: str, inputs: Mapping[str, Slot | None], attrs: Mapping[str, object] | None = None
 ) -> dict[str, LoDTensor]:
     """Run one of Paddle's ops, with Paddle's slots, attributes and layouts.
 
