@@ -288,6 +288,12 @@ class Body:
     results: list[tuple[tuple[int, ...], Buffer]]
 
     @property
+    def parted(self) -> set[int]:
+        """The operands of which a sequence reads or writes several rows, which must be adjacent."""
+        cut = (each.operand for each in self.buffers if each.place is Place.SOURCE)
+        return {at for at in cut if at is not None}
+
+    @property
     def buffers(self) -> list[Buffer]:
         used = [view.buffer for each in (*self.ahead, *self.step) for view in views_of(each)]
         return list(dict.fromkeys([*used, *(b for c in self.carries for b in c[:2])]))
@@ -332,6 +338,10 @@ class Scan:
     @property
     def writes(self) -> list[View]:
         return self.operands[: len(self.body.results)]
+
+    @property
+    def parted(self) -> list[View]:
+        return [self.operands[at] for at in self.body.parted]
 
     def moved(self, move: Mover) -> Scan:
         return replace(

@@ -13,6 +13,7 @@ from lodtensor.jit.plan import (
     Nest,
     Place,
     Product,
+    Scan,
     Store,
     View,
     views_of,
@@ -49,7 +50,10 @@ def _as_home(source: View, target: View) -> View | None:
 def _moved(instruction: Instruction, buffer: Buffer, home: View) -> Instruction | None:
     homes = {v: views.rehoused(v, home) for v in views_of(instruction) if v.buffer is buffer}
     for old, new in homes.items():
-        if new is None or (isinstance(instruction, Launch) and new.strides != old.strides):
+        is_rigid = isinstance(instruction, Launch) or (
+            isinstance(instruction, Scan) and old in instruction.parted
+        )
+        if new is None or (is_rigid and new.strides != old.strides):
             return None
         # A gather's offsets, a product's columns and a scan's rows assume the old strides.
         if isinstance(instruction, Nest):

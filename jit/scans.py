@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from lodtensor.jit import arrays, sizes
 from lodtensor.jit.arrays import Array
-from lodtensor.jit.plan import Body, Place, Scan, Walk
+from lodtensor.jit.plan import Body, Place, Scan, View, Walk
 from lodtensor.jit.planner import Planner
 
 
@@ -47,6 +47,11 @@ def run(
     return results
 
 
+def matrices_of(planner: Planner, body: Body, operands: Sequence[Array]) -> list[View]:
+    parted, planned = body.parted, enumerate(map(planner.array, operands))
+    return [(x.contiguous() if at in parted else planner.with_rows(x)).where for at, x in planned]
+
+
 def _emit(
     planner: Planner,
     body: Body,
@@ -56,7 +61,7 @@ def _emit(
     operands: Sequence[Array],
     sources: Sequence[Array],
 ) -> None:
-    matrices = [planner.with_rows(each).where for each in operands]
+    matrices = matrices_of(planner, body, operands)
     cuts = [(each.where, longest(each[1:] - each[:-1])) for each in sources]
     offsets = None if walk.offsets is None else walk.offsets.where
     planner.emit(
