@@ -84,6 +84,10 @@ def test_exports_and_copies(case, tmp_path):
     (expected,), _ = layer({"x": x})
     for other in copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)):
         assert np.array_equal(other({"x": x})[0][0].data, expected.data)
+    step = {"x": x.data[:2], "h": np.ones((2, 1, 4), np.float32)}
+    lt.export(tmp_path / "step.lt", lambda x, h: layer.step({"x": x}, {"h": h}), **step)
+    (y,), _ = layer.step({"x": step["x"]}, {"h": step["h"]})
+    assert_allclose(lt.load_model(tmp_path / "step.lt").run(step)[0].data, y.data, atol=1e-6)
     if x.shape[2] > 1:
         with pytest.raises(TypeError, match="cannot be compiled or exported"):
             lt.export(tmp_path / "layer.lt", lambda x: layer({"x": x})[0], x=x)

@@ -14,7 +14,7 @@ from lodtensor.compiler.dispatch import Dispatcher
 from lodtensor.compiler.fusion.hoist import hoisted
 from lodtensor.compiler.survey import Immutable
 from lodtensor.core.context import isolated
-from lodtensor.core.graph import Recorder
+from lodtensor.core.graph import Recorder, without_symbols
 from lodtensor.core.lazy import lazy
 from lodtensor.core.op import listed, recorder
 from lodtensor.core.program import Program
@@ -25,7 +25,7 @@ from lodtensor.interop.model import Given, Network, Weights
 from lodtensor.jit.arrays import Array
 from lodtensor.nn.module import Module
 from lodtensor.ops.broadcast import RepeatOp
-from lodtensor.ops.join import concat
+from lodtensor.ops.join import concat, split
 from lodtensor.ops.levels import add_levels, rows
 from lodtensor.ops.recurrent import RecurrentOp
 from lodtensor.ops.recurrent.layout import Layout
@@ -116,10 +116,10 @@ class Wiring(Immutable):
         shape, dtype, _ = self.network.feed_spec(name)
         if x is None:
             return Spec(tuple(n or 1 for n in shape), dtype)
-        row = tuple(map(int, x.row_shape))  # type: ignore[arg-type]
+        row = without_symbols(Spec(x.row_shape, dtype)).shape  # an export leaves some sizes open
         for each in ((1, *row), row):
             if shapes_agree(each, shape) and x.ndim:
-                return Spec(each, dtype)
+                return Spec(tuple(a or b or 1 for a, b in zip(each, shape, strict=True)), dtype)
         raise ValueError(
             f"{name!r} has shape {x.shape}, but each of its rows must be the model's feed for one "
             f"frame without its leading 1: {_row(tuple(n or 1 for n in shape[:1]) + shape[1:])}."
@@ -261,8 +261,7 @@ class FrameLayer(Module):
         if not all(np.array_equal(x.lengths(), first.lengths()) for x in frames):
             raise ValueError(f"The feeds {list(wiring.feeds)} must have the same lengths.")
         schedule = Schedule(Layout("lod", 1).walk(first), False)
-        data, count = list(map(rows, frames)), len(first)
-        state = []
+        state, count = [], len(first)
         for name, x in zip(wiring.state, given, strict=True):
             shape, dtype, _ = wiring.spec_for(name, None)
             x = constant(0, dtype, (count, *_row(shape))) if x is None else as_tensor(x)  # type: ignore[arg-type]
@@ -271,15 +270,16 @@ class FrameLayer(Module):
             state.append(x[schedule.order])
         steps, ended = [], list[Tensors]()
         places = schedule.steps or [np.zeros(0, np.int64)]
-        for items in places:
-            if len(items) < count:
-                ended.append([x[len(items) :] for x in state])
-                state, count = [x[: len(items)] for x in state], len(items)
-            frame = [x[items] for x in data]
+        in_turn, counts = np.concatenate(places), list(map(len, places))
+        by_step = [split(rows(x)[in_turn], counts, 0) for x in frames]
+        for live, *frame in zip(counts, *by_step, strict=True):
+            if live < count:
+                ended.append([x[live:] for x in state])
+                state, count = [x[:live] for x in state], live
             outputs, new = wiring.stepper(_step, wiring, self.weights, *frame, *state)
             steps.append(outputs)
             state = list(new.values())
-        by_row, by_recording = np.argsort(np.concatenate(places)), np.argsort(schedule.order)
+        by_row, by_recording = np.argsort(in_turn), np.argsort(schedule.order)
         outputs = [add_levels(concat(y, 0)[by_row], first, 1) for y in zip(*steps, strict=True)]
         last = [concat(x, 0)[by_recording] for x in zip(state, *ended[::-1], strict=True)]
         return outputs, dict(zip(wiring.state, last, strict=True))

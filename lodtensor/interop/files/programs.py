@@ -1,5 +1,6 @@
 """A traced Program as JSON. Reading traces it again, so every op checks its own inputs."""
 
+import importlib
 import math
 
 import numpy as np
@@ -24,13 +25,19 @@ OPS = frozenset(
     CumsumOp CustomGradientOp MarginOp SameLoDOp TakeAlongOp TopIndicesOp
     ConvOp FrameOp InterleaveOp SequenceConvOp WindowsOp
     StopGradientOp HandOverOp MappedOp SumToOp TakeOp TransposeOp UnmergeAxesOp ZerosLikeOp
-    SequenceAttentionOp SequenceCumsumOp SequencePositionsOp SearchOp RequireOp
+    SequenceAttentionOp SequenceCumsumOp SequencePositionsOp SearchOp
+    IntegerMatMulOp NarrowOp OrderOp PutOp RequireOp
     """.split()  # noqa: SIM905
 )
 
 
+def _classes() -> dict[str, type[Op]]:
+    importlib.import_module("lodtensor.interop.onnx")  # it has ops, and is kept out of start-up
+    return {name: Op.classes[name] for name in OPS}
+
+
 def describe(program: Program) -> dict[str, Json]:
-    kinds = set(map(type, program.ops)) - {Op.classes[name] for name in OPS}
+    kinds = set(map(type, program.ops)) - set(_classes().values())
     if foreign := {kind.__name__ for kind in kinds}:
         raise TypeError(
             f"export: a file cannot hold {sorted(foreign)}. Export a forward pass that draws no "
@@ -57,8 +64,10 @@ def read(description: dict[str, Json], most_elements: int) -> Program:
     """`most_elements` bounds the part of any value's size that the file fixes."""
     if unknown := {each["op"] for each in description["ops"]} - OPS:
         raise ValueError(f"it uses the unsupported ops {sorted(unknown)}.")
+    is_loaded = all(each["op"] in Op.classes for each in description["ops"])
+    classes = Op.classes if is_loaded else _classes()
     ops = [
-        Op.classes[each["op"]](
+        classes[each["op"]](
             **{name: _decoded(value, most_elements) for name, value in each["attributes"].items()}
         ).wired(each["inputs"], each["outputs"])
         for each in description["ops"]
