@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from numpy.testing import assert_allclose
 
 import lodtensor as lt
@@ -22,8 +23,10 @@ def assert_as_alone(model, session, feeds, batch_axes=None):
         for at, (ours, theirs) in enumerate(zip(found, session.run(None, alone), strict=True)):
             axis = (batch_axes or {}).get(at, 0)
             own = ours[seq].data if ours.levels else ours.data.take(seq, axis)
-            assert own.shape == theirs.take(0, axis).shape
-            assert_allclose(own, theirs.take(0, axis), atol=2e-5)
+            expected = theirs.take(0, axis)
+            expected = expected.swapaxes(0, 1) if expected.ndim == 3 else expected  # an image
+            assert own.shape == expected.shape
+            assert_allclose(own, expected, atol=2e-5)
 
 
 def ragged(rng, width, lengths=LENGTHS):
@@ -87,9 +90,10 @@ class Function(torch.nn.Module):
 FUNCTIONS = {
     "convolutions": lambda m, x: m.strided(m.same(x.transpose(1, 2)).relu()).transpose(1, 2),
     "a convolution with no padding": lambda m, x: m.valid(x.transpose(1, 2)).amax(2),
-    "a causal convolution": lambda m, x: m.valid(
-        torch.nn.functional.pad(x.transpose(1, 2), (2, 0))
-    ).transpose(1, 2),
+    "a causal convolution": lambda m, x: m.valid(F.pad(x.transpose(1, 2), (2, 0))).transpose(1, 2),
+    "pools": lambda m, x: F.avg_pool1d(F.max_pool1d(x.transpose(1, 2), 3, 1, 1), 2).transpose(1, 2),
+    "an image": lambda m, x: F.conv2d(x[:, None], m.table[:6, :3].reshape(2, 1, 3, 3), None, 2, 2),
+    "every other step": lambda m, x: x[:, 1::2],
     "attentive pooling": lambda m, x: ((x @ m.table[0, :, None]).softmax(1) * x).sum(1),
     "centring": lambda m, x: (x - x.mean(1, keepdim=True)).cumsum(1),
     "positions": lambda m, x: x + m.table[: x.shape[1]],
@@ -109,7 +113,29 @@ def test_work_along_the_time_axis(name, rng, tmp_path):
     torch.onnx.export(module, (torch.zeros(2, 5, 4),), tmp_path / "m.onnx", dynamo=False, **names)
     (model, session), feeds = opened(tmp_path / "m.onnx"), {"x": ragged(rng, 4)}
     assert_as_alone(model, session, feeds)
-    assert ("one sequence at a time" in runs_as(model.explain(feeds))) == (name in SINGLY)
+    way = runs_as(model.explain(feeds))
+    assert ("one sequence at a time" in way) == (name in SINGLY)
+
+
+TIME_MAJOR = """g (float[time, batch, 3] x, float[time, batch, 1] mask, float[1, batch, 4] h)
+    => (float[time, 1, batch, 4] y, float[1, batch, 4] last) {
+    masked = Mul(x, mask)
+    y, last = GRU <hidden_size = 4> (masked, w, r, "", "", h)
+}"""
+
+
+def test_time_first_with_a_mask_and_a_state_in_a_compiled_function(rng):
+    weights = {name: rng.normal(size=(1, 12, n)).astype("f4") for name, n in (("w", 3), ("r", 4))}
+    model, session = opened(TIME_MAJOR, **weights)
+    x, mask, h = ragged(rng, 3), ragged(rng, 1), rng.normal(size=(1, 4, 4)).astype("f4")
+    y, last = lt.compile(model.run)({"x": x, "mask": mask, "h": h})
+    for seq in range(4):
+        alone = {"x": x[seq].data[:, None], "mask": mask[seq].data[:, None], "h": h[:, [seq]]}
+        theirs = session.run(None, alone)
+        assert_allclose(y[seq].data, theirs[0][:, :, 0], atol=1e-5)
+        assert_allclose(last.data[:, seq], theirs[1][:, 0], atol=1e-5)
+    with pytest.warns(lt.PerformanceWarning), pytest.raises(ValueError, match="do not broadcast"):
+        model.run({"x": x, "mask": ragged(rng, 1, LENGTHS[::-1]), "h": h})
 
 
 def test_a_model_is_fine_tuned_and_exported(rng, tmp_path):

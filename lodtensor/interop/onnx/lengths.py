@@ -54,6 +54,7 @@ class Lengths:
         probes = *range(low, low + 8), EXAMPLE, high - 1, high
         self.points = [point(group, n) for group in moved for n in probes]
         self.lines: dict[tuple[int, ...], Size] = {}
+        self.formulas: dict[Size, Dim] = {}  # for each of those symbols
 
     def simplest(self, size: Dim) -> Dim:
         """A number, or a multiple of a symbol that all sizes share which grow alike."""
@@ -72,7 +73,9 @@ class Lengths:
                 return values[0]
             factor = math.gcd(*values)
             key = tuple(each // factor for each in values)
-            return factor * self.lines.setdefault(key, sizes.symbol(f"line{len(self.lines)}"))
+            line = self.lines.setdefault(key, sizes.symbol(f"line{len(self.lines)}"))
+            self.formulas.setdefault(line, size // factor)
+            return factor * line
 
         return find
 

@@ -24,7 +24,8 @@ from lodtensor.interop.mapping import (
     varying_axis,
 )
 from lodtensor.interop.onnx.indexing import OrderOp
-from lodtensor.interop.onnx.lengths import Lengths
+from lodtensor.interop.onnx.lengths import LONGEST, Lengths
+from lodtensor.interop.onnx.shapes import count_up
 from lodtensor.jit import sizes
 from lodtensor.jit.planner import INT64
 from lodtensor.jit.sizes import Dim, Size
@@ -33,7 +34,7 @@ from lodtensor.ops.convolution import ConvOp
 from lodtensor.ops.cumulative import CumsumOp, cumsum
 from lodtensor.ops.elementwise import maximum, where
 from lodtensor.ops.index import EVERYTHING, IndexOp, TakeOp
-from lodtensor.ops.join import ConcatOp
+from lodtensor.ops.join import ConcatOp, concat
 from lodtensor.ops.levels import add_levels, rows
 from lodtensor.ops.recurrent import RecurrentOp
 from lodtensor.ops.reduce import CountOp, ReduceOp
@@ -47,10 +48,11 @@ from lodtensor.ops.sequence.pad import (
     sequence_unpad,
 )
 from lodtensor.ops.sequence.pool import sequence_expand_as, sequence_pool
-from lodtensor.ops.sequence.rearrange import SequenceReverseOp, sequence_reverse, sequence_slice
+from lodtensor.ops.sequence.rearrange import SequenceReverseOp, sequence_reverse
 from lodtensor.ops.sequence.running import SequenceCumsumOp, sequence_positions
 from lodtensor.ops.shape import ReshapeOp, transpose
 from lodtensor.ops.values import ClassesOp, ConstantOp, cast, constant
+from lodtensor.ops.windows import FrameOp, WindowsOp
 
 
 class Lifted(NamedTuple):
@@ -112,8 +114,12 @@ class Lifting:
         return [values[name] for name in program.outputs]
 
     def like(self, spec: Spec) -> LoDTensor:
-        if (line := line_of(spec)) not in self.likes:
-            raise Untraceable("it makes a sequence of a length that no feed has")
+        line = line_of(spec)
+        assert line is not None
+        if line not in self.likes:
+            nothing = RepeatOp()(constant(0, INT64, (2 * LONGEST, 0)), self.counts)
+            counts = maximum(self.of_each(self.lengths.formulas[line]), 0)
+            self.likes[line] = sequence_unpad(nothing, counts)
         return self.likes[line]
 
     def own(self, x: Lifted, spec: Spec | None = None) -> LoDTensor:
@@ -206,8 +212,8 @@ class Lifting:
             y = sequence_reverse(self.ragged(x))
         elif isinstance(op, CumsumOp) and op.axis == axis:
             y = SequenceCumsumOp(op.reverse)(self.ragged(x))
-        elif isinstance(op, ConvOp) and len(op.stride) == 1 and axis == -2:
-            y = self.convolution(op, operands, traced[0])
+        elif isinstance(op, ConvOp | FrameOp | WindowsOp):
+            y = self.sliding(op, operands, spec)
         return None if y is None else [self.lifted(y, spec)]
 
     def as_steps(self, x: Lifted, axis: int) -> LoDTensor:
@@ -251,8 +257,8 @@ class Lifting:
             y = sequence_reverse(self.ragged(x))
         elif simplest(count) == 1 and simplest(start) in (0, simplest(size - 1)):
             y = sequence_pool(self.ragged(x), "first" if simplest(start) == 0 else "last")
-        elif step == 1 and simplest(count) == line_of(spec):
-            y = sequence_slice(self.ragged(x), self.of_each(start), self.of_each(count))
+        elif simplest(count) == line_of(spec):
+            y = self.windows(x, spec, start, step, 1)
         else:
             return None
         return [self.lifted(rest(y), spec)]
@@ -276,19 +282,53 @@ class Lifting:
         before = range(1 + rank, 1 + rank + len(x.spec.shape) + op.axis)
         return transpose(y, [0, *before, *range(1, 1 + rank), *range(before.stop, y.ndim)])
 
-    def convolution(self, op: ConvOp, operands: list[Lifted], traced: Spec) -> LoDTensor | None:
+    def windows(
+        self, x: Lifted, spec: Spec, start: Dim, stride: int, span: int, fill: float | None = None
+    ) -> LoDTensor:
+        """For each step of `spec`, `span` steps of x, which lie outside it only with a `fill`."""
+        assert x.axis is not None
+        like, counts = self.like(spec), sequence_lengths(self.like(x.spec))
+        start_of, count, first = (
+            rows(sequence_expand_as(each[:, None], like))
+            for each in (self.of_each(start), counts, cumsum(counts) - counts)
+        )
+        at = rows(sequence_positions(like))[:, None] * stride + start_of + count_up(span)
+        shape = list(step_shape(x.spec))
+        del shape[x.axis]
+        table, places = shaped(self.own(x), shape), at + first
+        if fill is not None:
+            table = concat([constant(fill, table.dtype, (1, *shape)), table], 0)
+            places = where((at >= 0) & (at < count), places + 1, 0)
+        y = EmbeddingOp()(places, table)
+        return _moved(y, 1, y.ndim + x.axis)
+
+    def sliding(
+        self, op: ConvOp | FrameOp | WindowsOp, operands: list[Lifted], spec: Spec
+    ) -> LoDTensor | None:
+        """An op with windows or padding, if one of its axes is time."""
         x, *weights = operands
-        ((before, after),), (stride,) = op.padding, op.stride
-        (span,) = op.geometry(weights[0].tensor).window.spans
-        is_single = sizes.product(step_shape(x.spec)[:-1]) == 1
-        if not is_single or before + after >= span or any(each.is_own for each in weights):
+        assert x.axis is not None
+        rank = len(op.stride if isinstance(op, WindowsOp) else op.padding)
+        if not 0 <= (at := x.axis + rank + 1) < rank or any(w.is_own or w.axis for w in weights):
             return None
-        along = SequenceConvOp(op.stride, op.dilation, op.groups, -before)
-        y = along(shaped(self.ragged(x), step_shape(x.spec)[-1:]), *(w.tensor for w in weights))
-        if before + after == span - 1:
-            return y
-        count = sizes.most((traced.shape[-2] + before + after - span) // stride + 1, 0)  # type: ignore[operator]
-        return sequence_slice(y, 0, self.of_each(count))
+        shared, span, stride = [w.tensor for w in weights], 1, 1
+        if isinstance(op, WindowsOp):
+            span = (op.kernel[at] - 1) * op.dilation[at] + 1
+            return op(self.windows(x, spec, 0, op.stride[at], span))
+        before, after = op.padding[at]
+        if isinstance(op, ConvOp):
+            span, stride = op.geometry(shared[0]).window.spans[at], op.stride[at]
+            *others, width = step_shape(x.spec)
+            *kernel, depth, filters = dims(shared[0])
+            is_plain = sizes.product(others) == 1 and sizes.product(kernel) == kernel[at]
+            is_plain &= all(pair == (0, 0) for k, pair in enumerate(op.padding) if k != at)
+            if is_plain and before + after == span - 1:  # then no window is copied
+                along = SequenceConvOp((stride,), (op.dilation[at],), op.groups, -before)
+                w = shared[0].reshape(kernel[at], depth, filters)
+                return along(shaped(self.ragged(x), [width]), w, *shared[1:])
+        fill = getattr(op, "fill", 0) if max(before, after) > 0 else None
+        rest = dataclasses.replace(op, padding=(*op.padding[:at], (0, 0), *op.padding[at + 1 :]))
+        return rest(self.windows(x, spec, -before, stride, span, fill), *shared)
 
     def recurrence(
         self, op: RecurrentOp, operands: list[Lifted], specs: list[Spec], was_ragged: bool

@@ -142,7 +142,8 @@ class Batch:
         declared = [self.network.output_axes.get(name, ()) for name in self.fetch]
         has_batch = any(each.batch is not None for n, each in self.axes.items() if n in self.ragged)
         is_named = bool(self.batch_name) and all(self.batch_name in each for each in declared)
-        grown = None if is_named or not has_batch else self.axes_that_grow(2, EXAMPLE)
+        is_plain = all(shape[:1] == (1,) and shape.count(1) == 1 for shape in shapes)
+        grown = None if is_named or is_plain or not has_batch else self.axes_that_grow(2, EXAMPLE)
         for at, (shape, names) in enumerate(zip(shapes, declared, strict=True)):
             axes = [names.index(self.batch_name)] if is_named else range(len(shape))
             if grown is not None:
