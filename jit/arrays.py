@@ -3,7 +3,8 @@
 import functools
 import importlib
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar, cast
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -25,8 +26,32 @@ DEVICES = ("cpu", "cuda")
 gpu_in_use = False
 
 
+class Allocator(Protocol):
+    @property
+    def empty(self) -> Callable[..., Array]: ...
+
+    @property
+    def zeros(self) -> Callable[..., Array]: ...
+
+
+class Gpu(Allocator, Protocol):
+    """What `jit.cuda.memory` offers to the code that both devices share."""
+
+    upload: Callable[[Array], Array]
+    share: Callable[[object], Array]
+    contiguous: Callable[..., Array]
+    multiply: Callable[..., Array]
+    add_at: Callable[..., None]
+    address: Callable[[Array], int]
+    owner_of: Callable[[Array], object]
+    using_stream: Callable[[int], AbstractContextManager[object]]
+    using_memory: Callable[..., AbstractContextManager[object]]
+
+    def download(self, array: T) -> T: ...
+
+
 @functools.cache
-def gpu() -> Any:
+def gpu() -> Gpu:
     """The module `jit.cuda.memory`, which is imported only when a GPU is first asked for."""
     global gpu_in_use
     try:
@@ -39,7 +64,7 @@ def gpu() -> Any:
         ) from error
     memory.card()
     gpu_in_use = True
-    return memory
+    return cast(Gpu, memory)
 
 
 def on_gpu(value: object) -> bool:
@@ -67,7 +92,7 @@ def all_hold(test: Callable[[Array], Array], x: Array) -> bool:
     if type(x) is not Planned:
         return bool(test(x).all())
     if not (type(number := x.where.buffer.number) is int and test(number)):
-        x.planner.require(cast(Planned, test(x)))
+        x.planner.require(x.planner.array(test(x)))
     return True
 
 
@@ -95,7 +120,7 @@ def beside(other: Array, array: Array) -> Array:
     return array if type(array) is type(other) else to_device(array, device_of(other))
 
 
-def _memory(beside: Array) -> Any:
+def _memory(beside: Array) -> Allocator:
     if type(beside) is np.ndarray:
         return recycling
     return beside.planner if type(beside) is Planned else gpu() if on_gpu(beside) else recycling
@@ -122,9 +147,9 @@ def filled(x: Array, shape: tuple[Dim, ...]) -> Array:
     return out
 
 
-def count_up(beside: Array, count: int) -> Array:
+def count_up(beside: Array, count: Dim) -> Array:
     """0, 1, 2... on the host, or in the plan of `beside`."""
-    return beside.planner.arange(count) if type(beside) is Planned else np.arange(count)
+    return beside.planner.arange(count) if type(beside) is Planned else np.arange(int(count))
 
 
 def owned_like(array: Array) -> Array:
@@ -173,4 +198,5 @@ def take_rows(array: Array, rows: Array) -> Array:
 
 def add_at(out: Array, key: tuple[object, ...], values: Array) -> None:
     """`np.add.at`, which does not dispatch to CuPy for a key that is a tuple."""
-    (gpu().add_at if on_gpu(out) else np.add.at)(out, key, values)  # type: ignore[arg-type]
+    add: Callable[..., None] = gpu().add_at if on_gpu(out) else np.add.at
+    add(out, key, values)

@@ -192,7 +192,7 @@ def _correlated(
     pieces: list[Planned] = []
     for group in range(g.groups):
         table = starts, jumps + group * g.depth if group else jumps, run
-        pieces.append(outer(x.reshape(x.size, 1), d[:, group], table))  # type: ignore[arg-type]
+        pieces.append(planner.array(outer(x.reshape(x.size, 1), d[:, group], table)))
     return [(planner.concatenate(pieces, 1) if pieces[1:] else pieces[0]).reshape(shape)]
 
 

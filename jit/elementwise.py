@@ -1,6 +1,7 @@
 """Element-wise functions over whole arrays. On the CPU, those of floats are stages."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
@@ -45,4 +46,5 @@ def apply(name: str, *operands: Array) -> Array:
         return out
     if name == "gap":  # which NumPy and CuPy lack
         return np.subtract(*[np.where(operands[0] == x, 0, each) for each in operands])
-    return getattr(np, name)(*operands)
+    function: Callable[..., Array] = getattr(np, name)
+    return function(*operands)

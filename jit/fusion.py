@@ -46,7 +46,7 @@ def _renumbered(statement: Statement, numbers: dict[int, int]) -> Statement:
     if isinstance(statement, Compute):
         return statement._replace(arguments=tuple(numbers[each] for each in statement.arguments))
     if isinstance(statement, Load):
-        return statement._replace(index=numbers.get(statement.index))  # type: ignore[arg-type]
+        return Load(statement.view, *(numbers[each] for each in inputs_of(statement)))
     return statement._replace(value=numbers[statement.value])
 
 

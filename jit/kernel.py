@@ -79,6 +79,7 @@ class Kernel:
         body = numba.njit(**options, **cache.OPTIONS)(self.body)
 
         def entry(board: int, parts: int, count: int, arguments: tuple[Argument, ...]) -> int:
+            task: int
             task, frame = as_task(body, arguments)
             run_task(board, parts, task, frame, count)
             return task

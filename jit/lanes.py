@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Protocol, overload
 
 import numpy as np
 from llvmlite import ir
@@ -16,8 +17,8 @@ from lodtensor.jit.foreign import (
     Context,
     LlvmType,
     Lowering,
-    Native,
     NumbaType,
+    Number,
     Signature,
     Value,
     Values,
@@ -226,7 +227,14 @@ def lowering(function: Callable[..., Lanes]) -> Lowering:
     return lower
 
 
-def formula(function: Callable[..., Lanes]) -> Native:
+class Formula(Protocol):
+    @overload
+    def __call__(self, x: Lanes, /, *others: Lanes | float) -> Lanes: ...
+    @overload
+    def __call__(self, /, *numbers: Number) -> Number: ...
+
+
+def formula(function: Callable[..., Lanes]) -> Formula:
     """Let kernels call a function of `Lanes` on floats and on vectors. It is always inlined."""
     typers = {
         1: lambda a: result_type((a,)),

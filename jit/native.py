@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -59,7 +59,7 @@ def run(function: Function, setting: Hashable, *arrays: Array) -> list[Array]:
     kinds = []
     for each in arrays:
         if type(each) is not np.ndarray:
-            return list(function(setting, *map(each.planner.array, arrays)))
+            return list(function(setting, *map(cast(Planned, each).planner.array, arrays)))
         kinds.append((each.shape, each.dtype))
     (words, wants_threads), shapes, symbols, allocate = _prepared(function, setting, *kinds)
     results = list(itertools.starmap(allocate, shapes))

@@ -37,7 +37,7 @@ def add_along(x: Array, indices: Array, axis: int, size: int) -> Array:
         terms = np.where(
             np.where(chosen < 0, chosen + size, chosen) == along, x[..., None, *after], 0
         )
-        return terms.sum(terms.ndim + axis - 1)
+        return planner.array(terms).sum(terms.ndim + axis - 1)
     shape = *x.shape[:axis], size, *x.shape[x.ndim + axis + 1 :]
     places = arrays.filled(_places(indices, shape, axis), x.shape).ravel()
     return lookup.sum_rows_by_id(places, x.ravel(), math.prod(shape)).reshape(shape)

@@ -6,10 +6,10 @@ hand-written kernel, and a `Scan`, whose body is products and stages again. Size
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 DType: TypeAlias = np.dtype
 Dims: TypeAlias = tuple[Dim, ...]
+V = TypeVar("V")  # a `View`, or what a backend puts in its place
 
 # The number of sequences that are running, which is the first axis of a value in a step.
 LIVE = sizes.symbol("B")
@@ -81,11 +82,11 @@ class View(NamedTuple):
 Mover: TypeAlias = Callable[[View], View]
 
 
-class Load(NamedTuple):
+class Load(NamedTuple, Generic[V]):
     """An element of a view. To gather, `index` is a value that is added to its offset."""
 
-    view: View
-    index: int | None = None
+    view: V
+    index: int | None = None  # type: ignore[assignment]  # hides the method of tuples
 
 
 class Compute(NamedTuple):
@@ -96,18 +97,18 @@ class Compute(NamedTuple):
     dtype: DType
 
 
-class Store(NamedTuple):
+class Store(NamedTuple, Generic[V]):
     """Write a value, or `combine` it with what is there."""
 
-    view: View
+    view: V
     value: int
     combine: str | None = None
 
 
-class Fold(NamedTuple):
+class Fold(NamedTuple, Generic[V]):
     """Combine a value over the reduced axes, along which the view has stride 0."""
 
-    view: View
+    view: V
     value: int
     combine: str
 
@@ -118,13 +119,22 @@ class Require(NamedTuple):
     value: int
 
 
-Statement: TypeAlias = Load | Compute | Store | Fold | Require
+StatementOn: TypeAlias = Load[V] | Compute | Store[V] | Fold[V] | Require
+Statement: TypeAlias = StatementOn[View]
 
 
-def inputs_of(statement: Statement) -> tuple[int, ...]:
+def inputs_of(statement: StatementOn[V]) -> tuple[int, ...]:
     if isinstance(statement, Load):
         return () if statement.index is None else (statement.index,)
     return statement.arguments if isinstance(statement, Compute) else (statement.value,)
+
+
+def _with_view(each: Statement, move: Callable[[View], V]) -> StatementOn[V]:
+    if isinstance(each, Load):
+        return Load(move(each.view), each.index)
+    if isinstance(each, Store):
+        return Store(move(each.view), each.value, each.combine)
+    return Fold(move(each.view), each.value, each.combine) if isinstance(each, Fold) else each
 
 
 @dataclass(eq=False)
@@ -147,12 +157,11 @@ class Nest:
     def row_axis(self) -> int:
         return min(set(range(len(self.shape))) - set(self.reduced))
 
+    def statements_on(self, move: Callable[[View], V]) -> list[StatementOn[V]]:
+        return [_with_view(each, move) for each in self.statements]
+
     def moved(self, move: Mover) -> Nest:
-        statements = [
-            each._replace(view=move(each.view)) if isinstance(each, Load | Store | Fold) else each
-            for each in self.statements
-        ]
-        return replace(self, statements=statements)
+        return replace(self, statements=self.statements_on(move))
 
 
 @dataclass(eq=False)
@@ -358,7 +367,8 @@ class Check:
 
     size: Dim
     at_least: bool = False
-    reads = writes = ()  # type: Sequence[View]
+    reads: ClassVar[Sequence[View]] = ()
+    writes: ClassVar[Sequence[View]] = ()
 
     def moved(self, move: Mover) -> Check:
         return self
@@ -370,7 +380,7 @@ class Read:
 
     symbol: Size
     view: View
-    writes = ()  # type: Sequence[View]
+    writes: ClassVar[Sequence[View]] = ()
 
     @property
     def reads(self) -> list[View]:

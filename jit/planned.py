@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from lodtensor.jit import sizes, views
 from lodtensor.jit.plan import Dims, DType, View
@@ -22,11 +22,11 @@ from lodtensor.jit.sizes import Dim, Size
 if TYPE_CHECKING:
     from lodtensor.jit.planner import Planner
 
-    _Imitation = NDArray[Any]  # so that one may go wherever an `Array` does
+    _Imitation = np.ndarray  # so that one may go wherever an `Array` does
 else:
     _Imitation = NDArrayOperatorsMixin
 
-Operand: TypeAlias = "Planned | NDArray[Any] | float | Size"
+Operand: TypeAlias = "Planned | np.ndarray | float | Size"
 MIRRORED = {"greater": "less", "greater_equal": "less_equal"}
 RENAMED = {"bitwise_and": "logical_and", "bitwise_or": "logical_or", "invert": "logical_not"}
 
@@ -37,6 +37,10 @@ class CannotLower(Exception):
 
 class Planned(_Imitation):
     """A view in a plan that is being written. For offsets, `total` is the last of them."""
+
+    dtype: DType
+    ndim: int
+    itemsize: int
 
     def __init__(self, planner: Planner, view: View, total: Dim | None = None) -> None:
         self.planner, self.where, self.total = planner, view, total
@@ -87,7 +91,7 @@ class Planned(_Imitation):
             self.planner.check(0 if own == 1 else own - size)
         return self._over(views.broadcast(self.where, shape))
 
-    def __getitem__(self, key: Any) -> Planned:
+    def __getitem__(self, key: object) -> Planned:
         """Integers, slices, None and an ellipsis."""
         entries = list(key) if isinstance(key, tuple) else [key]
         gap = next((at for at, each in enumerate(entries) if each is ...), len(entries))
@@ -113,7 +117,7 @@ class Planned(_Imitation):
         shape, strides = zip(*kept, strict=True) if kept else ((), ())
         return self._over(view._replace(offset=offset, shape=shape, strides=strides))
 
-    def __setitem__(self, key: Any, value: Operand) -> None:
+    def __setitem__(self, key: object, value: Operand) -> None:
         self.planner.copy(value, self[key])
 
     def astype(self, dtype: DTypeLike, order: str = "C", copy: bool = True) -> Planned:
@@ -136,7 +140,7 @@ class Planned(_Imitation):
         return self.planner.take(self, indices, axis % self.ndim)
 
     def __array_ufunc__(
-        self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any
+        self, ufunc: np.ufunc, method: str, *inputs: Operand, **options: object
     ) -> Planned:
         if method != "__call__" or options:
             self._refuse()
@@ -146,7 +150,7 @@ class Planned(_Imitation):
         return self.planner.map(RENAMED.get(name, name), *inputs)
 
     def __array_function__(
-        self, function: Callable[..., Any], types: object, args: Any, options: dict[str, Any]
+        self, function: Callable[..., object], types: object, args: Any, options: dict[str, Any]
     ) -> Planned:
         if function is np.where:
             return self.planner.map("where", *args)

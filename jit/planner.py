@@ -74,7 +74,7 @@ class Planner:
 
         A transpose then costs nothing between two ops that both want that axis last.
         """
-        inner = {axis for each in sources if (axis := views.inner_axis(each.where)) is not None}
+        inner = {at for each in sources if (at := views.inner_axis(each.where)) is not None}
         if len(inner) != 1 or not 0 < (axis := inner.pop()) < len(shape) - 1:
             return self.empty(shape, dtype)
         out = self.empty((*shape[:axis], *shape[axis + 1 :], shape[axis]), dtype)
@@ -93,7 +93,7 @@ class Planner:
     def arange(self, count: Dim) -> Planned:
         return Planned(self, views.dense(Buffer(INT64, count, counts=True), (count,)))
 
-    def array(self, value: Operand, dtype: DTypeLike = None) -> Planned:
+    def array(self, value: Operand, dtype: DTypeLike | None = None) -> Planned:
         """A planned array as it is, or one number as a planned array."""
         if isinstance(value, Planned):
             return value
@@ -204,7 +204,7 @@ class Planner:
         self.check(size - 1, at_least=True)
         at = indices.astype(INT64, copy=False)
         at = self.map("where", at < 0, self.map("add", at, size), at)
-        fits = (at >= 0) & self.map("less", at, size)
+        fits = self.array((at >= 0) & self.map("less", at, size))
         self.require(fits)
         offsets = self.map("where", fits, self.map("multiply", at, stride), 0)
         first = Planned(self, views.with_axes(x.where, np.delete(range(x.ndim), axis).tolist()))
@@ -251,7 +251,7 @@ class Planner:
         written = [at for at, each in arrays.items() if each.where.buffer in self.fresh]
         values = [x.contiguous().where if isinstance(x, Planned) else x for x in given]
         work = sizes.most(work, *(each.size for each in arrays.values()))
-        self.emit(Launch(kernel, count, values, written, work))  # type: ignore[arg-type]
+        self.emit(Launch(kernel, count, values, written, work))
 
     def finish(self, symbols: Sequence[str]) -> Plan:
         return Plan(fusion.fused(self.unified()), self.ranks, list(symbols))
@@ -298,8 +298,12 @@ class StepPlanner(Planner):
         return Buffer(np.dtype(dtype), sizes.product(shape[1:]), self.place)
 
     def emit(self, instruction: Instruction) -> None:
-        is_row_wise = isinstance(instruction, Nest) and instruction.shape[:1] == (LIVE,)
-        if not (isinstance(instruction, Product) or (is_row_wise and 0 not in instruction.reduced)):  # type: ignore[union-attr]
+        is_row_wise = (
+            isinstance(instruction, Nest)
+            and instruction.shape[:1] == (LIVE,)
+            and 0 not in instruction.reduced
+        )
+        if not (isinstance(instruction, Product) or is_row_wise):
             raise CannotLower("it has no fused form")
         super().emit(instruction)
 

@@ -1,6 +1,7 @@
 """Sums and extremes of dense arrays. No result's bits depend on the sizes of the other axes."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -66,7 +67,13 @@ def _planned(kind: str, x: Planned, axes: tuple[int, ...]) -> Planned:
         return extreme
     count, after = x.shape[axes[0]], x.ndim - 1 - axes[0] % x.ndim
     places = planner.arange(count).reshape(count, *[1] * after)
-    return planner.reduce("minimum", np.where((x == extreme) | (x != x), places, 2**62), axes)
+    found = planner.array(np.where((x == extreme) | (x != x), places, 2**62))
+    return planner.reduce("minimum", found, axes)
+
+
+def _method(x: Array, name: str) -> Callable[..., Array]:
+    method: Callable[..., Array] = getattr(x, name)
+    return method
 
 
 def reduce(kind: str, x: Array, axes: tuple[int, ...]) -> Array:
@@ -74,7 +81,7 @@ def reduce(kind: str, x: Array, axes: tuple[int, ...]) -> Array:
     if type(x) is Planned:
         return _planned(kind, x, axes)
     if kind.startswith("arg"):
-        return getattr(x, kind)(axes[0], keepdims=True)
+        return _method(x, kind)(axes[0], keepdims=True)
     if type(x) is np.ndarray and x.dtype.char in "efd" and x.size and kind in CODES:
         if x.dtype.char == "e":
             return reduce(kind, x.astype(np.float32), axes).astype(x.dtype)
@@ -85,7 +92,7 @@ def reduce(kind: str, x: Array, axes: tuple[int, ...]) -> Array:
         out = _in_chunks(kind, x.reshape(count * terms, -1), count, terms, last == x.ndim)
         return out.reshape(x.shape[:first] + (1,) * len(axes) + x.shape[last:])
     if kind in ("max", "min"):
-        return getattr(x, kind)(axes, keepdims=True)
+        return _method(x, kind)(axes, keepdims=True)
     # CuPy's order of summation follows the layout, so fix that.
     x = x.astype(x.dtype, order="C", copy=False)
-    return getattr(x, kind)(axes, None if x.dtype.kind == "f" else np.int64, keepdims=True)
+    return _method(x, kind)(axes, None if x.dtype.kind == "f" else np.int64, keepdims=True)

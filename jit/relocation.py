@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from typing import cast
 
 from lodtensor.jit import sizes, views
 from lodtensor.jit.plan import (
@@ -84,14 +85,14 @@ def without_copies(instructions: list[Instruction], of_nests: bool) -> list[Inst
     for at in range(len(result)):
         nest = result[at]
         for turn in range(len(list(_copies(nest))) if isinstance(nest, Nest) else 0):
-            source, target = list(_copies(result[at]))[turn]  # type: ignore[arg-type]
+            source, target = list(_copies(cast(Nest, result[at])))[turn]
             home = _as_home(source, target) if source.buffer in movable else None
             if home is None:
                 continue
             moved = {own: _moved(result[own], source.buffer, home) for own in users[source.buffer]}
             if all(moved.values()):
                 for own, instruction in moved.items():
-                    result[own] = instruction  # type: ignore[assignment]
+                    result[own] = instruction or result[own]
                 users[target.buffer] |= users.pop(source.buffer)
                 target.buffer.is_rewritten = source.buffer.is_rewritten
                 movable.add(target.buffer)
@@ -109,7 +110,7 @@ def _without_idle_stores(nest: Nest) -> Nest:
     return Nest(nest.shape, statements, nest.reduced)
 
 
-def summed_in_place(instructions: list[Instruction]) -> list[Instruction]:
+def summed_in_place(instructions: list[Product | Stage]) -> list[Product | Stage]:
     """A product overwrites its start if nothing else reads that, which halves the traffic."""
     result = list(instructions)
     readings = Counter(view.buffer for each in result for view in each.reads)

@@ -6,12 +6,14 @@ from lodtensor.jit import arrays, sizes
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.plan import Body, Place, Scan, View, Walk
 from lodtensor.jit.planner import Planner
+from lodtensor.jit.sizes import Dim
 
 
-def longest(lengths: Array) -> int:
+def longest(lengths: Array) -> Dim:
     """The largest of some counts, or 0."""
     if planner := arrays.planner_of(lengths):
-        return planner.read(planner.map("maximum", planner.reduce("maximum", lengths, [0]), 0))
+        peak = planner.reduce("maximum", planner.array(lengths), [0])
+        return planner.read(planner.map("maximum", peak, 0))
     return int(lengths[lengths.argmax()]) if len(lengths) else 0
 
 
@@ -57,13 +59,13 @@ def _emit(
     body: Body,
     walk: Walk,
     reverse: bool,
-    rows: int,
+    rows: Dim,
     operands: Sequence[Array],
     sources: Sequence[Array],
 ) -> None:
     matrices = matrices_of(planner, body, operands)
-    cuts = [(each.where, longest(each[1:] - each[:-1])) for each in sources]
-    offsets = None if walk.offsets is None else walk.offsets.where
+    cuts = [(planner.array(each).where, longest(each[1:] - each[:-1])) for each in sources]
+    offsets = None if walk.offsets is None else planner.array(walk.offsets).where
     planner.emit(
         Scan(body, matrices, walk.batch, walk.steps, rows, offsets, cuts, walk.time_major, reverse)
     )

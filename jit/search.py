@@ -42,7 +42,7 @@ class Search:
         self.settings, self.size = settings, max(settings.beam_size, 1)
         batch, size, limit = starts.shape[0], self.size, settings.max_length
         self.parts: Dim = 1
-        beams = batch
+        beams: Dim = batch
         if type(starts) is Planned:
             self.parts = most(1, least(THREADS, batch, batch * size // LEAST_ROWS))
             beams = least(batch, self.parts * max(MOST_ROWS // size, 1))
@@ -78,14 +78,14 @@ class Search:
                 return
             yield rows, self.counts[rows // self.size, search.SOURCE]
 
-    def take_over(self, given: Planned, scores: Planned) -> None:
+    def take_over(self, given: Planned, scores: Array) -> None:
         """Replace the scan just planned, one step from `given` to `scores`, by the whole search."""
         planner = given.planner
         scan, rows = planner.instructions.pop(), self.tokens.shape[0]
         assert isinstance(scan, Scan)
         own: dict[Buffer, View] = {
             given.where.buffer: planner.array(self.tokens).reshape(rows, 1).where,
-            scores.where.buffer: planner.array(self.scores).where,
+            planner.array(scores).where.buffer: planner.array(self.scores).where,
         }
         scan = scan.moved(lambda view: own.get(view.buffer, view))
         planner.launch(search.search, self.parts, self.arguments, 0)

@@ -13,8 +13,8 @@ import numbers
 import operator
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -166,10 +166,10 @@ class Size:
         return most(self, -self)
 
     def __invert__(self) -> Dim:
-        return -1 - self
+        return _add(-self, -1)
 
     def __neg__(self) -> Dim:
-        return self * -1
+        return _multiply(self, -1)
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Size) and self.text == other.text:
@@ -260,6 +260,16 @@ def symbols(*sizes: Dim | None) -> list[str]:
 
 def is_static(shape: Iterable[Dim | None]) -> bool:
     return all(type(size) is int for size in shape)
+
+
+def as_static(shape: Sequence[object]) -> tuple[int, ...]:
+    """A shape of which the caller knows that it `is_static`."""
+    return cast("tuple[int, ...]", tuple(shape))
+
+
+def as_dims(shape: Sequence[Dim | None]) -> tuple[Dim, ...]:
+    """A shape of which the caller knows that no axis is ragged."""
+    return cast("tuple[Dim, ...]", tuple(shape))
 
 
 def substitute(size: Dim, values: Values) -> Dim:

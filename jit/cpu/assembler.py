@@ -99,7 +99,8 @@ class _Assembler:
 
     def start_of(self, buffer: Buffer) -> Dim:
         if buffer.operand is None:
-            return content(vm.ARENA) + self.arena.offsets[buffer]
+            address: Dim = content(vm.ARENA) + self.arena.offsets[buffer]
+            return address
         return content(vm.FIRST_ARRAY + buffer.operand)
 
     def address(self, view: View) -> Dim:
@@ -159,7 +160,7 @@ class _Assembler:
 
     def product(self, product: Product) -> None:
         (batch, rows, _), width = product.x.shape, product.out.shape[-1]
-        size, words, steps = product.x.dtype.itemsize, [], []
+        size, words, steps = product.x.dtype.itemsize, list[Dim](), []
         for view in (product.out, product.x, product.weights, product.start):
             words += (
                 [self.address(view), view.strides[-2] * size, 0, view.shape[-1]]

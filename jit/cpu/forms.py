@@ -20,7 +20,7 @@ from lodtensor.jit.plan import (
     Nest,
     Place,
     Stage,
-    Statement,
+    StatementOn,
     View,
     views_of,
 )
@@ -43,6 +43,22 @@ class Length(NamedTuple):
     at: int
 
 
+class Start(NamedTuple):
+    """Where a resident step's view begins: some bytes past a word of the frame, or the scratch.
+
+    `pitch` is the bytes for each row or sequence, and `shifts` for each index of each cut.
+    """
+
+    place: Place
+    word: Word | None
+    offset: int
+    pitch: int | Word
+    shifts: tuple[int, ...]
+
+
+Amount: TypeAlias = Dim | Word | Length | Start | None  # how a form says a size or a place
+
+
 class Access(NamedTuple):
     """A view. `kind` says what `start` holds: an "address", the first "count", or the number that
     all elements are, as a "real" or a "whole" one. Strides count elements; that of a row which the
@@ -51,20 +67,20 @@ class Access(NamedTuple):
     kind: str
     dtype: DType
     place: Place
-    start: Word
-    strides: tuple[int | Word, ...]
+    start: Word | Start
+    strides: tuple[Dim | Word, ...]
     source: Word | None
 
 
 class NestForm(NamedTuple):
     """Its last axis runs along the lanes, and `has_tail` unless it is known to fill them."""
 
-    extents: tuple[Word | Length | None, ...]  # None for the rows
+    extents: tuple[Dim | Word | Length | None, ...]  # None for the rows
     reduced: tuple[int, ...]
     lanes: int
     has_tail: bool
     is_long: bool
-    statements: tuple[Statement, ...]  # with an Access for each view
+    statements: tuple[StatementOn[Access], ...]
     chains: int = 1  # the partial results of a fold, which take its terms in turn
 
 
@@ -110,15 +126,16 @@ class Splitter:
     """`lengths` has the address of the offsets for each symbol that stands for a length."""
 
     def __init__(
-        self, stage: Stage, locate: Locator, failed: Dim, lengths: dict[Size, Dim] | None = None
+        self, stage: Stage, locate: Locator, failed: Dim, lengths: dict[Dim, Dim] | None = None
     ) -> None:
         self.locate, self.lengths, self.is_in_scan = locate, lengths or {}, stage.rows == LIVE
         private = dict.fromkeys(v.buffer for v in stage.writes if v.buffer.place is Place.LOCAL)
         row_bytes = sum(each.size * each.dtype.itemsize for each in private)
         # Rows go in groups so that their reductions overlap in time, while all stay in cache.
-        group = 8 if self.is_in_scan else 16 if stage.nests[1:] else 2**62
+        group: Dim = 8 if self.is_in_scan else 16 if stage.nests[1:] else 2**62
         group = sizes.most(1, sizes.least(64, GROUP_BYTES // row_bytes)) if private else group
-        self.local_starts, end = {}, 0
+        self.local_starts: dict[Buffer, Dim] = {}
+        end: Dim = 0
         for each in private:
             self.local_starts[each] = end
             end += whole_lines(group * each.size * each.dtype.itemsize)
@@ -141,7 +158,7 @@ class Splitter:
         has_tail = extents[-1] is None or not (isinstance(last, int) and last % lanes == 0)
         terms = sizes.product(nest.shape[axis] for axis in nest.reduced)
         is_long = terms > LONG_SUM if isinstance(terms, int) else not self.is_in_scan
-        statements = nest.moved(self.access).statements  # type: ignore[arg-type]
+        statements = nest.statements_on(self.access)
         return NestForm(extents, nest.reduced, lanes, has_tail, is_long, tuple(statements))
 
     def lanes(self, nest: Nest) -> int:

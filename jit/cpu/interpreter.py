@@ -109,7 +109,7 @@ def enter(operands: Operands, resources: Resources, has_resources: bool) -> int:
     array_at(operands, 0, record_at)
     code_at = record[DATA]
     code, r = words(code_at), words(base)
-    taken = code[REGISTERS] * WORD + 63 & -64
+    taken: int = code[REGISTERS] * WORD + 63 & -64
     if taken > room:
         return taken
     first_values = code_at + (HEADER_WORDS + code[ARRAYS]) * WORD

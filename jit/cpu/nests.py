@@ -12,7 +12,7 @@ from numba.core import cgutils
 
 from lodtensor.jit import typed
 from lodtensor.jit.cpu import forms, simd
-from lodtensor.jit.cpu.forms import Access, NestForm, Word
+from lodtensor.jit.cpu.forms import Access, Amount, NestForm, Word
 from lodtensor.jit.cpu.machine import I8, I32, I64, VOID, word_at
 from lodtensor.jit.foreign import Value
 from lodtensor.jit.lanes import splat
@@ -36,10 +36,11 @@ class Function:
         index = I64(index) if isinstance(index, int) else index
         return self.builder.load(self.builder.gep(word_at(self.builder, address), [index]))
 
-    def word(self, word: int | Word) -> Value:
+    def word(self, word: Amount) -> Value:
         """A word of the frame, read once and for all, or a constant."""
         if isinstance(word, int):
             return I64(word)
+        assert isinstance(word, Word)  # subclasses see to the others
         if word.at not in self.words:
             with self.builder.goto_entry_block():
                 self.words[word.at] = self.read(self.frame, word.at)
@@ -95,6 +96,7 @@ class Loops:
         self.values: dict[int, Value] = {}
         self.indices: dict[int, Value] = {}
         self.bases: dict[Access, Value] = {}  # of this row, for the views that the table places
+        self.folds = {at: each for at, each in enumerate(form.statements) if isinstance(each, Fold)}
         self.totals: dict[int, list[Value]] = {}  # of each fold, one for each chain
         self.mask: Value | None = None  # the lanes that count, in the last vector of an axis
 
@@ -106,7 +108,7 @@ class Loops:
             if axes <= entered and (not depth or self.order[depth - 1] in axes):
                 self.values[at] = self.statement(at)
         folds = depth == len(self.order) - len(form.reduced) and form.reduced
-        folding = [at for at, each in enumerate(form.statements) if folds and type(each) is Fold]
+        folding = list(self.folds) if folds else []
         for at in folding:
             self.begin_fold(at)
         if depth < len(self.order):
@@ -174,17 +176,17 @@ class Loops:
         return value
 
     def fold_dtype(self, at: int) -> DType:
-        is_sum = self.form.statements[at].combine == "add" and self.dtypes[at].kind == "f"
+        is_sum = self.folds[at].combine == "add" and self.dtypes[at].kind == "f"
         return FLOAT64 if is_sum and self.form.is_long else self.dtypes[at]
 
     def begin_fold(self, at: int) -> None:
-        dtype, combine = self.fold_dtype(at), self.form.statements[at].combine
+        dtype, combine = self.fold_dtype(at), self.folds[at].combine
         start = self.spread(typed.element_type(dtype)(typed.neutral(combine, dtype)))
         chains = range(self.form.chains)
         self.totals[at] = [cgutils.alloca_once_value(self.builder, start) for _ in chains]
 
     def end_fold(self, at: int) -> None:
-        builder, fold, wide = self.builder, self.form.statements[at], self.fold_dtype(at)
+        builder, fold, wide = self.builder, self.folds[at], self.fold_dtype(at)
         combine = functools.partial(typed.apply, builder, fold.combine, wide, wide)
         total = functools.reduce(combine, map(builder.load, self.totals[at]))
         if self.across in self.form.reduced:

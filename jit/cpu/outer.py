@@ -93,4 +93,5 @@ def outer(x: Array, d: Array, windows: tuple[Array, Array, Dim] | None = None) -
     out = arrays.aligned(x, (bands, depth, width))
     task = product.product_address(x.dtype)
     sum_part(parts, task, x, *windows, d, rows, panels, out, work=work // 32)
-    return (out if bands == 1 else reductions.reduce("sum", out, (0,)))[0]
+    total: Array = (out if bands == 1 else reductions.reduce("sum", out, (0,)))[0]
+    return total

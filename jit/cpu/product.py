@@ -56,8 +56,8 @@ def fill_frame(frame: int, views: int, count: int, shares: int, x_step: int) -> 
 
 @helper
 def row_of(job: Words, view: int, row: int) -> int:
-    views = words(job[VIEWS])
-    index = words(job[TABLE] + row * ENTRY_BYTES)[views[view + PLACE]] if job[TABLE] else row
+    views: Words = words(job[VIEWS])
+    index: int = words(job[TABLE] + row * ENTRY_BYTES)[views[view + PLACE]] if job[TABLE] else row
     return views[view + ADDRESS] + views[view + STRIDE] * index
 
 

@@ -78,7 +78,8 @@ class Registers:
             own = self.new(0 if isinstance(value, Size) else value)
             if source is not None:
                 self.operate(vm.ADD, source, own=own)
-        return content(vm.BASE) + first * WORD
+        address: Dim = content(vm.BASE) + first * WORD
+        return address
 
     def call(self, task: int, frame: Dim, count: Dim, parts: Dim) -> None:
         self.calls.append((vm.CALL, *map(self.of, (task, frame, count, parts))))

@@ -81,9 +81,9 @@ class Job(ScanJob):
     def __init__(self, scan: Scan, registers: Registers, address: Callable[[View], Dim]) -> None:
         super().__init__(scan, registers, address)
         body = scan.body
-        self.instructions: list[Product | Stage] = summed_in_place([*body.ahead, *body.step])  # type: ignore[assignment]
+        self.instructions = summed_in_place([*body.ahead, *body.step])
         pairs = list(zip(body.lengths, scan.sources, strict=True))
-        self.lengths = {length: address(offsets) for length, (offsets, _) in pairs}
+        self.lengths: dict[Dim, Dim] = {n: address(offsets) for n, (offsets, _) in pairs}
         self.longest = functools.partial(sizes.substitute, values={n.text: s[1] for n, s in pairs})
         self.offsets: dict[Buffer, Dim] = {}
         used = [view.buffer for each in self.instructions for view in views_of(each)]

@@ -21,6 +21,7 @@ def draw(at: int, seed: np.uint64, limit: np.uint64, out: Array) -> None:
 
 def bernoulli(rng: np.random.Generator, rate: float, shape: tuple[int, ...]) -> Array:
     """Flags that are True with probability `rate`. The generator gives only the seed."""
-    out, seed = memory.empty(shape, np.dtype(bool)), rng.integers(2**64, dtype=np.uint64)
+    out: Array = memory.empty(shape, np.dtype(bool))
+    seed = rng.integers(2**64, dtype=np.uint64)
     draw(out.size, seed, np.uint64(round(rate * 2**BITS)), out.reshape(-1))
     return out

@@ -98,7 +98,8 @@ class NestFunction:
 
     def dtype(self, value: int) -> DType:
         statement = self.nest.statements[value]
-        return statement.dtype if isinstance(statement, Compute) else statement.view.dtype  # type: ignore[union-attr]
+        assert not isinstance(statement, Require)
+        return statement.dtype if isinstance(statement, Compute) else statement.view.dtype
 
     def statements(self) -> Iterator[str]:
         for at, each in enumerate(self.nest.statements):
@@ -122,7 +123,8 @@ def symbols_of(nest: Nest) -> list[str]:
     """The lengths of sources that the nest depends on."""
     used = [*nest.shape[1:]]
     for view in views_of(nest):
-        used += [view.offset, *view.strides[1:], view.buffer.number]  # type: ignore[list-item]
+        used += [view.offset, *view.strides[1:]]
+        used += [view.buffer.number] if isinstance(view.buffer.number, sizes.Size) else []
     return sizes.symbols(*used)
 
 

@@ -34,13 +34,18 @@ def is_row_wise(instruction: Product | Stage) -> bool:
     return not any(map(symbols_of, instruction.nests))
 
 
+def array_of(operands: Sequence[Array], view: View) -> Array:
+    assert view.buffer.operand is not None
+    return operands[view.buffer.operand]
+
+
 def columns(operands: Sequence[Array], view: View) -> Array:
-    return operands[view.buffer.operand][:, view.offset : view.offset + view.shape[1]]  # type: ignore[index]
+    return array_of(operands, view)[:, view.offset : view.offset + view.shape[1]]
 
 
 def multiply(product: Product, operands: list[Array]) -> None:
     out, x = product.out, product.x
-    weights = operands[product.weights.buffer.operand].reshape(x.shape[1], out.shape[1])  # type: ignore[index]
+    weights = array_of(operands, product.weights).reshape(x.shape[1], out.shape[1])
     start = product.start and columns(operands, product.start)
     result = memory.multiply(columns(operands, x), weights, start)
     if (at := out.buffer.operand or 0) < 0 and views.is_whole(out):

@@ -13,7 +13,7 @@ from lodtensor.jit.foreign import Number
 
 
 @helper
-def lanes(memory: Array) -> int:
+def lanes(memory: Array) -> Number:
     return numba.int64(cuda.blockDim.x)
 
 

@@ -24,6 +24,7 @@ from lodtensor.jit.cpu.simd import (
     transpose_square,
 )
 from lodtensor.jit.cpu.tile import PANEL_BYTES, PANEL_VECTORS
+from lodtensor.jit.foreign import Number
 from lodtensor.jit.kernel import Kernel
 from lodtensor.jit.lanes import Lanes, formula
 from lodtensor.jit.sizes import Dim, most
@@ -71,7 +72,8 @@ def multiply(
 
 @helper
 def address(x: Array, row: int, head: int) -> int:
-    return address_of(x) + row * x.strides[0] + head * x.strides[1]
+    start: int = address_of(x)
+    return start + row * x.strides[0] + head * x.strides[1]
 
 
 @helper
@@ -245,7 +247,7 @@ def attend(
 
 
 @helper
-def dot(a: Array, b: Array, row: int, head: int) -> float:
+def dot(a: Array, b: Array, row: int, head: int) -> Number:
     width, total = a.shape[2], spread(a, 0)
     for col in range(0, width, lanes(a)):
         at = (row * a.shape[1] + head) * width + col

@@ -14,6 +14,7 @@ from lodtensor.jit import math
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
 from lodtensor.jit.cpu.simd import fold_add, fold_maximum, lanes, load, spread, store
+from lodtensor.jit.foreign import Number
 from lodtensor.jit.kernel import Kernel, columnwise
 from lodtensor.jit.lanes import formula
 
@@ -41,7 +42,7 @@ def exponentiate(_: int, moves: Array, ceilings: Array, factors: Array) -> None:
 
 
 @helper
-def weigh(scores: Array, weights: Array) -> float:
+def weigh(scores: Array, weights: Array) -> Number:
     """weights = exp(scores - peak). Returns the peak."""
     size = lanes(scores)
     peaks = spread(scores, -inf)
@@ -102,7 +103,7 @@ def forward(
     factors: Array,
     scores: Array,
     scratch: Array,
-) -> float:
+) -> Number:
     """One sequence's loss, leaving the weights of the last tags in the scratch.
 
     `scores[t % len(scores)]` gets the logsumexp of all paths to each tag of step t, less the

@@ -10,6 +10,7 @@ from lodtensor.jit import math
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
 from lodtensor.jit.cpu.simd import fold_add, fold_maximum, keep, lanes, load, spread, store
+from lodtensor.jit.foreign import Number
 from lodtensor.jit.kernel import Kernel
 from lodtensor.jit.lanes import Lanes, formula
 from lodtensor.jit.sequence.columns import fold_numbers
@@ -71,7 +72,7 @@ def emit(logits: Array, norm: Array, label: Array, blank: int, scores: Array) ->
 @helper
 def forward(
     logits: Array, label: Array, blank: int, norms: Array, scores: Array, skips: Array
-) -> float:
+) -> Number:
     """The label's log-probability. `scores[t % len(scores)]` gets the states after t frames."""
     states = 2 * len(label) + 1
     reach = states + 2 * MARGIN + lanes(skips)

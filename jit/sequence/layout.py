@@ -6,7 +6,7 @@ import numpy as np
 
 from lodtensor.jit.arrays import Array, on_gpu, thread_count
 from lodtensor.jit.cpu import target
-from lodtensor.jit.sizes import least, most
+from lodtensor.jit.sizes import Dim, least, most
 
 # Floats stand for the wide words because they are the common case, and then need no view.
 WORDS = {np.dtype(word).itemsize: np.dtype(word) for word in ("u1", "u2", "f4", "f8")}
@@ -29,6 +29,6 @@ def whole_vectors(count: int, dtype: np.dtype) -> int:
     return (count + target.lanes(dtype) - 1) // target.lanes(dtype) * target.lanes(dtype)
 
 
-def part_count(items: int, beside: Array) -> int:
+def part_count(items: int, beside: Array) -> Dim:
     """Into how many parts to split items, where each part needs scratch memory of its own."""
     return most(1, least(items, GPU_PARTS if on_gpu(beside) else thread_count(beside)))

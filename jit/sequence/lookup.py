@@ -8,7 +8,7 @@ from lodtensor.jit.cpu.simd import lanes, load, store
 from lodtensor.jit.kernel import Kernel, columnwise
 from lodtensor.jit.sequence.layout import as_matrix, part_count
 from lodtensor.jit.sequence.move import copy, fill_words
-from lodtensor.jit.sizes import never_negative
+from lodtensor.jit.sizes import Dim, never_negative
 
 CHUNK = 64  # ids in one item
 # Every thread reads all the ids, which on the CPU pays only if the rows are at least this wide.
@@ -67,7 +67,7 @@ def gather(seq: int, offsets: Array, ids: Array, x: Array, out: Array) -> None:
         copy(x, seq * size + ids.flat[row] * width, width, out, row * width)
 
 
-def sum_rows_by_id(ids: Array, values: Array, height: int) -> Array:
+def sum_rows_by_id(ids: Array, values: Array, height: Dim) -> Array:
     """`height` rows of zeros, with `values[k]` added to row `ids[k]`."""
     out = arrays.zeros(values, (height, *values.shape[1:]), "f8" if values.itemsize > 4 else "f4")
     terms = as_matrix(values).astype(out.dtype, copy=False)

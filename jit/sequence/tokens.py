@@ -23,7 +23,8 @@ def contains(ordered: Array, token: int) -> bool:
         half = size >> 1
         low += half * (ordered.flat[low + half] <= token)
         size -= half
-    return ordered.flat[low] == token
+    is_found: bool = ordered.flat[low] == token
+    return is_found
 
 
 @Kernel

@@ -1,13 +1,13 @@
 """Paddle's attention LSTM, as one case of attention in a step."""
 
 from collections.abc import Callable
-from typing import Any
 
-from lodtensor.compiler.recurrence import Recurrence
+from lodtensor.compiler.recurrence import Recurrence, Stepped
+from lodtensor.core.forms import Tree
 from lodtensor.core.op import Op
 from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.tensor import LoDTensor, Spec
-from lodtensor.jit.sizes import fixed
+from lodtensor.jit.sizes import as_dims, fixed
 from lodtensor.ops.elementwise import activation, relu
 from lodtensor.ops.join import concat, split
 from lodtensor.ops.sequence.softmax import sequence_softmax
@@ -17,11 +17,13 @@ OPTIONAL = ("attention_bias", "attention_scalar", "attention_scalar_bias")
 
 
 @Recurrence
-def attention_lstm(p: Any, _: Any, state: Any, source: Any) -> Any:
+def attention_lstm(
+    p: Tree, _: LoDTensor, state: tuple[LoDTensor, LoDTensor], source: LoDTensor
+) -> Stepped:
     """Every step attends over the whole sequence, guided by the cell state."""
     h, c = state
     gate, show, propose = map(activation, p["activations"])
-    for_rows, for_cell = split(p["attention_weight"][:, 0], [source.shape[1], len(c)])
+    for_rows, for_cell = split(p["attention_weight"][:, 0], as_dims([source.shape[1], len(c)]))
     scores = source @ for_rows + c @ for_cell
     scores = relu(scores + p["attention_bias"][0, 0] if "attention_bias" in p else scores)
     if "attention_scalar" in p:
@@ -66,7 +68,7 @@ class AttentionLSTMOp(Op):
             )
         if x.levels != 1 or len(x.row_shape) != 1 or not c0.ndim:
             raise ValueError(f"AttentionLSTMOp needs x of shape (B, None, M), but got {x.shape}.")
-        rows, units = fixed(x.shape[-1]), fixed(c0.shape[-1])  # they are the widths of a step
+        rows, units = map(fixed, as_dims((x.shape[-1], c0.shape[-1])))  # the widths of a step
         state = x.shape[0], units
         shapes = [*[state[self.shared_boot :]] * 2, (rows + units, 1), (rows + units, 4 * units)]
         shapes += [(1, 4 * units), *[(1, 1)] * len(self.optional)]
@@ -80,18 +82,20 @@ class AttentionLSTMOp(Op):
         dtype = require_floats("AttentionLSTMOp", x, h0, c0, *weights)
         return [Spec((*x.shape[:-1], units), dtype, 1)] * 2 + [Spec(state, dtype)] * 2
 
-    def expand(self, x: LoDTensor, h0: LoDTensor, c0: LoDTensor, *weights: LoDTensor) -> Any:
+    def expand(
+        self, x: LoDTensor, h0: LoDTensor, c0: LoDTensor, *weights: LoDTensor
+    ) -> list[LoDTensor]:
         self.infer(x, h0, c0, *weights)
-        p: dict[str, Any] = dict(zip(self.weight_names, weights, strict=True))
+        p: dict[str, object] = dict(zip(self.weight_names, weights, strict=True))
         p["activations"] = self.gate_activation, self.cell_activation, self.candidate_activation
-        start = {"init" if self.shared_boot else "state": (h0, c0)}
-        steps, last = attention_lstm.apply(p, x, context=x, **start).run()
+        state, init = (None, (h0, c0)) if self.shared_boot else ((h0, c0), None)
+        steps, last = attention_lstm.apply(p, x, state, init, context=x).run()
         return [*steps, *last]
 
-    def forward(self, *inputs: LoDTensor) -> Any:
+    def forward(self, *inputs: LoDTensor) -> list[LoDTensor]:
         return self.expand(*inputs)
 
-    def for_quantized(self, *inputs: LoDTensor) -> Callable[..., Any]:
+    def for_quantized(self, *inputs: LoDTensor) -> Callable[..., list[LoDTensor]]:
         return self.expand
 
     def is_weight(self, index: int) -> bool:

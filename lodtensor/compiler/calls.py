@@ -158,7 +158,7 @@ def _saving(program: Program, is_fixed: Flags, wanted: Flags) -> SavingOp | None
     given, steps = {*joint.inputs, *joint.outputs}, set(joint.steps)
     reached = crossing(
         [each for each in joint.gradients if each is not None],
-        lambda x: x in given or (x in steps and not x.call.op.is_cheap),
+        lambda x: x in given or (x in steps and x.op is not None and not x.op.is_cheap),
     )
     # A last state with no gradient gets zeros like it, for which the loop must not run again.
     for call in dict.fromkeys(x.call for x in reached):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,10 @@ from numpy.typing import ArrayLike
 
 from lodtensor.compiler import decoding
 from lodtensor.compiler.dispatch import Dispatcher
-from lodtensor.compiler.recurrence import Kinds, Recurrence, with_kinds
-from lodtensor.compiler.traces import reduced
+from lodtensor.compiler.recurrence import Kinds, Recurrence, Step, Stepped, with_kinds
+from lodtensor.compiler.traces import Reduced, reduced
 from lodtensor.core import tree
+from lodtensor.core.forms import Tree
 from lodtensor.core.stepping import PerSequence, Stepping
 from lodtensor.core.tensor import LoDTensor, as_tensor
 from lodtensor.ops.elementwise import where
@@ -27,7 +27,7 @@ class Cell(Recurrence, tree.Wrapper):
 
     parts = ("function", "fuse")
 
-    def __init__(self, function: Callable[..., Any], fuse: bool = True) -> None:
+    def __init__(self, function: Step, fuse: bool = True) -> None:
         functools.update_wrapper(self, function, updated=())
         super().__init__(function, fuse)
         self.dispatcher = Dispatcher(function, warns=False)  # the step's own traces do that
@@ -35,17 +35,17 @@ class Cell(Recurrence, tree.Wrapper):
 
     def __call__(
         self,
-        p: Any,
-        x: Any,
-        state: Any = None,
+        p: Tree,
+        x: Tree,
+        state: Tree = None,
         *,
-        init: Any = None,
-        context: Any = None,
-        reset: Any = None,
+        init: Tree = None,
+        context: Tree = None,
+        reset: Tree = None,
         reverse: bool = False,
         level: int = -1,
         batch_first: bool = False,
-    ) -> tuple[Any, Any]:
+    ) -> Stepped:
         """Run along every sequence of x. Returns the outputs, cut like x, and the last state.
 
         x is ragged, or dense (T, B, ...), or with `batch_first` (B, T, ...). `state` has a row for
@@ -60,17 +60,17 @@ class Cell(Recurrence, tree.Wrapper):
 
     def _run(
         self,
-        p: Any,
-        x: Any,
-        state: Any,
-        init: Any,
-        context: Any,
-        reset: Any,
+        p: Tree,
+        x: Tree,
+        state: Tree,
+        init: Tree,
+        context: Tree,
+        reset: Tree,
         dense: str,
         level: int,
         reverse: bool,
         kinds: Kinds | None,
-    ) -> tuple[Any, Any]:
+    ) -> Stepped:
         step = _outer_step((x, state, context) if dense == "step" else x)
         if step is None:
             if dense == "step" and any(as_tensor(leaf).levels for leaf in tree.flatten(x)[0]):
@@ -92,14 +92,14 @@ class Cell(Recurrence, tree.Wrapper):
 
     def step(
         self,
-        p: Any,
-        x: Any,
-        state: Any = None,
+        p: Tree,
+        x: Tree,
+        state: Tree = None,
         *,
-        init: Any = None,
-        context: Any = None,
-        reset: Any = None,
-    ) -> tuple[Any, Any]:
+        init: Tree = None,
+        context: Tree = None,
+        reset: Tree = None,
+    ) -> Stepped:
         """One step for each row of a dense x of shape (B, ...): for streams."""
         init, kinds = (None, None) if init is None else with_kinds(init)
         arguments = p, x, state, init, context, reset, "step", -1, False, kinds
@@ -166,8 +166,8 @@ class Cell(Recurrence, tree.Wrapper):
         return decoding.searched(self, p, given)
 
     def _inlined(
-        self, p: Any, x: Any, state: Any, init: Any, context: Any, reset: Any
-    ) -> tuple[Any, Any]:
+        self, p: Tree, x: Tree, state: Tree, init: Tree, context: Tree, reset: Tree
+    ) -> Stepped:
         """One step inside another cell's step."""
         if reset is not None:
             leaves, structure = tree.flatten(state)
@@ -175,30 +175,30 @@ class Cell(Recurrence, tree.Wrapper):
             state = tree.unflatten(structure, [where(reset, *pair) for pair in pairs])
         return self.function(p, x, state, *(() if context is None else (context,)))
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         """As a method, a cell takes its module as `p`."""
         if instance is None:
             return self
-        bound: Any = functools.partial(self, instance)
+        bound = functools.partial(self, instance)
         for method in (self.step, self.explain, self.generate, self.beam_search):
             setattr(bound, method.__name__, types.MethodType(method, instance))
         return bound
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> Reduced:
         return reduced(self, Cell, self.function, self.fuse)
 
 
-def _outer_step(values: Any) -> Stepping | None:
+def _outer_step(values: Tree) -> Stepping | None:
     """The step that some of these values belong to."""
     leaves = [values] if isinstance(values, LoDTensor) else tree.flatten(values)[0]
-    return next((leaf.trace for leaf in leaves if isinstance(leaf, PerSequence)), None)  # type: ignore[return-value]
+    return next((leaf.trace for leaf in leaves if isinstance(leaf, PerSequence)), None)
 
 
-def _batched(step: Stepping, values: Any) -> Any:
+def _batched(step: Stepping, values: Tree) -> Tree:
     return tree.map_leaves(lambda leaf: step.batch(as_tensor(leaf)), values)
 
 
-def cell(function: Callable[..., Any] | None = None, *, fuse: bool = True) -> Any:
+def cell(function: Step | None = None, *, fuse: bool = True) -> Any:
     """Turn `step(p, x, state) -> (output, state)` into a recurrence over batches of sequences.
 
     The step sees one row of one sequence, and each argument may be a tree. It is traced and

@@ -12,8 +12,9 @@ from lodtensor.compiler.executable import Executable, FoldedOp
 from lodtensor.compiler.fusion.hoist import report
 from lodtensor.compiler.lowering import Run
 from lodtensor.compiler.specialisation import Specialisation
-from lodtensor.compiler.traces import reduced
+from lodtensor.compiler.traces import Reduced, reduced
 from lodtensor.core import tree
+from lodtensor.core.forms import Tree
 from lodtensor.core.program import Program
 from lodtensor.jit.plan import Convolution, Instruction, Launch, Product, Scan, Stage
 
@@ -29,25 +30,25 @@ INSTRUCTIONS = {
 class Compiled(tree.Wrapper):
     """A function that runs as an optimised Program. See `compile`."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Tree]) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function, self.dispatcher = function, Dispatcher(function)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Tree:
         return self.dispatcher(self._plain, args, kwargs)
 
-    def _plain(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
+    def _plain(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Tree:
         return self.function(*args, **kwargs)
 
     def traced(self, *args: object, **kwargs: object) -> Specialisation:
         """The trace that serves these arguments."""
         return _traced(self.dispatcher, self._plain, args, kwargs)
 
-    def program(self, *args: Any, **kwargs: Any) -> Program:
+    def program(self, *args: object, **kwargs: object) -> Program:
         """The optimised Program for these arguments."""
         return self.traced(*args, **kwargs).op.optimised.program
 
-    def explain(self, *args: Any, **kwargs: Any) -> str:
+    def explain(self, *args: object, **kwargs: object) -> str:
         """The program before and after the passes, what was fused, and what was not and why."""
         return explain(self.dispatcher, self._plain, args, kwargs)
 
@@ -55,7 +56,7 @@ class Compiled(tree.Wrapper):
         """As a method, it takes its module as the first argument."""
         return self if instance is None else functools.partial(self, instance)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> Reduced:
         return reduced(self, Compiled, self.function)
 
 
@@ -99,7 +100,7 @@ def _outline(executable: Executable) -> str:
     return ", ".join(parts)
 
 
-def compile(function: Callable[..., Any]) -> Compiled:
+def compile(function: Callable[..., Tree]) -> Compiled:
     """Trace a function of tensors, fuse its ops, fold its constants, and run it as native code.
 
     One trace serves all lengths and batch sizes. Whatever the function captures is read on every

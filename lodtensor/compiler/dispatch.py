@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from lodtensor.compiler.entries import MISS, entry_for
 from lodtensor.compiler.origins import is_ours
@@ -16,6 +16,7 @@ from lodtensor.compiler.specialisation import Specialisation, general_outline
 from lodtensor.compiler.traces import MOST_MISSES, Kept, Traces
 from lodtensor.core import tree
 from lodtensor.core.active import open_tapes, recorder
+from lodtensor.core.forms import Tree
 from lodtensor.core.gradients import HandOverOp
 from lodtensor.core.operands import as_operands
 from lodtensor.core.slow import warn_slow
@@ -23,7 +24,8 @@ from lodtensor.core.tape import Watched
 from lodtensor.core.tensor import LoDTensor
 
 MOST_ENTRIES, MOST_OWNERS = 4, 1024
-Entries = tuple[Callable[..., object], ...]
+T = TypeVar("T")
+Entries = tuple[Callable[..., Tree], ...]
 
 
 class Found(NamedTuple):
@@ -53,8 +55,9 @@ class Dispatcher:
         self.unused: dict[type, Counter[Hashable]] = {}
         self.warned: set[type] = set()
 
-    def __call__(self, function: Callable[..., Any], *arguments: object) -> Any:
+    def __call__(self, function: Callable[..., T], *arguments: object) -> T:
         """`function(*arguments)`. The function and the number of arguments never change."""
+        result: T
         for entry in self.by_owner.get(id(arguments[0]), self.latest):
             if (result := entry(*arguments)) is not MISS:
                 self.traces.misses = 0
@@ -64,11 +67,11 @@ class Dispatcher:
         if recorder.get() or (found := self.find(function, arguments)) is None:
             return function(*arguments)  # it becomes part of an outer trace
         traced, structure, inputs, kept = found
-        results = tree.unflatten(traced.output, traced.op(*inputs))
+        result = tree.unflatten(traced.output, traced.op(*inputs))
         if kept and not open_tapes and all(x.trace is None and x.device == "cpu" for x in inputs):
             traced.entry = traced.entry or entry_for(kept, structure, inputs)
             self.prefer(traced.entry, arguments[0])
-        return results
+        return result
 
     def prefer(self, entry: Callable[..., object], owner: object) -> None:
         entries = self.by_owner.get(id(owner), self.latest)
@@ -78,9 +81,10 @@ class Dispatcher:
                 self.by_owner.clear()
             self.by_owner[id(owner)] = self.latest
 
-    def find(self, function: Callable[..., Any], arguments: tuple[object, ...]) -> Found | None:
+    def find(self, function: Callable[..., object], arguments: tuple[object, ...]) -> Found | None:
         """None if the function has to run as it is."""
         leaves, structure = tree.flatten(arguments)
+        assert isinstance(structure, tuple)
         values = as_operands(leaves)
         if any(map(_is_recorded, values)):
             return None

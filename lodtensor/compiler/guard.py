@@ -17,7 +17,7 @@ class Guard(NamedTuple):
 
 
 class Checks(Source):
-    def __init__(self, on_death: OnDeath) -> None:
+    def __init__(self, on_death: OnDeath | None) -> None:
         """`on_death` is called when the guard can never hold again."""
         super().__init__(failure="False")
         self.on_death = on_death

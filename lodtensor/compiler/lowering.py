@@ -139,7 +139,7 @@ class _Lowering:
         return [Run(plan, self.operands, results)] if results else []
 
     def result(self, name: str, homes: dict[Buffer, int]) -> Result:
-        data, lod = self.values[name].data, cast(tuple[Planned, ...], self.values[name].lod)
+        data, *lod = map(self.planner.array, (self.values[name].data, *self.values[name].lod))
         for symbol in sizes.symbols(*data.shape, *(level.total for level in lod)):
             if symbol in self.finders:
                 raise _SizeEscapes(self.finders[symbol])
@@ -157,7 +157,7 @@ class _Lowering:
 
     def is_view(self, name: str) -> bool:
         """What is a view when run op by op is one here too, unless that would keep more alive."""
-        view = self.values[name].data.where
+        view = self.planner.array(self.values[name].data).where
         if view.dtype != view.buffer.dtype or view.buffer.is_virtual:
             return False
         if views.is_whole(view):

@@ -23,8 +23,16 @@ _PURE = frozenset(
     warnings
     """.split()  # noqa: SIM905
 )
-_READERS = (input, __import__, np.load, np.loadtxt, np.genfromtxt, np.fromfile, np.fromregex)
-_READERS += (np.memmap, np.lib.format.open_memmap, np.datetime64)  # type: ignore[assignment]
+_READERS: tuple[object, ...] = (
+    input,
+    __import__,
+    np.load,
+    np.loadtxt,
+    np.genfromtxt,
+    np.fromfile,
+    np.fromregex,
+)
+_READERS += (np.memmap, np.lib.format.open_memmap, np.datetime64)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -6,7 +6,6 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from lodtensor.core.graph import Variable
 from lodtensor.core.op import Op
@@ -27,11 +26,11 @@ class Pattern:
     name: str | None = None
     kind: type[Op] | None = None
     operands: tuple[Pattern, ...] = ()
-    attributes: dict[str, Any] = field(default_factory=dict)
+    attributes: dict[str, object] = field(default_factory=dict)
     choices: tuple[Pattern, ...] = ()
 
     def __call__(
-        self, kind: type[Op] | Pattern, /, *operands: Pattern, **attributes: Any
+        self, kind: type[Op] | Pattern, /, *operands: Pattern, **attributes: object
     ) -> Pattern:
         if isinstance(kind, Pattern):
             return Pattern(self.name, choices=(kind,))
@@ -102,11 +101,13 @@ def _fits(pattern: Pattern, op: Op | None) -> bool:
     )
 
 
-def _pairings(pattern: Pattern, variable: Variable) -> Iterator[tuple[Any, Any]]:
+def _pairings(
+    pattern: Pattern, variable: Variable
+) -> Iterator[tuple[list[Pattern], Sequence[Variable]]]:
     """Lists of patterns and operands to match. Sums and products match in any order and nesting."""
     name = pattern.attributes.get("function")
     patterns, operands = list(pattern.operands), variable.operands
-    if name in COMMUTATIVE:
+    if isinstance(name, str) and name in COMMUTATIVE:
         patterns = _flattened(pattern, name)
         operands = operands if len(patterns) == 2 else terms(variable, name, most=len(patterns))
     if len(patterns) == len(operands):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from lodtensor.compiler.step_net import NeedsWiderState, Signature, StepNet, tra
 from lodtensor.compiler.traces import Traces, place_of
 from lodtensor.core import tree
 from lodtensor.core.active import recorder
+from lodtensor.core.forms import Tree
 from lodtensor.core.graph import general_spec, without_symbols
 from lodtensor.core.operands import as_operands
 from lodtensor.core.slow import warn_slow
@@ -29,6 +30,9 @@ NUMBERS = (int, float)
 # Starts that ask for no precision: a Python number, and `np.zeros(size)` if it is beside weights.
 NUMBER, ZEROS = "number", "zeros"
 Kinds = tuple[str | None, ...]
+
+Stepped = tuple[Tree, Tree]  # the output and the state
+Step = Callable[..., Stepped]
 
 
 def with_kinds(init: object) -> tuple[object, Kinds]:
@@ -52,20 +56,22 @@ class Application(NamedTuple):
     recurrence: Recurrence
     lines: Lines
 
-    def run(self) -> Any:
-        op = run = self.op
+    def run(self) -> Stepped:
+        op = self.op
+        run: Callable[..., list[LoDTensor]] = op
         if type(op) is CellOp and (refusal := hoisted(op.step_net, op.counts).refusal):
             self.recurrence.warn(refusal.located(self.lines))
         # A trace keeps the op whole for the passes, unless it would then repeat random draws.
         if type(op) is CellOp and (recorder.get() is None or op.is_random):
-            run = op.run_as_traced  # type: ignore[assignment]
-        return tree.unflatten(self.structure, run(*self.inputs))
+            run = op.run_as_traced
+        results: Stepped = tree.unflatten(self.structure, run(*self.inputs))
+        return results
 
 
 class Recurrence:
     """A step function and its traces."""
 
-    def __init__(self, function: Callable[..., Any], fuse: bool = True) -> None:
+    def __init__(self, function: Step, fuse: bool = True) -> None:
         self.function, self.fuse = function, fuse
         self.traces: Traces[StepNet] = Traces(function, is_step=True)
         self.has_warned = False
@@ -79,7 +85,7 @@ class Recurrence:
                 "x, or use lt.cell(fuse=False) to accept the speed."
             )
 
-    def explain(self, p: Any, x: Any, state: Any = None, **options: Any) -> str:
+    def explain(self, p: Tree, x: Tree, state: Tree = None, **options: Tree) -> str:
         """For the arguments of a call: the step net, and how it is fused or why it is not."""
         options.pop("batch_first", None)  # the step net is the same
         self.traces.warnings = []
@@ -89,12 +95,12 @@ class Recurrence:
 
     def apply(
         self,
-        p: Any,
-        x: Any,
-        state: Any = None,
-        init: Any = None,
-        context: Any = None,
-        reset: Any = None,
+        p: Tree,
+        x: Tree,
+        state: Tree = None,
+        init: Tree = None,
+        context: Tree = None,
+        reset: Tree = None,
         dense_layout: str = "time_major",
         level: int = -1,
         reverse: bool = False,
@@ -137,7 +143,7 @@ class Recurrence:
             inlinks.append(flags if flags.levels else add_levels(flags, inlinks[0], layout.levels))
             inits = [as_tensor(each) for each in tree.leaves_like(parts[2][1], init, "init")]
 
-        op: Any = RecurrentOp(None, len(inlinks), len(boots), len(contexts), dense_layout, level)  # type: ignore[arg-type]
+        op = RecurrentOp(None, len(inlinks), len(boots), len(contexts), dense_layout, level)  # type: ignore[arg-type]
         op.reverse, op.shared_boot = bool(reverse), state is None
         op.check_batch(*inlinks, *boots, *contexts)
         while True:
@@ -148,8 +154,9 @@ class Recurrence:
                 (Spec(each.shape[1:], each.dtype, each.levels) for each in contexts),
                 map(general_spec, (*shared, *starts)),
             )
+            xs, states, wholes, others = (tuple(map(without_symbols, specs)) for specs in roles)
             signature = Signature(
-                *(tuple(map(without_symbols, specs)) for specs in roles),
+                *(xs, states, wholes, others),
                 tuple(each.is_parameter for each in (*shared, *starts)),
                 reset is not None,
                 dtype,

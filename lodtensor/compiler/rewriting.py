@@ -3,14 +3,37 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Generic, NamedTuple, TypeAlias, TypeGuard, TypeVar, cast
 
 from lodtensor.compiler.patterns import Pattern, matches, spelt
 from lodtensor.core.context import isolated
 from lodtensor.core.graph import Call, Recorder, Variable, ancestry, between
-from lodtensor.core.operands import listed
+from lodtensor.core.op import Op
+from lodtensor.core.operands import Results, listed
 from lodtensor.core.program import Program
+from lodtensor.core.tensor import LoDTensor
+
+Kind = TypeVar("Kind", bound=Op, covariant=True)
+
+# For the results of one call, or for any variables. None declines.
+Replacement: TypeAlias = Results | dict[Variable, LoDTensor] | None
+
+
+class Result(Variable, Generic[Kind]):
+    """The type of a variable that is known to come from an op of some kind."""
+
+    call: Call
+    op: Kind
+
+
+def made_by(variable: Variable, *kinds: type[Kind]) -> TypeGuard[Result[Kind]]:
+    return isinstance(variable.op, kinds)
+
+
+def recorded(values: Iterable[LoDTensor]) -> list[Variable]:
+    """What ops have given for variables, which is variables again."""
+    return cast("list[Variable]", list(values))
 
 
 class Graph:
@@ -43,7 +66,7 @@ class Graph:
     @staticmethod
     def of(program: Program, trace: Recorder, kinds: Sequence[int] = ()) -> Graph:
         inputs = [trace.input(spec) for spec in program.input_specs]
-        outputs: list[Any] = program(*inputs)
+        outputs = recorded(program(*inputs))
         draws = [call.results[0] for call in trace.random_calls]
         return Graph(inputs, outputs, kinds or [0] * len(inputs), draws)
 
@@ -62,15 +85,11 @@ class Graph:
 
 class Rule(NamedTuple):
     pattern: Pattern
-    replacement: Callable[..., Any]
+    replacement: Callable[..., Replacement]
 
 
-def rewrite(spelling: Callable[..., Pattern]) -> Callable[[Callable[..., Any]], Rule]:
-    """Make a rule of `replacement(graph, found, **wildcards)`.
-
-    It returns what replaces the results of the call it found, or a dict from any variables to
-    their replacements, or None to decline.
-    """
+def rewrite(spelling: Callable[..., Pattern]) -> Callable[[Callable[..., Replacement]], Rule]:
+    """Make a rule of `replacement(graph, found, **wildcards)`."""
     return lambda replacement: Rule(spelt(spelling), replacement)
 
 
@@ -99,11 +118,10 @@ def _sweep(graph: Graph, rule: Rule, log: list[str] | None) -> dict[Variable, Va
             new = rule.replacement(graph, found, **bound)
             if new is None:
                 continue
-            pairs = (
-                new.items()
-                if isinstance(new, dict)
-                else zip(call.results, listed(new), strict=True)
+            olds, news = (
+                (new, new.values()) if isinstance(new, dict) else (call.results, listed(new))
             )
+            pairs = zip(olds, recorded(news), strict=True)
             if changes := {old: each for old, each in pairs if old is not each}:
                 replaced |= changes
                 if log is not None:

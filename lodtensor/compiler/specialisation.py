@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable, Sequence
 from lodtensor.compiler.calls import ProgramOp
 from lodtensor.compiler.source import Source
 from lodtensor.core import tree
-from lodtensor.core.graph import Recorder, record
+from lodtensor.core.forms import Tree
+from lodtensor.core.graph import Recorder, Variable, record
 from lodtensor.core.lazy import lazy
 from lodtensor.core.operands import as_operands
 from lodtensor.core.tensor import LoDTensor, Spec
@@ -41,9 +42,13 @@ class Specialisation:
         trace: Recorder,
     ) -> None:
         """Trace `function` on the tuple that `structure` makes of the values."""
-        conditions, inputs, seen = trace.conditions, [], {}
+        conditions, inputs = trace.conditions, []
+        seen: dict[LoDTensor | int, Variable] = {}
         for x in values:
-            free = [conditions.new(x.shape[axis], is_free=x.levels > 0) for axis in free_axes(x)]
+            free = [
+                conditions.new(size, is_free=x.levels > 0)
+                for size in sizes.as_static(x.shape[: len(free_axes(x))])
+            ]
             spec = x.spec._replace(shape=(*free, *x.shape[len(free) :]))
             inputs.append(trace.input(spec, x.is_parameter, x.is_quantized))
             seen.setdefault(x if x.is_parameter else len(inputs), inputs[-1])
@@ -86,7 +91,7 @@ def _apart(outputs: list[LoDTensor], inputs: Sequence[LoDTensor]) -> list[LoDTen
     return results
 
 
-def _flattened(result: object) -> tuple[list[object], tree.Structure]:
+def _flattened(result: object) -> tuple[list[Tree], tree.Structure]:
     """A size among the results is a number like any other, and so a part of the structure."""
     leaves, structure = tree.flatten(result, numbers=(Size,))
     if Size not in map(type, leaves):

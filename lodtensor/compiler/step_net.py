@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,11 +11,13 @@ from lodtensor.compiler.fusion.lower import Lines
 from lodtensor.compiler.traces import place_of
 from lodtensor.core import tree
 from lodtensor.core.context import isolated
+from lodtensor.core.forms import Tree
 from lodtensor.core.graph import Recorder, Variable, ancestry
 from lodtensor.core.program import Program
 from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.stepping import PerSequence, Stepping, batched_spec
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor
+from lodtensor.jit.plan import DType
 from lodtensor.ops.broadcast import RepeatOp
 from lodtensor.ops.elementwise import where
 from lodtensor.ops.sequence.pool import expand_to
@@ -34,7 +36,7 @@ class Signature(NamedTuple):
     shared: tuple[Spec, ...]
     is_parameter: tuple[bool, ...]  # of the shared values
     resets: bool
-    dtype: Any
+    dtype: DType
 
 
 class StepNet(NamedTuple):
@@ -52,7 +54,7 @@ class NeedsWiderState(Exception):
 
 @isolated
 def trace_step(
-    function: Callable[..., Any], structure: tree.Branch, signature: Signature, trace: Recorder
+    function: Callable[..., Tree], structure: tree.Branch, signature: Signature, trace: Recorder
 ) -> StepNet:
     """`structure` is that of (p, x, state), and of context if there is one."""
     roles = [[trace.input(batched_spec(spec)) for spec in specs] for specs in signature[:3]]
@@ -60,7 +62,7 @@ def trace_step(
     state_structure = structure[2][2]
     default_float.set(signature.dtype)
     with Stepping(roles[0][0], RepeatOp(), expand_to) as step:
-        xs, memories, contexts = (step.wrap(role) for role in roles)
+        xs, memories, contexts = (step.wrap([*role]) for role in roles)
         own, starts = shared, memories
         if signature.resets:
             flags, count = xs.pop(), len(shared) - len(memories)
@@ -79,16 +81,16 @@ def trace_step(
                 "Pass it as context=."
             )
     inputs = [variable for role in roles for variable in role]
-    lines = {call.op.key: call.line for call in reversed(ancestry(map(trace.own, results)))}
+    lines: Lines = {call.op.key: call.line for call in reversed(ancestry(map(trace.own, results)))}
     return StepNet(trace.program([*inputs, *shared], results), output_structure, lines)
 
 
-def _tensor(value: Any, dtype: Any) -> LoDTensor:
+def _tensor(value: Tree, dtype: DType) -> LoDTensor:
     return constant(value, dtype) if type(value) in (int, float) else as_tensor(value)
 
 
 def _next_state(
-    function: Callable[..., Any], structure: tree.Structure, old: list[LoDTensor], state: Any
+    function: Callable[..., Tree], structure: tree.Structure, old: list[LoDTensor], state: Tree
 ) -> list[LoDTensor]:
     what = f"{place_of(function)}: the state that a step returns"
     leaves = tree.leaves_like(structure, state, what)

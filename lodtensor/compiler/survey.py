@@ -232,7 +232,7 @@ class Survey:
         else:
             self._visit_object(local, value)
 
-    def _visit_array(self, local: str, array: np.ndarray[Any, Any]) -> None:
+    def _visit_array(self, local: str, array: np.ndarray) -> None:
         checks = self.checks
         self._bytes += array.nbytes
         if self._bytes > MOST_BYTES:
@@ -244,7 +244,7 @@ class Survey:
             contents = array.shape, array.dtype, array.tobytes()
             checks.require_equal(f"({local}.shape, {local}.dtype, {local}.tobytes())", contents)
 
-    def _visit_object(self, local: str, value: Any) -> None:
+    def _visit_object(self, local: str, value: object) -> None:
         kind, checks = type(value), self.checks
         if isinstance(value, tuple | list | dict | set | frozenset):
             if len(value) > MOST_ITEMS:

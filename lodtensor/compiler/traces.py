@@ -42,12 +42,14 @@ class Trace(Protocol):
 
 
 T = TypeVar("T", bound=Trace)
+Reference = Callable[[], Any]  # a tensor, unless the guard fails since it has died
+Reduced = str | tuple[type, tuple[object, ...]]
 
 
 class Kept(NamedTuple, Generic[T]):
     guard: Guard
     result: T
-    references: list[Callable[[], Any]]  # to the captured tensors; weak ones to others' parameters
+    references: list[Reference]  # to the captured tensors; weak ones to others' parameters
 
     def captured(self) -> list[LoDTensor] | None:
         """The tensors that the function captured, or None if the trace no longer holds."""
@@ -55,7 +57,7 @@ class Kept(NamedTuple, Generic[T]):
         return values if self.guard.holds() else None
 
 
-def weakened(key: Any) -> Any:
+def weakened(key: Hashable) -> Hashable:
     """An equal key that keeps no fixed part of a tree alive. A guard tells if an id is reused."""
     if type(key) is tuple:
         return tuple(map(weakened, key))
@@ -66,7 +68,7 @@ class Traces(Generic[T]):
     """With `is_step`, one run of the function stands for many, so they must all be alike."""
 
     def __init__(
-        self, function: Callable[..., Any], is_step: bool = False, warns: bool = True
+        self, function: Callable[..., object], is_step: bool = False, warns: bool = True
     ) -> None:
         self.function, self.is_step, self.warns = function, is_step, warns
         self.kept: dict[Hashable, list[Kept[T]]] = {}  # which differ in their conditions
@@ -197,22 +199,22 @@ class _Run(Generic[T]):
             for a, b in pairs
         )
 
-    def references(self) -> list[Callable[[], Any]]:
+    def references(self) -> list[Reference]:
         watched = set(self.survey.parameters)
         return [
             weakref.ref(x) if x in watched else itertools.repeat(x).__next__ for x in self.captured
         ]
 
 
-def place_of(function: Callable[..., Any]) -> str:
+def place_of(function: Callable[..., object]) -> str:
     code = getattr(inspect.unwrap(function), "__code__", None)
     return f"{code.co_filename}, line {code.co_firstlineno}" if code else type(function).__name__
 
 
-def reduced(wrapper: Any, kind: type, *arguments: Any) -> Any:
+def reduced(wrapper: object, kind: type, *arguments: object) -> Reduced:
     """How to pickle a decorated function: by its name if it has taken that, never its traces."""
     name = getattr(wrapper, "__qualname__", "")
-    named: Any = sys.modules.get(wrapper.__module__)
+    named: object = sys.modules.get(wrapper.__module__)
     for part in name.split("."):
         named = getattr(named, part, None)
     return name if named is wrapper else (kind, arguments)

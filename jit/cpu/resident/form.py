@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from lodtensor.jit import sizes, staging
 from lodtensor.jit.cpu import forms, target
-from lodtensor.jit.cpu.forms import Access, NestForm, Word
+from lodtensor.jit.cpu.forms import Access, NestForm, Start, Word
 from lodtensor.jit.cpu.resident.homes import lay_out
 from lodtensor.jit.cpu.resident.phases import Phases, with_axes
 from lodtensor.jit.cpu.resident.strips import CHAINS
-from lodtensor.jit.plan import Buffer, Compute, Fold, Nest, Place, View
+from lodtensor.jit.plan import Buffer, Compute, Dims, Fold, Nest, Place, View
 from lodtensor.jit.sizes import Dim
 
 # The words of a run: which strip it is, the distance between the rows of its steps, whether it
@@ -27,21 +27,8 @@ MOST_UNROLLED, NEST_COST = 6000, 15
 SIMPLE = {"add", "subtract", "multiply", "divide", "negative", "where", "cast", "less", "equal"}
 
 
-class Start(NamedTuple):
-    """Where a view begins: at a word of the frame, or in the scratch, and so many bytes further.
-
-    `pitch` is the bytes for each row or sequence, and `shifts` for each index of each cut.
-    """
-
-    place: Place
-    word: Word | None
-    offset: int
-    pitch: int | Word
-    shifts: tuple[int, ...]
-
-
 class Form(NamedTuple):
-    strips: tuple[int, ...]  # along each cut
+    strips: Dims  # along each cut
     boot: tuple[NestForm, ...]
     step: tuple[NestForm, ...]
     final: tuple[NestForm, ...]
@@ -111,7 +98,7 @@ class Splitter:
         own = with_axes(nest, list(range(cuts, len(nest.shape))))
         lanes, terms = _lanes(own), sizes.product(own.shape[axis] for axis in own.reduced)
         has_tail = bool(own.shape) and own.shape[-1] % lanes != 0
-        statements = tuple(nest.moved(self.access).statements)
+        statements = tuple(nest.statements_on(self.access))
         # A sum down the columns that does little else would wait for its own additions.
         is_light = len(own.writes) == 1 and lanes <= CHAINS * forms.vector_lanes(own)
         chains = 2 if is_light and own.reduced[:1] < (len(own.shape) - 1,) and terms >= 32 else 1
@@ -119,7 +106,8 @@ class Splitter:
         return NestForm(own.shape, own.reduced, lanes, has_tail, is_long, statements, chains)
 
     def start(self, view: View) -> Start:
-        buffer, word, pitch = view.buffer, None, 0
+        buffer, word = view.buffer, None
+        pitch: Dim | Word = 0
         unit = 1 if buffer.is_virtual else view.dtype.itemsize
         offset, place = view.offset * unit, buffer.place
         if buffer.number is not None:
@@ -127,7 +115,7 @@ class Splitter:
         elif buffer.operand is not None:
             address, step = self.operand(buffer.operand)
             word, pitch = self.word(buffer, address), 0 if place is Place.WHOLE else step
-            pitch = pitch if isinstance(pitch, int) else self.word(buffer, pitch)
+            pitch = pitch if isinstance(pitch, int) else self.word(buffer, step)
         elif not buffer.counts:
             offset += self.offsets[buffer]
             place = place if place is Place.WINDOW else Place.SLOT

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from lodtensor.jit.cpu.arena import whole_lines
 from lodtensor.jit.cpu.resident.phases import Phases
-from lodtensor.jit.plan import Buffer, Load, Nest, Place, Store, View, views_of
+from lodtensor.jit.plan import Buffer, Fold, Load, Nest, Place, Store, View, views_of
 
 OWN = Place.SLOT, Place.PREVIOUS, Place.NEXT
 
@@ -15,7 +15,9 @@ def bytes_of(nests: Iterable[Nest]) -> dict[Buffer, int]:
     for view in (view for nest in nests for view in views_of(nest)):
         steps = zip(view.shape, view.strides, strict=True)
         end = view.offset + 1 + sum(max((size - 1) * step, 0) for size, step in steps)
-        found[view.buffer] = max(found.get(view.buffer, 0), whole_lines(end * view.dtype.itemsize))
+        found[view.buffer] = max(
+            found.get(view.buffer, 0), int(whole_lines(end * view.dtype.itemsize))
+        )
     return found
 
 
@@ -24,7 +26,7 @@ def _overwrites(nest: Nest, old: Buffer, new: View) -> bool:
     uses = [
         s
         for s in nest.statements
-        if getattr(s, "view", None) and s.view.buffer in (old, new.buffer)
+        if isinstance(s, Load | Store | Fold) and s.view.buffer in (old, new.buffer)
     ]
     *loads, store = uses
     is_plain = isinstance(store, Store) and store.view == new and not store.combine

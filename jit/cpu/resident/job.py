@@ -94,7 +94,7 @@ class ResidentJob(ScanJob):
         failed = content(vm.BASE) + vm.FAILED * WORD
         self.splits = [
             Splitter(phases, cuts, ScanJob(each, registers, address).operand, window, failed)
-            for phases, each in zip(parts, (scan, first), strict=False)
+            for phases, each in zip(parts, filter(None, (scan, first)), strict=False)
         ]
         self.strips = sizes.product(self.splits[0].form.strips)
         self.step_work = STATEMENT_WORK * sum(work_of(n, cuts) for each in parts for n in each.step)
@@ -129,7 +129,7 @@ class ResidentJob(ScanJob):
     def words(self, scratch: Dim) -> list[Dim]:
         form, frame = self.splits[0].form, self.registers.frame(self.splits[0].words)
         if self.is_unrolled:
-            group = min(loop.MOST_LANES, max(4, target.VECTOR_BYTES // WORD))
+            group: Dim = min(loop.MOST_LANES, max(4, target.VECTOR_BYTES // WORD))
             kernel, abreast = unrolled_address(form, 1), unrolled_address(form, group)
         else:
             group = min(max(1, GROUP_WORK // self.step_work), loop.MOST_LANES)

@@ -6,11 +6,11 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from lodtensor.jit import cache
-from lodtensor.jit.cpu.forms import NestForm, Word
+from lodtensor.jit.cpu.forms import Amount, NestForm, Start
 from lodtensor.jit.cpu.machine import I64
 from lodtensor.jit.cpu.nests import Function, Loops, Value
 from lodtensor.jit.cpu.resident import form as run
-from lodtensor.jit.cpu.resident.form import Form, Start
+from lodtensor.jit.cpu.resident.form import Form
 from lodtensor.jit.plan import Place
 
 
@@ -33,7 +33,7 @@ class _Strip(Function):
             self.strip.append(self.builder.urem(rest, I64(count)))
             rest = self.builder.udiv(rest, I64(count))
 
-    def word(self, word: int | Word | Start) -> Value:
+    def word(self, word: Amount) -> Value:
         if not isinstance(word, Start):
             return super().word(word)
         builder = self.builder

@@ -12,6 +12,7 @@ from lodtensor.jit import sizes
 from lodtensor.jit.cpu import target
 from lodtensor.jit.cpu.resident.phases import Phases
 from lodtensor.jit.plan import Buffer, Load, Nest, View, views_of
+from lodtensor.jit.sizes import Dim
 
 STRIP_BYTES = 8 * 1024
 CHAINS = 4  # vectors in a strip's row, so that sums down its columns hide each other's latency
@@ -24,12 +25,12 @@ class Mixes(Exception):
 class Cut(NamedTuple):
     """An axis of `size` indices, with its place in each nest and its stride in each buffer."""
 
-    size: int
+    size: Dim
     nests: dict[Nest, tuple[Nest, int]]
-    strides: dict[Buffer, int]
+    strides: dict[Buffer, Dim]
 
 
-def _with_axis(nest: Nest, view: View, stride: int, size: int, first: int) -> tuple[Nest, int]:
+def _with_axis(nest: Nest, view: View, stride: Dim, size: Dim, first: int) -> tuple[Nest, int]:
     """The nest with an axis of this size and stride in the view, which may be part of its own."""
     for axis in range(first, len(nest.shape)):
         step, count = view.strides[axis], nest.shape[axis]
@@ -52,7 +53,7 @@ def _with_axis(nest: Nest, view: View, stride: int, size: int, first: int) -> tu
     return Nest(shape, nest.moved(split).statements, reduced), axis + 1
 
 
-def _keeps_to_its_index(view: View, axis: int, stride: int) -> bool:
+def _keeps_to_its_index(view: View, axis: int, stride: Dim) -> bool:
     period = stride * view.shape[axis]
     others = [
         pair for at, pair in enumerate(zip(view.shape, view.strides, strict=True)) if at != axis
@@ -61,7 +62,7 @@ def _keeps_to_its_index(view: View, axis: int, stride: int) -> bool:
     return min(inner, default=0) >= 0 and view.offset % period + sum(inner) < stride
 
 
-def _follow(nests: Sequence[Nest], state: Buffer, stride: int, size: int, first: int) -> Cut:
+def _follow(nests: Sequence[Nest], state: Buffer, stride: Dim, size: Dim, first: int) -> Cut:
     """Follow an axis of a state through all that the step both writes and reads."""
     written, read = (
         {v.buffer for n in nests for v in getattr(n, way)} for way in ("writes", "reads")
@@ -108,7 +109,7 @@ def _narrowed(nest: Nest, cut: Cut, width: int) -> Nest:
             return view._replace(shape=shape, strides=(shift, *view.strides))
         period = cut.strides[view.buffer] * cut.size
 
-        def shrunk(step: int) -> int:
+        def shrunk(step: Dim) -> Dim:
             return step // period * (period // cut.size * width) + step % period
 
         strides = 0, *map(shrunk, view.strides)
@@ -136,7 +137,7 @@ def in_strips(parts: list[Phases]) -> tuple[list[Phases], int]:
     for axis, size in enumerate(state.shape):
         itemsize, stride = state.dtype.itemsize, sizes.product(shape[axis + 1 :])
         unit = max(1, CHAINS * target.VECTOR_BYTES // itemsize) if stride == 1 else 1
-        width = _width(size, sizes.product(shape) * itemsize, unit)
+        width = _width(int(size), sizes.product(shape) * itemsize, unit)
         nests = [nest for phases in parts for nest in phases.nests()]
         try:
             cut = _follow(nests, state.buffer, stride, size, cuts) if width < size else None

@@ -11,13 +11,14 @@ from numba.core import cgutils
 
 from lodtensor.jit import cache, typed
 from lodtensor.jit.cpu import simd
-from lodtensor.jit.cpu.forms import Access, NestForm
+from lodtensor.jit.cpu.forms import Access, NestForm, Start
 from lodtensor.jit.cpu.machine import I8, I32, I64
 from lodtensor.jit.cpu.nests import BOOL, Function, Value, dtypes_of
 from lodtensor.jit.cpu.resident import form as run
-from lodtensor.jit.cpu.resident.form import Form, Start
+from lodtensor.jit.cpu.resident.form import Form
 from lodtensor.jit.lanes import splat
 from lodtensor.jit.plan import Compute, Fold, Load, Place, Require, Store, inputs_of
+from lodtensor.jit.sizes import as_static
 
 
 @functools.cache
@@ -83,7 +84,7 @@ class _Unrolled(Function):
     def nests(self, nests: tuple[NestForm, ...]) -> None:
         for nest in nests:
             totals: dict[tuple[Access, Start], Value] = {}
-            for index in np.ndindex(*nest.extents):
+            for index in np.ndindex(*as_static(nest.extents)):
                 self.element(nest, index, totals)
             for (view, at), total in totals.items():
                 self.store(view, at, total)
@@ -101,8 +102,9 @@ class _Unrolled(Function):
                 self.require(*given)
             else:
                 view = each.view
+                assert isinstance(view.start, Start)
                 unit = view.dtype.itemsize if view.kind == "address" else 1
-                offset = view.start.offset + int(np.dot(index, view.strides)) * unit
+                offset = view.start.offset + int(np.dot(index, as_static(view.strides))) * unit
                 at = view.start._replace(offset=offset)
                 if isinstance(each, Load):
                     value = self.gather(view, at, *given) if given else self.load(view, at)
@@ -113,7 +115,7 @@ class _Unrolled(Function):
                     totals[view, at] = self.combined(each, totals.get((view, at)), *given)
             values.append(value)
 
-    def combined(self, each: Store | Fold, old: Value | None, new: Value) -> Value:
+    def combined(self, each: Store[Access] | Fold[Access], old: Value | None, new: Value) -> Value:
         if old is None or each.combine is None:
             return new
         return typed.apply(self.builder, each.combine, each.view.dtype, each.view.dtype, old, new)

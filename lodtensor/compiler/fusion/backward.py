@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lodtensor.compiler.fusion.split import has_product, is_matrix
 from lodtensor.compiler.patterns import call, is_function
-from lodtensor.compiler.rewriting import Graph, apply_rules, rewrite
+from lodtensor.compiler.rewriting import (
+    Graph,
+    Replacement,
+    Result,
+    apply_rules,
+    recorded,
+    rewrite,
+)
 from lodtensor.core.context import isolated
 from lodtensor.core.graph import (
     Recorder,
@@ -24,6 +31,7 @@ from lodtensor.core.stepping import is_batched
 from lodtensor.core.tape import Tape
 from lodtensor.core.tensor import LoDTensor
 from lodtensor.jit.elementwise import ACTIVATIONS
+from lodtensor.jit.sizes import as_dims
 from lodtensor.ops.broadcast import RepeatOp, SumToOp
 from lodtensor.ops.convolution import ConvOp
 from lodtensor.ops.elementwise import ElementwiseOp
@@ -59,11 +67,11 @@ class Backward(NamedTuple):
 
 def shared_zeros(like: LoDTensor, anchor: LoDTensor) -> LoDTensor:
     """Zeros in the shape of a dense batched value, which depend on nothing but the batch."""
-    return RepeatOp()(constant(0, like.dtype, like.shape[1:]), anchor)  # type: ignore[arg-type]
+    return RepeatOp()(constant(0, like.dtype, as_dims(like.shape[1:])), anchor)
 
 
 @rewrite(lambda: call(Op))
-def forget_unread(graph: Graph, found: Any) -> Any:
+def forget_unread(graph: Graph, found: Result[Op]) -> Replacement:
     """A value that only lends its shape need not be saved."""
     anchor, op = graph.inputs[0], found.op
     operands = [
@@ -110,7 +118,7 @@ def _is_costly(variable: Variable, is_resident: bool) -> bool:
     return isinstance(op, MatMulOp | ConvOp | ReduceOp | SequencePoolOp)
 
 
-def _narrowed(term: Variable, like: Variable) -> Any:
+def _narrowed(term: Variable, like: Variable) -> LoDTensor:
     """The terms of a product's gradient, summed as far as they can be within a step."""
     if term.levels or term.ndim < 4:
         return term
@@ -170,9 +178,10 @@ class _Cut:
     def backward(self) -> Backward:
         op, sums = self.op, self.sums()
         inlinks, memories, contexts, shared = op.roles(self.inputs)
-        terms = [_narrowed(*each.operands) for each in sums]
+        terms = recorded(_narrowed(*each.operands) for each in sums)
         self.is_gradient.update(terms)
-        pooled: dict[Variable, Any] = {x: sequence_pool(x, "sum") for x in terms if x.levels}
+        ragged = [x for x in terms if x.levels]
+        pooled = dict(zip(ragged, recorded(sequence_pool(x, "sum") for x in ragged), strict=True))
         self.is_gradient.update(pooled.values())
         totals = [*self.d_contexts, *(pooled.get(term, term) for term in terms)]
         sunk = self.sunk([*self.d_memories, *totals])
@@ -180,7 +189,8 @@ class _Cut:
         # After the loop, a sum over the batch reads a total in place of its operand.
         summed = [total.trace.input(total.spec) for total in totals]
         pairs = zip(sums, summed[len(self.d_contexts) :], strict=True)
-        replaced = {each: SumToOp()(total, each.operands[1]) for each, total in pairs}
+        of_totals = recorded(SumToOp()(total, each.operands[1]) for each, total in pairs)
+        replaced = dict(zip(sums, of_totals, strict=True))
         reached = crossing(
             [*self.d_inlinks, *self.d_shared],
             lambda x: x in replaced or (is_batched(x) and x not in sunk),

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 from lodtensor.compiler.fusion import training
 from lodtensor.compiler.fusion.loop import FusedRecurrentOp
@@ -83,16 +84,17 @@ class CellOp(RecurrentOp):
         inner = self.recast(kind, step_net=parts.net, inlinks=inlinks, contexts=contexts)
         return parts, inner.frozen()
 
-    def expand(self, *inputs: LoDTensor) -> Any:
+    def expand(self, *inputs: LoDTensor) -> list[LoDTensor]:
         net = self.net_for(*inputs)
         op = self if net == self.step_net else self.recast(CellOp, step_net=net)
         return op.run_as_traced(*inputs)
 
-    def run_as_traced(self, *inputs: LoDTensor) -> Any:
+    def run_as_traced(self, *inputs: LoDTensor) -> list[LoDTensor]:
         """The results, for inputs of the specs that the step net was traced with."""
-        parts, inner = self.parts
+        parts, loop = self.parts
+        inner: Callable[..., list[LoDTensor]] = loop
         if parts.refusal is None and (split := split_step(parts.net, parts.counts)):
-            inner = functools.partial(_run_in_parts, inner, split)
+            inner = functools.partial(_run_in_parts, loop, split)
         if not parts.before.outputs:
             return inner(*inputs)
         inlinks, boots, contexts, shared = self.roles(inputs)
@@ -102,13 +104,14 @@ class CellOp(RecurrentOp):
         rows = [layout.restore(each, inputs[0]) for each in moved[:count]]
         return inner(*inlinks, *rows, *boots, *contexts, *moved[count:], *shared)
 
-    def forward(self, *inputs: LoDTensor) -> Any:
+    def forward(self, *inputs: LoDTensor) -> list[LoDTensor]:
         return self.expand(*inputs)
 
 
 def _run_in_parts(op: RecurrentOp, split: Split, *inputs: LoDTensor) -> list[LoDTensor]:
     (*rows,), boots, contexts, shared = op.roles(inputs)
-    layout, finals = op.layout(first := rows[0]), {}
+    layout = op.layout(first := rows[0])
+    finals: dict[int, LoDTensor] = {}
     op.check_batch(*inputs)
     for net, inlinks, memories, used in split.parts:
         given = [rows[at] for at in inlinks]
@@ -130,7 +133,7 @@ def report(op: RecurrentOp, backward: bool = True, lines: Lines | None = None) -
     if parts.refusal is not None:
         return [f"not fused: {parts.refusal.located(lines or {})}"]
     if split := split_step(parts.net, parts.counts):
-        loops = [RecurrentOp(p.net, *map(len, p[1:])) for p in split.parts if p.memories]
+        loops = [RecurrentOp(p.net, *p.counts) for p in split.parts if p.memories]
         said = [line for each in loops for line in report(each, backward)]
         return [
             "what the state does not wait for runs outside the loop, on all rows at once",

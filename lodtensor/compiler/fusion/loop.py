@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
 from lodtensor.compiler.executable import Executable
 from lodtensor.compiler.fusion.lower import Lowered, Refusal, lower
@@ -84,7 +84,7 @@ class FusedRecurrentOp(RecurrentOp):
         is_boot = self.inlinks <= index < self.inlinks + self.memories
         return is_boot or index in self.lowered.inputs or index in self.lowered.shared
 
-    def expand(self, *inputs: LoDTensor) -> Any:
+    def expand(self, *inputs: LoDTensor) -> list[LoDTensor]:
         if self.totals:
             raise TypeError("The gradient of a fused recurrence has no gradient of its own.")
         # Imported late, since the loop that saves values is a subclass of this one.
@@ -105,7 +105,7 @@ def alone(op: FusedRecurrentOp | SearchOp, inputs: Sequence[LoDTensor]) -> list[
 @functools.lru_cache(maxsize=256)
 def _alone(single: Program, specs: tuple[Spec, ...], is_parameter: tuple[bool, ...]) -> Executable:
     """The op comes in a Program, since those compare by what they compute."""
-    (op,) = single.ops
+    op = cast("FusedRecurrentOp | SearchOp", single.ops[0])
     kinds = [int(at < sum(op.counts) or not each) for at, each in enumerate(is_parameter)]
     return Executable(fold_constants(record(op.as_scan, specs), kinds), is_parameter)
 
@@ -131,6 +131,7 @@ class ScanOp(Op):
         layout, (inlinks, boots, contexts, constants) = loop.layout(x), loop.roles(inputs)
         walk, outer = layout.walk(x), layout.outer_data_shape(x)
         loop.check_steps(inlinks, layout)
+        # These are the sizes that were unknown.
         pairs = [
             (each.shape[0], walk.batch)
             for each in (*boots[loop.shared_boot * len(boots) :], *contexts)
@@ -140,7 +141,7 @@ class ScanOp(Op):
             for each in inlinks
             for pair in zip(layout.outer_data_shape(each), outer, strict=True)
         ]
-        if not all(arrays.are_equal(x.data, *pair) for pair in pairs):  # of sizes that were unknown
+        if not all(arrays.are_equal(x.data, *sizes.as_dims(pair)) for pair in pairs):
             loop.check_batch(*inputs)
         sources = [common_lod([inputs[at] for at in group], "context") for group in lowered.sources]
         given = [

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import linecache
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 from lodtensor.compiler.passes.kinds import STATE
-from lodtensor.compiler.rewriting import Graph
+from lodtensor.compiler.rewriting import Graph, recorded
 from lodtensor.core.active import recorder
 from lodtensor.core.context import within
 from lodtensor.core.graph import Call, Variable, ancestry, between
@@ -16,7 +16,7 @@ from lodtensor.core.program import Program
 from lodtensor.core.stepping import is_batched
 from lodtensor.core.tensor import LoDTensor, wrap
 from lodtensor.jit import fusion, sizes, views
-from lodtensor.jit.plan import LIVE, Body, Buffer, Carry, Dims, Place
+from lodtensor.jit.plan import LIVE, Body, Buffer, Carry, Dims, Place, Product, Stage
 from lodtensor.jit.planned import CannotLower, Planned
 from lodtensor.jit.planner import StepPlanner
 from lodtensor.ops.broadcast import RepeatOp
@@ -108,9 +108,11 @@ class _Lowering:
             after = self.array(graph.outputs[at], Place.NEXT)
             after[...] = self.value(graph.outputs[at]).data
             carries.append(Carry(before.where.buffer, after.where.buffer, at + op.memories, at))
+        # A step planner takes only products and nests, and fusion makes stages of the nests.
         phases = fusion.fused_in_turn([ahead, planner.instructions])
+        first, second = cast("list[list[Product | Stage]]", phases)
         lengths = [self.length(at) for at in range(len(self.sources))]
-        return self.finish(Body(*phases, carries, lengths, results))
+        return self.finish(Body(first, second, carries, lengths, results))
 
     def needed(self, outputs: Sequence[Variable]) -> list[Call]:
         """The calls on batched values whose results the outputs read, in running order."""
@@ -136,7 +138,7 @@ class _Lowering:
 
     def shape(self, variable: Variable) -> Dims:
         """That of its array: a ragged value has an axis for its positions."""
-        own = variable.row_shape if is_batched(variable) else variable.shape
+        own = sizes.as_dims(variable.row_shape if is_batched(variable) else variable.shape)
         if not sizes.is_static(own) or 0 in own:
             raise CannotLower(f"a value of shape {variable.shape} has no fixed, non-zero width")
         positions = [self.length(self.source(variable))] if variable.levels else []
@@ -167,8 +169,9 @@ class _Lowering:
         self.current, planner = call, self.planner
         op, operands = call.op, call.operands
         if isinstance(op, MatMulOp | ConvOp):
-            product = op.with_packing(*operands)
-            op, operands = product.op, product.operands
+            (product,) = recorded([op.with_packing(*operands)])
+            assert product.call is not None
+            op, operands = product.call.op, product.operands
         inputs = [
             self.value(x) if op.reads(at) else self.outline(x, isinstance(op, RepeatOp))
             for at, x in enumerate(operands)
@@ -191,7 +194,7 @@ class _Lowering:
         array.where.buffer.is_rewritten = not (is_step or is_final)
         if not is_final:
             self.planner.copy(self.value(variable).data, array, None if is_step else "add")
-        return variable.row_shape, array.where.buffer
+        return sizes.as_static(variable.row_shape), array.where.buffer
 
     def finish(self, body: Body) -> Lowered:
         first = len(self.graph.outputs) + self.op.memories

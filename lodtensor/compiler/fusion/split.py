@@ -7,6 +7,7 @@ between a part that runs before it and one that runs after, each on all rows.
 from __future__ import annotations
 
 import functools
+import math
 from typing import NamedTuple
 
 from lodtensor.compiler.passes.kinds import SEQUENCE, input_kinds
@@ -39,6 +40,10 @@ class Part(NamedTuple):
     memories: list[int]
     contexts: list[int]
 
+    @property
+    def counts(self) -> tuple[int, int, int]:
+        return len(self.inlinks), len(self.memories), len(self.contexts)
+
 
 class Split(NamedTuple):
     parts: list[Part]
@@ -46,7 +51,7 @@ class Split(NamedTuple):
 
 
 def elements(value: Variable) -> int:
-    return sizes.product(value.shape[1:])
+    return math.prod(sizes.as_static(value.shape[1:]))
 
 
 def is_matrix(value: Variable) -> bool:
@@ -87,7 +92,9 @@ class _Splitter:
 
     def turns_of_memories(self) -> dict[Variable, int]:
         if self.largest is None:
-            are_few = all(size <= SMALL for each in self.nexts for size in each.shape[1:])
+            are_few = all(
+                size <= SMALL for each in self.nexts for size in sizes.as_dims(each.shape[1:])
+            )
             return dict.fromkeys(self.nexts, CORE) if are_few else {}
         later = self.followers(self.largest)
         return {
@@ -155,10 +162,10 @@ class _Splitter:
 
             own = [x for x in dict.fromkeys(wanted) if turns.get(x, -1) == turn]
             states = [each for each in memories if turns[each] == turn]
-            outputs = [*own, *map(self.nexts.get, states)]
+            outputs = [*own, *(self.nexts[each] for each in states)]
             given = list(dict.fromkeys([inlinks[0], *crossing(outputs, is_given)]))
-            used = set(crossing(outputs, {*given, *contexts}.__contains__))
-            plans.append((own, outputs, given, states, [x for x in contexts if x in used]))
+            reached = set(crossing(outputs, {*given, *contexts}.__contains__))
+            plans.append((own, outputs, given, states, [x for x in contexts if x in reached]))
             wanted = [*wanted, *given]
         position = {each: at for at, each in enumerate(inlinks)}
         parts = []

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from lodtensor.compiler.fusion.backward import Backward, derive, shared_zeros
 from lodtensor.compiler.fusion.loop import FusedRecurrentOp
 from lodtensor.compiler.fusion.lower import Refusal
+from lodtensor.compiler.rewriting import recorded
 from lodtensor.core.graph import record
 from lodtensor.core.lazy import lazy
+from lodtensor.core.op import Own
 from lodtensor.core.program import Program
 from lodtensor.core.slow import warn_slow
 from lodtensor.core.tape import Watched
@@ -27,7 +28,7 @@ def without_inlinks(net: Program, absent: tuple[int, ...]) -> Program:
     def step(*values: LoDTensor) -> list[LoDTensor]:
         inputs = list(values)
         for at in absent:
-            like = values[0].trace.input(net.input_specs[at])  # type: ignore[union-attr]
+            like = recorded(values)[0].trace.input(net.input_specs[at])
             inputs.insert(at, shared_zeros(like, values[0]))
         return net(*inputs)
 
@@ -84,10 +85,16 @@ class SavingRecurrentOp(FusedRecurrentOp):
         assert isinstance(parts, Backward)
         return op, parts, functools.cache(functools.partial(backward_loop, op, parts))
 
-    def expand(self, *inputs: LoDTensor) -> Any:
+    def expand(self, *inputs: LoDTensor) -> Own:
         return NotImplemented
 
-    def gradients(self, wanted: Sequence[bool], d_out: Any, out: Any, *inputs: Any) -> Any:
+    def gradients(
+        self,
+        wanted: Sequence[bool],
+        d_out: Sequence[LoDTensor | None],
+        out: list[LoDTensor],
+        *inputs: LoDTensor,
+    ) -> list[LoDTensor | None]:
         op, parts, loop_without = self.backward
         is_covered = all(own or not asked for own, asked in zip(self.wanted, wanted, strict=True))
         if any(d is not None for d in d_out[op.outlinks : self.outlinks]) or not is_covered:

@@ -2,15 +2,23 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 from lodtensor.compiler.attention import OPTIONAL, AttentionLSTMOp
 from lodtensor.compiler.passes import step
 from lodtensor.compiler.passes.kinds import input_kinds
 from lodtensor.compiler.patterns import Bindings, Pattern, all_match, anything, call, function
-from lodtensor.compiler.rewriting import Graph, apply_rules, rewrite
+from lodtensor.compiler.rewriting import (
+    Graph,
+    Replacement,
+    Result,
+    apply_rules,
+    made_by,
+    recorded,
+    rewrite,
+)
 from lodtensor.core.context import isolated
 from lodtensor.core.graph import Recorder, between
+from lodtensor.core.tensor import LoDTensor
 from lodtensor.ops.join import concat
 from lodtensor.ops.matmul import MatMulOp
 from lodtensor.ops.recurrent import RecurrentOp
@@ -63,11 +71,12 @@ def _readings(op: RecurrentOp, net: Graph) -> Iterator[tuple[tuple[int, ...], Bi
             yield (h, c), found
 
 
-def _weights(found: Bindings) -> list[Any] | None:
+def _weights(found: Bindings) -> list[LoDTensor] | None:
     """The fused op's weights, or None if a term has another shape than it needs."""
 
-    def matrix(product: str) -> Any:
-        variable: Any = found[product]
+    def matrix(product: str) -> LoDTensor:
+        variable = found[product]
+        assert made_by(variable, MatMulOp)
         return transpose(variable.operands[1]) if variable.op.transposed else variable.operands[1]
 
     units = found["h"].shape[1:]
@@ -92,7 +101,7 @@ def _weights(found: Bindings) -> list[Any] | None:
 
 @rewrite(lambda: call(RecurrentOp, memories=2, contexts=1, reverse=False, keep_scopes=False))
 @isolated
-def fuse_attention_lstm(graph: Graph, found: Any) -> Any:
+def fuse_attention_lstm(graph: Graph, found: Result[RecurrentOp]) -> Replacement:
     op, x = found.op, found.operands[0]
     _, boots, (source,), shared = op.roles(found.operands)
     if source is not x or x.levels != 1 or x.ndim != 3 or getattr(op, "is_fused", False):
@@ -111,7 +120,7 @@ def fuse_attention_lstm(graph: Graph, found: Any) -> Any:
         biases = [value for key, value in bound.items() if key.endswith("_b") or key in OPTIONAL]
         if not bound or any(map(net.kind, biases)) or not (weights := _weights(bound)):
             return None
-        packing = between(op.roles(net.inputs)[3], weights)
+        packing = between(op.roles(net.inputs)[3], recorded(weights))
     optional = tuple(each for each in OPTIONAL if each in bound)
     fused = AttentionLSTMOp(optional, shared_boot=op.shared_boot)
     results = fused(x, *(boots[at] for at in order), *packing(*shared))
@@ -120,6 +129,6 @@ def fuse_attention_lstm(graph: Graph, found: Any) -> Any:
 
 
 @rewrite(lambda: call(AttentionLSTMOp))
-def expand_attention_lstm(graph: Graph, found: Any) -> Any:
+def expand_attention_lstm(graph: Graph, found: Result[AttentionLSTMOp]) -> Replacement:
     """The op is a cell too, and so runs as one."""
     return found.op.expand(*found.operands)

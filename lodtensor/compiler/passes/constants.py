@@ -1,9 +1,7 @@
 """Constant folding: what depends only on parameters is computed once, until they change."""
 
-from typing import Any
-
 from lodtensor.compiler.executable import FoldedOp
-from lodtensor.compiler.rewriting import Graph
+from lodtensor.compiler.rewriting import Graph, recorded
 from lodtensor.core.context import isolated
 from lodtensor.core.graph import Recorder, Variable, between, crossing, dependants
 from lodtensor.core.program import Program
@@ -39,7 +37,7 @@ def fold_constants(program: Program, kinds: list[int]) -> Program:
             return is_derived and is_plain and not graph.kind(x)
 
         # An output is the caller's to change, so it is never one of the kept values.
-        outputs: list[Any] = [y.copy() if is_constant(y) else y for y in graph.outputs]
+        outputs = recorded(y.copy() if is_constant(y) else y for y in graph.outputs)
         copies = set(outputs) - set(graph.outputs)
         roots = [*graph.draws, *outputs]
         replaced: dict[Variable, Variable] = {}
@@ -47,5 +45,5 @@ def fold_constants(program: Program, kinds: list[int]) -> Program:
         for used, constants in groups.items():
             parameters = [x for x in graph.inputs if x in used]
             folded = FoldedOp(between(parameters, constants))(*parameters)
-            replaced.update(zip(constants, folded, strict=True))
+            replaced.update(zip(constants, recorded(folded), strict=True))
         return between(graph.inputs, outputs, graph.draws, replaced)

@@ -1,9 +1,7 @@
 """Rewrites of products outside any recurrence."""
 
-from typing import Any
-
 from lodtensor.compiler.patterns import call
-from lodtensor.compiler.rewriting import Graph, rewrite
+from lodtensor.compiler.rewriting import Graph, Replacement, Result, rewrite
 from lodtensor.core.graph import Variable
 from lodtensor.jit.sizes import is_static, is_unknown
 from lodtensor.ops.convolution import Convolving
@@ -11,7 +9,14 @@ from lodtensor.ops.matmul import MatMulOp
 
 
 @rewrite(lambda product, x, w, b: product(x @ w | call(Convolving, x, w)) + b)
-def fuse_bias(graph: Graph, found: Any, product: Any, x: Variable, w: Variable, b: Variable) -> Any:
+def fuse_bias(
+    graph: Graph,
+    found: Variable,
+    product: Result[MatMulOp | Convolving],
+    x: Variable,
+    w: Variable,
+    b: Variable,
+) -> Replacement:
     """Start the tile's sums from the bias."""
     fits = b.shape == product.shape[-1:] and b.dtype == product.dtype and is_static(b.shape)
     return product.op(x, w, b) if fits and graph.is_private(product) else None
@@ -27,7 +32,7 @@ def is_projection(product: Variable) -> bool:
 
 
 @rewrite(lambda: call(MatMulOp) | call(Convolving))
-def pack_weights(graph: Graph, found: Any) -> Any:
+def pack_weights(graph: Graph, found: Result[MatMulOp | Convolving]) -> Replacement:
     """Make packing an op of its own, so that it can be folded."""
     is_known = not is_unknown(found.shape[-1])
     return found.op.with_packing(*found.operands) if is_known else None

@@ -1,13 +1,11 @@
 """Rewrites that move work into and out of a recurrence."""
 
-from typing import Any
-
 from lodtensor.compiler.fusion.hoist import CellOp
 from lodtensor.compiler.fusion.loop import FusedRecurrentOp
 from lodtensor.compiler.fusion.search import SearchOp
 from lodtensor.compiler.passes.dense import is_projection
 from lodtensor.compiler.patterns import call
-from lodtensor.compiler.rewriting import Graph, rewrite
+from lodtensor.compiler.rewriting import Graph, Replacement, Result, made_by, rewrite
 from lodtensor.core.graph import record
 from lodtensor.core.program import Program
 from lodtensor.core.tensor import LoDTensor
@@ -15,7 +13,7 @@ from lodtensor.ops.matmul import MatMulOp
 
 
 @rewrite(lambda: call(CellOp))
-def drop_unread_outlinks(graph: Graph, found: Any) -> Any:
+def drop_unread_outlinks(graph: Graph, found: Result[CellOp]) -> Replacement:
     op, results, net = found.op, found.call.results, found.op.step_net
     is_used = [bool(graph.readers[each]) or each in graph.lenders for each in results]
     kept = [at for at in range(len(results)) if at >= op.outlinks or is_used[at]]
@@ -27,7 +25,7 @@ def drop_unread_outlinks(graph: Graph, found: Any) -> Any:
 
 
 @rewrite(lambda: call(CellOp))
-def project_in_loop(graph: Graph, found: Any) -> Any:
+def project_in_loop(graph: Graph, found: Result[CellOp]) -> Replacement:
     """A projection that only the loop reads runs a window ahead of it, and stays in cache."""
     op, operands = found.op, found.operands
     for at, product in enumerate(operands[: op.inlinks]):
@@ -38,8 +36,9 @@ def project_in_loop(graph: Graph, found: Any) -> Any:
     return None
 
 
-def _with_projection(found: Any, at: int) -> Any:
+def _with_projection(found: Result[CellOp], at: int) -> list[LoDTensor]:
     op, product, count = found.op, found.operands[at], len(found.operands)
+    assert made_by(product, MatMulOp)
     x, *weights = product.operands
 
     def step(*values: LoDTensor) -> list[LoDTensor]:
@@ -57,17 +56,17 @@ def _with_projection(found: Any, at: int) -> Any:
 
 
 @rewrite(lambda: call(CellOp))
-def fuse_loop(graph: Graph, found: Any) -> Any:
+def fuse_loop(graph: Graph, found: Result[CellOp]) -> Replacement:
     return found.op.expand(*found.operands)
 
 
 @rewrite(lambda: call(FusedRecurrentOp))
-def as_scan(graph: Graph, found: Any) -> Any:
+def as_scan(graph: Graph, found: Result[FusedRecurrentOp]) -> Replacement:
     """Take out of the loop's op what only shared values go into, so that it can be folded."""
     return found.op.as_scan(*found.operands)
 
 
 @rewrite(lambda: call(SearchOp, fuse=True))
-def search_as_scan(graph: Graph, found: Any) -> Any:
+def search_as_scan(graph: Graph, found: Result[SearchOp]) -> Replacement:
     is_fixed = [not graph.kind(each) for each in found.operands]
     return None if found.op.refusal else found.op.as_scan(*found.operands, is_fixed=is_fixed)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
 
 from lodtensor.compiler.passes.kinds import SEQUENCE, STATE
 from lodtensor.compiler.patterns import call
-from lodtensor.compiler.rewriting import Graph, rewrite
+from lodtensor.compiler.rewriting import Graph, Replacement, Result, rewrite
 from lodtensor.core.graph import Variable, ancestry
 from lodtensor.core.stepping import is_batched
 from lodtensor.core.tensor import LoDTensor
 from lodtensor.jit import sizes
+from lodtensor.jit.sizes import as_dims, as_static
 from lodtensor.ops import reduce
 from lodtensor.ops.join import split, stack
 from lodtensor.ops.matmul import MatMulOp
@@ -24,7 +24,7 @@ MOST_PRODUCTS = 32
 
 def _is_small(product: Variable) -> bool:
     shape = product.operands[1].shape
-    return sizes.is_static(shape) and max(shape) <= SMALL
+    return sizes.is_static(shape) and max(as_static(shape)) <= SMALL
 
 
 def _as_sum(product: Variable, op: MatMulOp) -> LoDTensor:
@@ -34,7 +34,7 @@ def _as_sum(product: Variable, op: MatMulOp) -> LoDTensor:
 
 
 @rewrite(lambda x, w: x @ w)
-def narrow_product_as_sum(graph: Graph, found: Variable, x: Variable, w: Variable) -> Any:
+def narrow_product_as_sum(graph: Graph, found: Variable, x: Variable, w: Variable) -> Replacement:
     """One column would leave the tile almost empty, and a sum also works on a ragged x."""
     if found.shape[-1] != 1 or graph.kind(x) <= SEQUENCE:
         return None
@@ -42,16 +42,18 @@ def narrow_product_as_sum(graph: Graph, found: Variable, x: Variable, w: Variabl
 
 
 @rewrite(lambda: call(MatMulOp))
-def several_rows_as_sum(graph: Graph, found: Any) -> Any:
+def several_rows_as_sum(graph: Graph, found: Result[MatMulOp]) -> Replacement:
     """A product in the loop takes one row of each sequence. See `sum_as_products` for the rest."""
     is_in_loop = graph.kind(found) & STATE and not found.levels
     return (
-        _as_sum(found, found.op) if is_in_loop and sizes.product(found.shape[1:-1]) != 1 else None
+        _as_sum(found, found.op)
+        if is_in_loop and sizes.product(as_dims(found.shape[1:-1])) != 1
+        else None
     )
 
 
 @rewrite(lambda: call(MatMulOp))
-def small_product_as_sum(graph: Graph, found: Any) -> Any:
+def small_product_as_sum(graph: Graph, found: Result[MatMulOp]) -> Replacement:
     """With no other product between two states, a sequence can then run on its own."""
     states = sum(graph.kind(each) == STATE for each in graph.inputs)
     if not (states and graph.kind(found) > SEQUENCE and _is_small(found)) or found.op.int8:
@@ -90,16 +92,19 @@ def decay_the_key(
 
 
 @rewrite(lambda terms, x, w: call(ReduceOp, terms(x * w), kind="sum"))
-def sum_as_products(graph: Graph, found: Any, terms: Variable, x: Variable, w: Variable) -> Any:
+def sum_as_products(
+    graph: Graph, found: Result[ReduceOp], terms: Variable, x: Variable, w: Variable
+) -> Replacement:
     """A sum against shared weights is a product for each head, and for each row of a head."""
-    shape, rank = terms.shape[1:], terms.ndim - 1
+    shape, rank = as_dims(terms.shape[1:]), terms.ndim - 1
     is_plain = not terms.levels and sizes.is_static(shape) and terms.dtype.kind == "f"
     if not (is_plain and is_batched(x) and graph.kind(x) > SEQUENCE and graph.is_private(terms)):
         return None
     if is_batched(w) or x.ndim != terms.ndim or x.dtype != w.dtype:
         return None
-    own = {x: x.shape[1:], w: ((1,) * rank + w.shape)[-rank:]}
-    heads, rows, depth, columns = groups = [], [], [], []
+    own = {x: as_dims(x.shape[1:]), w: as_dims((1,) * rank + w.shape)[-rank:]}
+    groups: list[list[int]] = [[], [], [], []]
+    heads, rows, depth, columns = groups
     for axis in range(-rank, 0):
         in_x, in_w = (own[each][axis] == shape[axis] for each in (x, w))
         if axis in found.op.axes and not (in_x and in_w):
@@ -114,20 +119,20 @@ def sum_as_products(graph: Graph, found: Any, terms: Variable, x: Variable, w: V
             else columns
         ).append(axis)
     head_count, row_count, height, width = (
-        sizes.product(shape[at] for at in each) for each in groups
+        int(sizes.product(shape[at] for at in each)) for each in groups
     )
     count = head_count * row_count
     if min(height, width) < 4 or max(height, width) <= SMALL or count > MOST_PRODUCTS:
         return None
 
     def pieces(value: Variable, order: list[int], count: int, *sizes: int) -> list[LoDTensor]:
-        value = ReshapeOp(value.ndim - is_batched(value), own[value])(value)
-        whole = ReshapeOp(rank, (count * sizes[0], *sizes[1:]))(TransposeOp(tuple(order))(value))
+        full = ReshapeOp(value.ndim - is_batched(value), own[value])(value)
+        whole = ReshapeOp(rank, (count * sizes[0], *sizes[1:]))(TransposeOp(tuple(order))(full))
         return split(whole, count, -len(sizes))
 
     xs = pieces(x, [*heads, *rows, *depth, *columns], count, height)
     ws = pieces(w, [*heads, *rows, *depth, *columns], head_count, height, width)
     products = [MatMulOp()(each, ws[at // row_count]) for at, each in enumerate(xs)]
     order = list(itertools.chain(*groups))
-    joined = ReshapeOp(2, tuple(found.shape[axis] for axis in order))(stack(products, -2))
+    joined = ReshapeOp(2, as_dims([found.shape[axis] for axis in order]))(stack(products, -2))
     return TransposeOp(tuple(order.index(axis) - rank for axis in range(-rank, 0)))(joined)

@@ -1,15 +1,24 @@
 """Folding a projection into the embedding table that it reads."""
 
-from typing import Any
+from collections.abc import Sequence
 
 from lodtensor.compiler.fusion.hoist import CellOp
 from lodtensor.compiler.passes import step
 from lodtensor.compiler.passes.dense import is_projection
 from lodtensor.compiler.passes.kinds import input_kinds
 from lodtensor.compiler.patterns import call
-from lodtensor.compiler.rewriting import Graph, apply_rules, rewrite
+from lodtensor.compiler.rewriting import (
+    Graph,
+    Replacement,
+    Result,
+    apply_rules,
+    made_by,
+    rewrite,
+)
 from lodtensor.core.context import isolated
 from lodtensor.core.graph import Recorder, Variable, between
+from lodtensor.core.tensor import LoDTensor
+from lodtensor.jit.sizes import Dim, as_dims
 from lodtensor.ops.matmul import MatMulOp
 from lodtensor.ops.sequence.lookup import EmbeddingOp
 
@@ -19,19 +28,21 @@ MOST_TABLE_BYTES = 96 * 2**20
 LEAST_DEPTH = 16
 
 
-def _pays(graph: Graph, rows: Variable, width: Any) -> bool:
+def _pays(graph: Graph, rows: Variable, width: Dim | None) -> bool:
     if not isinstance(rows.op, EmbeddingOp):
         return False
-    table: Any = rows.operands[1]
+    table = rows.operands[1]
     if not all(each and isinstance(each.op, MatMulOp | CellOp) for each in graph.readers[rows]):
         return False  # the rows themselves are needed, as they are for a gradient
     if graph.kind(table) or table.ndim != 2:
         return False
-    size = table.shape[0] * width * table.dtype.itemsize
-    return table.shape[1] >= LEAST_DEPTH and size <= MOST_TABLE_BYTES
+    height, depth, columns = as_dims((*table.shape, width))
+    size = height * columns * table.dtype.itemsize
+    return bool(depth >= LEAST_DEPTH and size <= MOST_TABLE_BYTES)
 
 
-def _looked_up(rows: Any, product: MatMulOp, weights: Any) -> Any:
+def _looked_up(rows: Variable, product: MatMulOp, weights: Sequence[LoDTensor]) -> LoDTensor:
+    assert made_by(rows, EmbeddingOp)
     ids, table = rows.operands
     if rows.op.padding_idx is None:
         return rows.op(ids, product(table, *weights))
@@ -40,7 +51,7 @@ def _looked_up(rows: Any, product: MatMulOp, weights: Any) -> Any:
 
 
 @rewrite(lambda: call(MatMulOp))
-def project_table(graph: Graph, found: Any) -> Any:
+def project_table(graph: Graph, found: Result[MatMulOp]) -> Replacement:
     rows, *weights = found.operands
     is_fixed = is_projection(found) and not any(map(graph.kind, weights))
     pays = is_fixed and _pays(graph, rows, found.shape[-1])
@@ -49,7 +60,7 @@ def project_table(graph: Graph, found: Any) -> Any:
 
 @rewrite(lambda: call(CellOp))
 @isolated
-def project_table_of_loop(graph: Graph, found: Any) -> Any:
+def project_table_of_loop(graph: Graph, found: Result[CellOp]) -> Replacement:
     """The same, where the projection is the only use that a step makes of its input."""
     op, operands = found.op, list(found.operands)
     shared = op.roles(operands)[3]
@@ -59,10 +70,10 @@ def project_table_of_loop(graph: Graph, found: Any) -> Any:
     with Recorder() as trace:
         net = Graph.of(apply_rules(op.step_net, step.RULES, kinds), trace, kinds)
     x = net.inputs[0]
-    uses: Any = net.readers[x]
-    if len(uses) != 1 or not isinstance(uses[0] and uses[0].op, MatMulOp) or x in net.lenders:
+    use, *others = net.readers[x] or [None]
+    if others or use is None or not isinstance(use.op, MatMulOp) or x in net.lenders:
         return None
-    (product,), weights = uses[0].results, uses[0].operands[1:]
+    (product,), weights = use.results, use.operands[1:]
     if (
         x.ndim != 2
         or any(map(net.kind, weights))
@@ -70,5 +81,6 @@ def project_table_of_loop(graph: Graph, found: Any) -> Any:
     ):
         return None
     outer_weights = between(op.roles(net.inputs)[3], weights)(*shared)
-    operands[0] = _looked_up(operands[0], uses[0].op, outer_weights)
-    return op.recast(CellOp, step_net=between([product, *net.inputs[1:]], net.outputs))(*operands)
+    rows = _looked_up(operands[0], use.op, outer_weights)
+    shorter = between([product, *net.inputs[1:]], net.outputs)
+    return op.recast(CellOp, step_net=shorter)(rows, *operands[1:])
