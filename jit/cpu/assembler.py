@@ -10,14 +10,14 @@ from lodtensor.jit import sizes
 from lodtensor.jit.cpu import convolution, forms, matmul, threads, time_loop
 from lodtensor.jit.cpu import interpreter as vm
 from lodtensor.jit.cpu.arena import Arena
-from lodtensor.jit.cpu.forms import Location, Splitter, word_of
+from lodtensor.jit.cpu.forms import Location, StageSplitter, word_of
 from lodtensor.jit.cpu.machine import WORD
 from lodtensor.jit.cpu.product import product_address
 from lodtensor.jit.cpu.registers import Registers, content
 from lodtensor.jit.cpu.resident import loop as resident
 from lodtensor.jit.cpu.resident.job import ResidentJob, with_replays
 from lodtensor.jit.cpu.resident.phases import is_resident
-from lodtensor.jit.cpu.scans import STATEMENT_WORK, Job, ScanJob
+from lodtensor.jit.cpu.scans import STATEMENT_WORK, ScanJob, StagedJob
 from lodtensor.jit.cpu.sharing import CHUNKS_PER_PART, WORK_PER_THREAD
 from lodtensor.jit.cpu.stages import stage_address
 from lodtensor.jit.cpu.tile import MOST_ROWS, PANEL_BYTES
@@ -134,7 +134,9 @@ class _Assembler:
                 self.scans([ResidentJob(scan, registers, self.address)], resident.address())
             case Scan():
                 jobs = [
-                    Job(each, registers, self.address) for each in turn if isinstance(each, Scan)
+                    StagedJob(each, registers, self.address)
+                    for each in turn
+                    if isinstance(each, Scan)
                 ]
                 self.scans(jobs, time_loop.address())
             case Check(size, at_least):
@@ -146,7 +148,7 @@ class _Assembler:
 
     def stage(self, stage: Stage) -> None:
         failed = content(vm.BASE) + vm.FAILED * WORD
-        split = Splitter(stage, lambda view: Location(self.address(view)), failed)
+        split = StageSplitter(stage, lambda view: Location(self.address(view)), failed)
         work = sum(sizes.product(nest.shape) * len(nest.statements) for nest in stage.nests)
         parts = self.parts(stage.rows, work // STATEMENT_WORK)
         shares = 1 + (parts - 1) * 2 * CHUNKS_PER_PART
@@ -206,7 +208,7 @@ class _Assembler:
                 examples.append(0.0 if isinstance(each, float) else 0)
         work = launch.work
         if launch.scan:
-            job = Job(launch.scan, self.registers, self.address)
+            job = StagedJob(launch.scan, self.registers, self.address)
             scratch = self.arena.take(job, launch.scan.batch * (job.slot_bytes + job.window_bytes))
             words[0] = self.registers.frame(job.words(content(vm.ARENA) + scratch))
             work = job.work // WORK_PER_ELEMENT

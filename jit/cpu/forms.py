@@ -84,7 +84,7 @@ class NestForm(NamedTuple):
     chains: int = 1  # the partial results of a fold, which take its terms in turn
 
 
-class Form(NamedTuple):
+class StageForm(NamedTuple):
     is_in_scan: bool
     nests: tuple[NestForm, ...]
 
@@ -122,7 +122,7 @@ def vector_lanes(nest: Nest) -> int:
     return target.VECTOR_BYTES // max(4, *(each.itemsize for each in floats or dtypes))
 
 
-class Splitter:
+class StageSplitter:
     """`lengths` has the address of the offsets for each symbol that stands for a length."""
 
     def __init__(
@@ -141,7 +141,7 @@ class Splitter:
             end += whole_lines(group * each.size * each.dtype.itemsize)
         self.words: list[Dim] = [group, failed, 0, end]
         self.accesses: dict[View, Access] = {}
-        self.form = Form(self.is_in_scan, tuple(map(self.nest, stage.nests)))
+        self.form = StageForm(self.is_in_scan, tuple(map(self.nest, stage.nests)))
 
     def word(self, value: Dim) -> Word:
         self.words.append(value)

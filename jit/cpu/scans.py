@@ -7,7 +7,7 @@ from lodtensor.jit import sizes
 from lodtensor.jit.cpu import convolution, target, time_loop, walks
 from lodtensor.jit.cpu import interpreter as vm
 from lodtensor.jit.cpu.arena import whole_lines
-from lodtensor.jit.cpu.forms import Location, Splitter
+from lodtensor.jit.cpu.forms import Location, StageSplitter
 from lodtensor.jit.cpu.frame import ENTRY_BYTES
 from lodtensor.jit.cpu.machine import WORD
 from lodtensor.jit.cpu.product import product_address
@@ -77,7 +77,7 @@ class ScanJob:
         ]
 
 
-class Job(ScanJob):
+class StagedJob(ScanJob):
     def __init__(self, scan: Scan, registers: Registers, address: Callable[[View], Dim]) -> None:
         super().__init__(scan, registers, address)
         body = scan.body
@@ -133,7 +133,7 @@ class Job(ScanJob):
         cost = self.longest(work_of(each))
         if isinstance(each, Stage):
             failed = content(vm.BASE) + vm.FAILED * WORD
-            split = Splitter(each, self.locate, failed, self.lengths)
+            split = StageSplitter(each, self.locate, failed, self.lengths)
             return [stage_address(split.form), self.registers.frame(split.words), cost, 0, 0, 0]
         if isinstance(each, Convolution):
             own = self.registers.frame(convolution.record(each, self.locate))

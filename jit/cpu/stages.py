@@ -7,19 +7,19 @@ from numba.core import cgutils
 
 from lodtensor.jit import cache
 from lodtensor.jit.cpu import forms, frame
-from lodtensor.jit.cpu.forms import Access, Form, Length, NestForm, Word
+from lodtensor.jit.cpu.forms import Access, Length, NestForm, StageForm, Word
 from lodtensor.jit.cpu.machine import I64
 from lodtensor.jit.cpu.nests import Function, Loops, Value
 from lodtensor.jit.plan import Place
 
 
 @functools.cache
-def stage_address(form: Form) -> int:
+def stage_address(form: StageForm) -> int:
     return cache.compile_ir(repr(form), lambda module, name: _Task(module, name, form).emit())
 
 
 class _Task(Function):
-    def __init__(self, module: ir.Module, name: str, form: Form) -> None:
+    def __init__(self, module: ir.Module, name: str, form: StageForm) -> None:
         super().__init__(module, name)
         self.form, self.job = form, self.function.args[0]
         self.frame = self.read(self.job, frame.VIEWS)

@@ -25,7 +25,7 @@ def entry_for(
     kept: Kept[Specialisation], structure: tree.Branch, inputs: Sequence[LoDTensor]
 ) -> Callable[..., object]:
     """`inputs` are the leaves of one call, and then what the function captured."""
-    return _Writer(kept, inputs).entry(structure)
+    return _EntryWriter(kept, inputs).entry(structure)
 
 
 def _differs(a: object, b: object) -> bool:
@@ -45,7 +45,7 @@ def _parameter_check(parameters: Sequence[LoDTensor]) -> tuple[Callable[..., boo
     return fit, passed
 
 
-class _Writer(Source):
+class _EntryWriter(Source):
     def __init__(self, kept: Kept[Specialisation], inputs: Sequence[LoDTensor]) -> None:
         super().__init__(failure="MISS")
         self.constants |= {

@@ -33,7 +33,7 @@ FIXES_A_SIZE = "needs a size that keeps changing as a Python number"
 CHANGES = "changes something that it also reads"
 
 
-class Trace(Protocol):
+class Traced(Protocol):
     @property
     def program(self) -> Program: ...
 
@@ -41,7 +41,7 @@ class Trace(Protocol):
         """Whether the sizes of some arguments meet its conditions."""
 
 
-T = TypeVar("T", bound=Trace)
+T = TypeVar("T", bound=Traced)
 Reference = Callable[[], Any]  # a tensor, unless the guard fails since it has died
 Reduced = str | tuple[type, tuple[object, ...]]
 

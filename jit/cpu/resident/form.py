@@ -27,7 +27,7 @@ MOST_UNROLLED, NEST_COST = 6000, 15
 SIMPLE = {"add", "subtract", "multiply", "divide", "negative", "where", "cast", "less", "equal"}
 
 
-class Form(NamedTuple):
+class StepForm(NamedTuple):
     strips: Dims  # along each cut
     boot: tuple[NestForm, ...]
     step: tuple[NestForm, ...]
@@ -61,7 +61,7 @@ def _lanes(nest: Nest) -> int:
     return whole if nest.shape[-1] <= room * lanes else lanes * (CHAINS if room >= CHAINS else 1)
 
 
-class Splitter:
+class StepSplitter:
     """`operand` gives the address and pitch of one, and `window` the offsets of replayed states."""
 
     def __init__(
@@ -82,7 +82,7 @@ class Splitter:
             tuple(map(self.nest, each)) for each in (phases.boot, phases.step + carry, phases.final)
         )
         has_matrices = any(sum(n > 1 for n in nest.shape[cuts:]) > 1 for nest in phases.carry)
-        self.form = Form(phases.boot[0].shape[:cuts], boot, step, final, has_matrices)
+        self.form = StepForm(phases.boot[0].shape[:cuts], boot, step, final, has_matrices)
 
     def word(self, buffer: Buffer, value: Dim) -> Word:
         if (buffer, value) not in self.places:

@@ -10,7 +10,7 @@ from lodtensor.jit.cpu import target
 from lodtensor.jit.cpu.machine import WORD
 from lodtensor.jit.cpu.registers import Registers, content
 from lodtensor.jit.cpu.resident import loop
-from lodtensor.jit.cpu.resident.form import Splitter, is_few_numbers
+from lodtensor.jit.cpu.resident.form import StepSplitter, is_few_numbers
 from lodtensor.jit.cpu.resident.homes import bytes_of
 from lodtensor.jit.cpu.resident.looped import strip_address
 from lodtensor.jit.cpu.resident.phases import Phases, is_resident, phases_of
@@ -93,7 +93,7 @@ class ResidentJob(ScanJob):
             window[link], self.step_bytes = self.step_bytes, self.step_bytes + reach[link]
         failed = content(vm.BASE) + vm.FAILED * WORD
         self.splits = [
-            Splitter(phases, cuts, ScanJob(each, registers, address).operand, window, failed)
+            StepSplitter(phases, cuts, ScanJob(each, registers, address).operand, window, failed)
             for phases, each in zip(parts, filter(None, (scan, first)), strict=False)
         ]
         self.strips = sizes.product(self.splits[0].form.strips)
@@ -102,7 +102,7 @@ class ResidentJob(ScanJob):
         self.part_bytes = self.splits[0].bytes
         self.replay_words = self.plan_replay(self.splits[1]) if first else [0] * 8
 
-    def plan_replay(self, split: Splitter) -> list[Dim]:
+    def plan_replay(self, split: StepSplitter) -> list[Dim]:
         chunk = max(FEWEST_STEPS, target.WEIGHT_CACHE_BYTES // self.step_bytes)
         longest = self.scan.rows if self.scan.offsets else self.scan.steps
         own_at = self.part_bytes

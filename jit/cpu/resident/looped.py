@@ -10,19 +10,19 @@ from lodtensor.jit.cpu.forms import Amount, NestForm, Start
 from lodtensor.jit.cpu.machine import I64
 from lodtensor.jit.cpu.nests import Function, Loops, Value
 from lodtensor.jit.cpu.resident import form as run
-from lodtensor.jit.cpu.resident.form import Form
+from lodtensor.jit.cpu.resident.form import StepForm
 from lodtensor.jit.plan import Place
 
 
 @functools.cache
-def strip_address(form: Form) -> int:
+def strip_address(form: StepForm) -> int:
     return cache.compile_ir(repr(form), lambda module, name: _Strip(module, name, form).emit())
 
 
 class _Strip(Function):
     """Runs one strip of one sequence, with vectors along its columns."""
 
-    def __init__(self, module: ir.Module, name: str, form: Form) -> None:
+    def __init__(self, module: ir.Module, name: str, form: StepForm) -> None:
         super().__init__(module, name)
         self.form, self.contracts = form, form.has_matrices
         self.frame, self.run, scratch = self.function.args

@@ -15,14 +15,14 @@ from lodtensor.jit.cpu.forms import Access, NestForm, Start
 from lodtensor.jit.cpu.machine import I8, I32, I64
 from lodtensor.jit.cpu.nests import BOOL, Function, Value, dtypes_of
 from lodtensor.jit.cpu.resident import form as run
-from lodtensor.jit.cpu.resident.form import Form
+from lodtensor.jit.cpu.resident.form import StepForm
 from lodtensor.jit.lanes import splat
 from lodtensor.jit.plan import Compute, Fold, Load, Place, Require, Store, inputs_of
 from lodtensor.jit.sizes import as_static
 
 
 @functools.cache
-def unrolled_address(form: Form, lanes: int) -> int:
+def unrolled_address(form: StepForm, lanes: int) -> int:
     """The address of `kernel(frame, run, scratch)`. With several lanes, no sequence is empty."""
     return cache.compile_ir(
         repr((form, lanes)), lambda module, name: _Unrolled(module, name, form, lanes).emit()
@@ -30,7 +30,7 @@ def unrolled_address(form: Form, lanes: int) -> int:
 
 
 class _Unrolled(Function):
-    def __init__(self, module: ir.Module, name: str, form: Form, lanes: int) -> None:
+    def __init__(self, module: ir.Module, name: str, form: StepForm, lanes: int) -> None:
         super().__init__(module, name)
         self.form, self.lanes = form, lanes
         self.frame, self.run, _ = self.function.args

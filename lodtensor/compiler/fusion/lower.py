@@ -58,7 +58,7 @@ class Refusal(NamedTuple):
 
 def lower(op: RecurrentOp, graph: Graph, totals: int = 0) -> Lowered | Refusal:
     """The body for the step net of `op`, whose last `totals` out-links are sums over the steps."""
-    lowering = _Lowering(op, graph, totals)
+    lowering = _StepLowering(op, graph, totals)
     try:
         return lowering.run()
     except (CannotLower, sizes.UnknownSize) as error:
@@ -76,7 +76,7 @@ def _ragged_groups(graph: Graph) -> list[set[Variable]]:
     return list({id(group): group for group in groups.values()}.values())
 
 
-class _Lowering:
+class _StepLowering:
     def __init__(self, op: RecurrentOp, graph: Graph, totals: int) -> None:
         self.op, self.graph, self.totals = op, graph, totals
         self.given, self.contexts = set(graph.inputs), set(op.roles(graph.inputs)[2])

@@ -72,10 +72,10 @@ def split_step(net: Program, counts: tuple[int, int, int]) -> Split | None:
         graph = Graph.of(net, trace, input_kinds(op))
         if not op.memories or any(x.levels for x in graph.inputs):
             return None
-        return _Splitter(op, graph).split()
+        return _Turns(op, graph).split()
 
 
-class _Splitter:
+class _Turns:
     def __init__(self, op: RecurrentOp, graph: Graph) -> None:
         self.op, self.graph = op, graph
         self.nexts = dict(zip(op.roles(graph.inputs)[1], graph.outputs[op.outlinks :], strict=True))
