@@ -44,8 +44,8 @@ class Gpu(Allocator, Protocol):
     add_at: Callable[..., None]
     address: Callable[[Array], int]
     owner_of: Callable[[Array], object]
-    using_stream: Callable[[int], AbstractContextManager[object]]
-    using_memory: Callable[..., AbstractContextManager[object]]
+    using_stream: Callable[[int], AbstractContextManager[None]]
+    using_memory: Callable[..., AbstractContextManager[None]]
 
     def download(self, array: T) -> T: ...
 

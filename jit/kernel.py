@@ -8,7 +8,7 @@ from numpy import ndarray
 from lodtensor.jit import arrays, cache
 from lodtensor.jit.cpu import threads
 from lodtensor.jit.cpu.sharing import WORK_PER_THREAD, as_task, run_task
-from lodtensor.jit.foreign import Argument, Native
+from lodtensor.jit.foreign import Argument, Native, Number
 from lodtensor.jit.interrupts import uninterrupted
 from lodtensor.jit.sizes import Dim
 
@@ -57,7 +57,7 @@ class Kernel:
         if work < 2 * WORK_PER_THREAD:
             entry(0, 1, count, arguments)
         else:
-            parts = min(threads.get_num_threads(), count, work // WORK_PER_THREAD)
+            parts: Argument = min(threads.get_num_threads(), count, work // WORK_PER_THREAD)
             entry(threads.board_for(parts), parts, count, arguments)
 
     def task(self, examples: Sequence[object]) -> int:
@@ -78,8 +78,7 @@ class Kernel:
         options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
         body = numba.njit(**options, **cache.OPTIONS)(self.body)
 
-        def entry(board: int, parts: int, count: int, arguments: tuple[Argument, ...]) -> int:
-            task: int
+        def entry(board: int, parts: int, count: int, arguments: tuple[Argument, ...]) -> Number:
             task, frame = as_task(body, arguments)
             run_task(board, parts, task, frame, count)
             return task

@@ -151,7 +151,7 @@ def erf_series(bits: int) -> tuple[float, list[float], list[float]]:
     tail = np.vectorize(lambda t: math.log(math.erfc(1 + (t + 1) * (limit - 1) / 2)))
     far = np.polynomial.Chebyshev.interpolate(tail, degree)
     far += np.polynomial.Chebyshev.interpolate(lambda t: tail(t) - far(t), degree)  # its rounding
-    return limit, near, far.convert(kind=np.polynomial.Polynomial).coef.tolist()
+    return limit, near, list(map(float, far.convert(kind=np.polynomial.Polynomial).coef))
 
 
 @formula

@@ -18,7 +18,8 @@ def _places(indices: Array, shape: tuple[int, ...], axis: int) -> Array:
         arrays.beside(indices, arrays.count_up(indices, math.prod(each))) for each in (outer, inner)
     )
     along = above.reshape(*outer, *[1] * -axis) * shape[axis] + indices % shape[axis]
-    return along * math.prod(inner) + below.reshape(inner)
+    places: Array = along * math.prod(inner) + below.reshape(inner)
+    return places
 
 
 def take_along(x: Array, indices: Array, axis: int) -> Array:

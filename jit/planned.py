@@ -9,7 +9,7 @@ an op also lowers it. Whatever would need their values raises `CannotLower`.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, cast
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -60,9 +60,9 @@ class Planned(_Imitation):
         return self.total
 
     def reshape(self, *given: Dim | Sequence[Dim]) -> Planned:
-        shape: Any = (
-            tuple(given[0]) if len(given) == 1 and isinstance(given[0], Sequence) else given
-        )
+        shape = cast(Dims, given)
+        if len(given) == 1 and isinstance(given[0], Sequence):
+            shape = tuple(given[0])
         if -1 in shape:
             rest = self.size // sizes.product(size for size in shape if size != -1)
             shape = tuple(rest if size == -1 else size for size in shape)

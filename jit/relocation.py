@@ -1,7 +1,7 @@
 """Letting a temporary lie where it would be copied to: in a result, or beside its neighbours."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 from lodtensor.jit import sizes, views
@@ -110,7 +110,7 @@ def _without_idle_stores(nest: Nest) -> Nest:
     return Nest(nest.shape, statements, nest.reduced)
 
 
-def summed_in_place(instructions: list[Product | Stage]) -> list[Product | Stage]:
+def summed_in_place(instructions: Sequence[Instruction]) -> list[Instruction]:
     """A product overwrites its start if nothing else reads that, which halves the traffic."""
     result = list(instructions)
     readings = Counter(view.buffer for each in result for view in each.reads)

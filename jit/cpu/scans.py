@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import cast
 
 from lodtensor.jit import sizes
 from lodtensor.jit.cpu import convolution, target, time_loop, walks
@@ -81,7 +82,7 @@ class StagedJob(ScanJob):
     def __init__(self, scan: Scan, registers: Registers, address: Callable[[View], Dim]) -> None:
         super().__init__(scan, registers, address)
         body = scan.body
-        self.instructions = summed_in_place([*body.ahead, *body.step])
+        self.instructions = cast("list[Product | Stage]", summed_in_place(body.ahead + body.step))
         pairs = list(zip(body.lengths, scan.sources, strict=True))
         self.lengths: dict[Dim, Dim] = {n: address(offsets) for n, (offsets, _) in pairs}
         self.longest = functools.partial(sizes.substitute, values={n.text: s[1] for n, s in pairs})

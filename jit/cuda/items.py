@@ -19,6 +19,7 @@ from lodtensor.jit.fingerprint import fingerprint
 from lodtensor.jit.foreign import Argument, Native
 from lodtensor.jit.kernel import Kernel
 from lodtensor.jit.sequence import move
+from lodtensor.jit.sizes import Dim
 
 _SHARED_NAMES = "lanes load store store_all spread keep fold_add fold_maximum fold_minimum"
 TWINS = {id(getattr(simd, name)): getattr(vectors, name) for name in _SHARED_NAMES.split()}
@@ -70,7 +71,7 @@ def lane_count(width: int) -> int:
     return max((n for n in range(1, min(width, THREADS) + 1) if width % n == 0), default=1)
 
 
-def launch(kernel: Kernel, count: int, arguments: Sequence[Argument]) -> None:
+def launch(kernel: Kernel, count: Dim, arguments: Sequence[Argument]) -> None:
     """Host arrays among the arguments, such as offsets, are copied over."""
     if not count:
         return

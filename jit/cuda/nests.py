@@ -70,7 +70,7 @@ class NestFunction:
         self.operations[operation.__name__] = operation
         return operation.__name__
 
-    def combining(self, statement: Store | Fold) -> str:
+    def combining(self, statement: Store[View] | Fold[View]) -> str:
         dtype = statement.view.dtype
         return self.operation(str(statement.combine), (dtype, dtype), dtype)
 

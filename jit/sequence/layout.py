@@ -29,6 +29,6 @@ def whole_vectors(count: int, dtype: np.dtype) -> int:
     return (count + target.lanes(dtype) - 1) // target.lanes(dtype) * target.lanes(dtype)
 
 
-def part_count(items: int, beside: Array) -> Dim:
+def part_count(items: Dim, beside: Array) -> Dim:
     """Into how many parts to split items, where each part needs scratch memory of its own."""
     return most(1, least(items, GPU_PARTS if on_gpu(beside) else thread_count(beside)))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import types
-from typing import Any
+from collections.abc import Callable
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -88,7 +89,8 @@ class Cell(Recurrence, tree.Wrapper):
             p, x, state, init, context, reset, "batch_major", level, reverse, kinds
         ).run()
         last = tree.map_leaves(lambda leaf: add_levels(leaf, first, max(outer, 0)), result[1])
-        return tree.map_leaves(step.wrap, (result[0], last))
+        outputs, last = tree.map_leaves(step.wrap, (result[0], last))
+        return outputs, last
 
     def step(
         self,
@@ -198,7 +200,11 @@ def _batched(step: Stepping, values: Tree) -> Tree:
     return tree.map_leaves(lambda leaf: step.batch(as_tensor(leaf)), values)
 
 
-def cell(function: Step | None = None, *, fuse: bool = True) -> Any:
+@overload
+def cell(function: Step, *, fuse: bool = True) -> Cell: ...
+@overload
+def cell(*, fuse: bool = True) -> Callable[[Step], Cell]: ...
+def cell(function: Step | None = None, *, fuse: bool = True) -> Cell | Callable[[Step], Cell]:
     """Turn `step(p, x, state) -> (output, state)` into a recurrence over batches of sequences.
 
     The step sees one row of one sequence, and each argument may be a tree. It is traced and

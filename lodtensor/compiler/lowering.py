@@ -144,6 +144,7 @@ class _Lowering:
             if symbol in self.finders:
                 raise _SizeEscapes(self.finders[symbol])
         view = data.where if self.is_view(name) else None
+        at: int | None
         if view is None:
             at = len(self.operands)
             out = self.operand(Operand(None, None, data.shape, data.dtype))

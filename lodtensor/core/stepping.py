@@ -32,6 +32,7 @@ def is_batched(value: LoDTensor) -> bool:
 class PerSequence(Tracer):
     """One sequence's value inside a step: (H,), or (None, D) for a sub-sequence."""
 
+    trace: Stepping
     batch: LoDTensor
 
     def __new__(cls, trace: Stepping, batch: LoDTensor) -> PerSequence:

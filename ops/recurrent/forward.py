@@ -145,7 +145,7 @@ class RecurrentOp(Op):
         specs = *map(batched_spec, own), *map(general_spec, shared)
         return specialised(self.step_net, tuple(map(without_symbols, specs)))
 
-    def for_quantized(self, *inputs: LoDTensor) -> Op:
+    def for_quantized(self, *inputs: LoDTensor) -> RecurrentOp:
         if getattr(self, "is_fused", False):
             return self
         shared, net = self.roles(range(len(inputs)))[3], self.net_for(*inputs)

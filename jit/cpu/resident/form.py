@@ -107,15 +107,15 @@ class StepSplitter:
 
     def start(self, view: View) -> Start:
         buffer, word = view.buffer, None
-        pitch: Dim | Word = 0
+        pitch: int | Word = 0
         unit = 1 if buffer.is_virtual else view.dtype.itemsize
         offset, place = view.offset * unit, buffer.place
         if buffer.number is not None:
             word, offset = self.word(buffer, forms.number_in(buffer)[1]), 0
         elif buffer.operand is not None:
             address, step = self.operand(buffer.operand)
-            word, pitch = self.word(buffer, address), 0 if place is Place.WHOLE else step
-            pitch = pitch if isinstance(pitch, int) else self.word(buffer, step)
+            word, step = self.word(buffer, address), 0 if place is Place.WHOLE else step
+            pitch = step if isinstance(step, int) else self.word(buffer, step)
         elif not buffer.counts:
             offset += self.offsets[buffer]
             place = place if place is Place.WINDOW else Place.SLOT

@@ -80,7 +80,8 @@ def forget_unread(graph: Graph, found: Result[Op]) -> Replacement:
         else shared_zeros(x, anchor)
         for at, x in enumerate(found.operands)
     ]
-    return op(*operands)
+    results: Replacement = op(*operands)
+    return results
 
 
 def _joint(op: RecurrentOp, wanted: tuple[bool, ...]) -> Program:

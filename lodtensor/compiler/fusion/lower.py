@@ -48,7 +48,7 @@ class Refusal(NamedTuple):
         return f"{self.call.op} cannot be fused, as {self.reason}" if self.call else self.reason
 
     def located(self, lines: Lines) -> str:
-        """With the user's own words, since the op may be a part of the function that they called."""
+        """With the user's own words, since the op may be part of the function that they called."""
         if self.call is None or not (place := lines.get(self.call.op.key)):
             return str(self)
         file, _, number = place.rpartition(", line ")

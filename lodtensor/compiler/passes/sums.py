@@ -74,8 +74,8 @@ def small_product_as_sum(graph: Graph, found: Result[MatMulOp]) -> Replacement:
     )
 )
 def decay_the_key(
-    graph: Graph, found: Any, state: Variable, decay: Variable, **bound: Variable
-) -> Any:
+    graph: Graph, found: Result[ReduceOp], state: Variable, decay: Variable, **bound: Variable
+) -> Replacement:
     """The delta rule reads a decayed state. With a decayed key instead, that need not be stored."""
     terms, matrix, scaled, key = (bound[name] for name in ("terms", "matrix", "scaled", "key"))
     is_state = state.call is None and graph.kind(state) == STATE and state.shape == scaled.shape
@@ -85,10 +85,10 @@ def decay_the_key(
     aligned = ((1,) * state.ndim + decay.shape)[1 - state.ndim :]
     own = (size for size, whole in zip(aligned, state.shape[1:], strict=True) if whole != 1)
     shape = tuple(1 if size == 1 else next(own) for size in matrix.shape[1:])
-    decayed = key * ReshapeOp(decay.ndim - is_batched(decay), shape)(decay)
+    decayed = key * ReshapeOp(decay.ndim - is_batched(decay), as_dims(shape))(decay)
     if decayed.shape != key.shape or key.shape == terms.shape:
         return None
-    return found.op(ReshapeOp(state.ndim - 1, matrix.shape[1:])(state) * decayed)
+    return found.op(ReshapeOp(state.ndim - 1, as_dims(matrix.shape[1:]))(state) * decayed)
 
 
 @rewrite(lambda terms, x, w: call(ReduceOp, terms(x * w), kind="sum"))
