@@ -12,6 +12,7 @@ from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.sequence import crf
 from lodtensor.jit.sequence.layout import part_count, whole_vectors
+from lodtensor.jit.sizes import Dim
 from lodtensor.ops.sequence import checks
 from lodtensor.ops.values import FLOAT64, require_floats
 
@@ -45,8 +46,8 @@ def _work(emissions: Array) -> int:
 
 
 def _forward_operands(
-    emissions: LoDTensor, transitions: LoDTensor, labels: LoDTensor, steps: int
-) -> tuple[int, *tuple[Array, ...]]:
+    emissions: LoDTensor, transitions: LoDTensor, labels: LoDTensor, steps: Dim
+) -> tuple[Dim, *tuple[Array, ...]]:
     """What the forward algorithm takes, with room for the scores of some steps."""
     data, offsets = emissions.data, emissions.lod[-1]
     lods.require_same(emissions.lod, labels.lod, "crf_loss: emissions and labels")

@@ -9,6 +9,7 @@ from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.sequence import ctc
 from lodtensor.jit.sequence.layout import part_count, whole_vectors
+from lodtensor.jit.sizes import Dim
 from lodtensor.ops.sequence import checks
 from lodtensor.ops.values import FLOAT64, require_floats
 
@@ -16,8 +17,8 @@ COST = 16  # of one state in one frame, relative to copying an element
 
 
 def _forward_operands(
-    logits: LoDTensor, labels: LoDTensor, blank: int, steps: int
-) -> tuple[tuple[int, *tuple[Array | int, ...]], int]:
+    logits: LoDTensor, labels: LoDTensor, blank: int, steps: Dim
+) -> tuple[tuple[Dim, *tuple[Array | int, ...]], Dim]:
     """What the forward algorithm takes, with room for the scores of some steps, and its work."""
     data, offsets = logits.data, logits.lod[-1]
     classes = data.shape[1]

@@ -32,7 +32,7 @@ def _as_length(length: Dim | None, who: str) -> Dim | None:
     return None if length is None else as_size(length)
 
 
-def _padded(x: LoDTensor, filler: Array, length: int) -> Array:
+def _padded(x: LoDTensor, filler: Array, length: Dim) -> Array:
     data, offsets = x.data, x.lod[-1]
     count = offsets.shape[0] - 1
     out, bounds = (

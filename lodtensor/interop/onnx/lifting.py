@@ -241,7 +241,7 @@ class Lifting:
         assert size is not None
         assert entry is not None
         if isinstance(entry, tuple):
-            (start, count), step = sizes.slice_of(size, *entry), entry[2] or 1  # type: ignore[arg-type]
+            (start, count), step = sizes.slice_of(size, *entry), entry[2] or 1
         else:
             start, count, step = entry + size if type(entry) is int and entry < 0 else entry, 1, 1
         is_whole = simplest(count) == simplest(size)
