@@ -25,6 +25,7 @@ def has_dot_products(triple: str, name: str, features: str) -> bool:
 _features = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 FEATURES = {name[1:] for name in _features.split(",") if name.startswith("+")}
 if (_triple := binding.get_process_triple()).startswith(("aarch64", "arm64")):
+    FEATURES.add("neon")  # every one has it, also where LLVM reports no features
     codegen.initialize_llvm()
     if has_dot_products(_triple, config.CPU_NAME or binding.get_host_cpu_name(), _features):
         FEATURES.add("dotprod")
