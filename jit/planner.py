@@ -110,9 +110,9 @@ class Planner:
             self.emit(Check(size, at_least))
             self._checked.add((size, at_least))
 
-    def require(self, flags: Planned) -> None:
+    def require(self, flags: np.ndarray) -> None:
         """Likewise for values, which must all be true."""
-        self.nest(flags.shape, [Load(flags.where), Require(0)])
+        self.nest(flags.shape, [Load(self.array(flags).where), Require(0)])
 
     def read(self, value: Planned) -> Size:
         """A size that is the value of an int64."""
@@ -164,8 +164,9 @@ class Planner:
         self.nest(shape, [*loads, compute, Store(out.where, len(loads))])
         return out
 
-    def reduce(self, combine: str, x: Planned, axes: Sequence[int]) -> Planned:
+    def reduce(self, combine: str, x: np.ndarray, axes: Sequence[int]) -> Planned:
         """ "add", "maximum" or "minimum" over some axes, which stay with size 1."""
+        x = self.array(x)
         axes = [axis % x.ndim for axis in axes if x.shape[axis] != 1]
         if not axes:
             return x
@@ -189,8 +190,9 @@ class Planner:
             offset += each.shape[axis] * out.where.strides[axis]
         return out
 
-    def take(self, x: Planned, indices: Planned, axis: int) -> Planned:
+    def take(self, x: np.ndarray, indices: np.ndarray, axis: int) -> Planned:
         """NumPy's. An index out of range fails the run."""
+        x, indices = self.array(x), self.array(indices)
         before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
         spread = indices.reshape(*[1] * len(before), *indices.shape, *[1] * len(after))
         return self.gather(

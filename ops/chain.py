@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
 
@@ -38,7 +39,7 @@ def _traced(function: Function, dtype: np.dtype, count: int) -> tuple[list[int],
 
 
 def _lowered(program: Program, *arrays: Planned) -> list[Planned]:
-    return [program(*map(wrap, arrays))[0].data]
+    return [cast(Planned, program(*map(wrap, arrays))[0].data)]
 
 
 def _are_alike(inputs: Sequence[LoDTensor], first: LoDTensor) -> bool:

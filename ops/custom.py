@@ -7,11 +7,11 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any
 
 from lodtensor.core import tree
 from lodtensor.core.active import recorder, watcher
 from lodtensor.core.context import isolated, within
+from lodtensor.core.forms import Tree
 from lodtensor.core.graph import Recorder
 from lodtensor.core.op import Op
 from lodtensor.core.operands import as_operands
@@ -90,20 +90,20 @@ class CustomVJP(tree.Wrapper):
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., Tree],
         nondiff_argnums: Sequence[int] = (),
-        fwd: Callable[..., Any] | None = None,
-        bwd: Callable[..., Any] | None = None,
+        fwd: Callable[..., Tree] | None = None,
+        bwd: Callable[..., Tree] | None = None,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function, self.nondiff_argnums = function, tuple(sorted(nondiff_argnums))
         self.fwd, self.bwd = fwd, bwd
 
-    def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
+    def defvjp(self, fwd: Callable[..., Tree], bwd: Callable[..., Tree]) -> None:
         """`fwd(*args)` returns (result, residuals); `bwd(residuals, d_result)`, the gradients."""
         self.fwd, self.bwd = fwd, bwd
 
-    def __call__(self, *args: object, **kwargs: object) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Tree:
         if self.fwd is None or self.bwd is None:
             raise TypeError(
                 f"{user_line()}: custom_vjp: call .defvjp(fwd, bwd) before the function."
@@ -133,7 +133,7 @@ class CustomVJP(tree.Wrapper):
         inputs = as_operands([*results, *primals, *residuals])
         return tree.unflatten(of_result, rule.attached(inputs))
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Tree]:
         return self if instance is None else functools.partial(self, instance)
 
 
@@ -141,7 +141,7 @@ class CustomVJP(tree.Wrapper):
 class _Backward:
     """A user's `bwd` as a `Rule`."""
 
-    bwd: Callable[..., Any]
+    bwd: Callable[..., Tree]
     results: int
     primals: int
     of_result: tree.Structure
@@ -193,7 +193,7 @@ def _fitted(gradient: TensorLike | None, x: LoDTensor, what: str) -> LoDTensor:
     return cast(d, x.dtype)
 
 
-def custom_vjp(function: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> CustomVJP:
+def custom_vjp(function: Callable[..., Tree], nondiff_argnums: Sequence[int] = ()) -> CustomVJP:
     """Give a function a gradient rule of your own, as in JAX. In a step, both directions fuse.
 
     `bwd` gets the arguments in `nondiff_argnums` first, and returns no gradient for them.

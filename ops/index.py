@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -26,7 +26,7 @@ Entry = Basic | LoDTensor
 EVERYTHING = (None, None, None)
 
 
-def numpy_key(key: Sequence[Entry]) -> tuple[Any, ...]:
+def numpy_key(key: Sequence[Entry]) -> tuple[Mixed, ...]:
     return ..., *(slice(*each) if isinstance(each, tuple) else each for each in key)
 
 

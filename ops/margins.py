@@ -93,7 +93,7 @@ def _pairs(values: object, x: LoDTensor, name: str) -> list[list[int]]:
     given = np.array(values, object)
     count = x.ndim if given.ndim == 2 and len(given) == x.ndim else own_axes(x)
     try:
-        return np.broadcast_to(given, (count, 2)).tolist()
+        return [list(pair) for pair in np.broadcast_to(given, (count, 2))]
     except ValueError:
         raise ValueError(
             f"{user_line()}: pad: {name} is {values}, but must be a number, (before, after), or "

@@ -17,4 +17,5 @@ def bar(total: int, label: str, items: Iterable[T] | None = None) -> tqdm:
 
 
 def progress(items: Sequence[T], label: str) -> Iterable[T]:
-    return bar(len(items), label, items)
+    shown: Iterable[T] = bar(len(items), label, items)
+    return shown

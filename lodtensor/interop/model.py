@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,12 +12,13 @@ from numpy.typing import ArrayLike
 from lodtensor.compiler.compiled import explain
 from lodtensor.compiler.dispatch import Dispatcher
 from lodtensor.compiler.survey import Immutable
+from lodtensor.core.forms import Tree
 from lodtensor.core.lazy import lazy
 from lodtensor.core.op import recorder
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.slow import warn_slow
-from lodtensor.core.tensor import LoDTensor, Spec, as_tensor
+from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, as_tensor
 from lodtensor.interop.mapping import Untraceable
 from lodtensor.jit.arrays import Array, to_host
 from lodtensor.nn.module import Module
@@ -76,7 +77,7 @@ class Network(Immutable):
         """The same with sizes that are known to work, where there are any."""
         return self.feed_spec(name)
 
-    def checked(self, name: str, value: Any) -> LoDTensor:
+    def checked(self, name: str, value: TensorLike) -> LoDTensor:
         """A feed as the graph takes it, or an error that says what the graph expects.
 
         This is traced, except for an empty feed, which may lack its dtype and its width.
@@ -120,7 +121,7 @@ def leading_to(
     return kept[::-1], needed
 
 
-def conformed(name: str, value: Any, spec: Spec) -> LoDTensor:
+def conformed(name: str, value: TensorLike, spec: Spec) -> LoDTensor:
     """A feed of the right shape, in the model's dtype if that loses no more than digits."""
     x = as_tensor(value)
     is_empty = x.trace is None and not x.data.size
@@ -186,7 +187,9 @@ class Model(Module):
     def fetches(self) -> tuple[str, ...]:
         return self.network.fetches
 
-    def run(self, feeds: Mapping[str, Any], fetch: Sequence[str] | None = None) -> list[LoDTensor]:
+    def run(
+        self, feeds: Mapping[str, TensorLike], fetch: Sequence[str] | None = None
+    ) -> list[LoDTensor]:
         """The model's outputs in order, or the variables that `fetch` names."""
         network, arguments = self.network, self._arguments(feeds, fetch)
         reason = network.refusals.get(_kind_of_call(*arguments[2:])) if network.refusals else None
@@ -217,7 +220,7 @@ class Model(Module):
             raise TypeError(f"as_layer: state is {state!r}, but must be a dict {{feed: output}}.")
         return FrameLayer(Wiring(self.network, state, fixed or {}), self.weights)
 
-    def explain(self, feeds: Mapping[str, Any], fetch: Sequence[str] | None = None) -> str:
+    def explain(self, feeds: Mapping[str, TensorLike], fetch: Sequence[str] | None = None) -> str:
         """The program for such feeds, before and after the passes."""
         arguments = self._arguments(feeds, fetch)
         try:
@@ -237,7 +240,9 @@ class Model(Module):
             feeds[name] = LoDTensor(data, [range(len(data) + 1) for _ in range(levels)])
         return feeds
 
-    def _arguments(self, feeds: Mapping[str, Any], fetch: Sequence[str] | None) -> list[Any]:
+    def _arguments(
+        self, feeds: Mapping[str, TensorLike], fetch: Sequence[str] | None
+    ) -> list[Tree]:
         network = self.network
         if isinstance(fetch, str):
             raise TypeError(f"fetch is a list of names; write fetch=[{fetch!r}].")

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from lodtensor.compiler.cell import Cell
 from lodtensor.compiler.dispatch import Dispatcher
+from lodtensor.core.forms import Tree
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.shapes import agree, shapes_agree
 from lodtensor.core.stepping import PerSequence
@@ -29,6 +30,7 @@ Seed = np.random.Generator | int | None
 Pair = tuple[LoDTensor, LoDTensor]
 Named = dict[str, LoDTensor]
 Shapes = Mapping[str, tuple[int, ...]]
+Options = dict[str, Any]  # keyword arguments of a constructor
 Scan = Callable[[Cell, object, object], LoDTensor]  # (cell, p, x) -> outputs
 
 
@@ -80,12 +82,15 @@ class DepthwiseWeights(Module):
         self.bias = uniform(rng, (channels,), kernel, dtype) if bias else None
 
 
-def _through(mixer: Mixer, x: TensorLike, state: MixerState | None, is_step: bool) -> Any:
+def _through(
+    mixer: Mixer, x: TensorLike, state: MixerState | None, is_step: bool
+) -> tuple[LoDTensor, MixerState]:
     x = mixer.checked_input(x, is_step)
     starts, finals = iter(mixer.starts(state, x, is_step)), []
 
     def scan(cell: Cell, p: object, rows: object) -> LoDTensor:
-        options: dict[str, Any] = {"init" if state is None else "state": next(starts)}
+        options: dict[str, Tree] = {"init" if state is None else "state": next(starts)}
+        y: LoDTensor
         if is_step:
             y, last = cell.step(p, rows, **options)
         else:
@@ -112,12 +117,12 @@ class Mixer(Module):
         raise NotImplementedError
 
     @classmethod
-    def arguments(cls, shapes: Shapes, options: Mapping[str, Any]) -> dict[str, Any]:
+    def arguments(cls, shapes: Shapes, options: Options) -> Options:
         """What the shapes of a state dict tell the constructor."""
         raise NotImplementedError
 
     @classmethod
-    def from_state_dict(cls, state: Mapping[str, Any], **options: Any) -> Self:
+    def from_state_dict(cls, state: Mapping[str, TensorLike], **options: object) -> Self:
         """A block with the weights of a mixer. `options` are what their shapes do not tell."""
         arrays = {name: weights_of(value) for name, value in state.items()}
         shapes = {name: each.shape for name, each in arrays.items()}
@@ -208,7 +213,7 @@ def _inner_size(hidden_size: int, expand: float) -> int:
     )
 
 
-def _common_arguments(shapes: Shapes) -> dict[str, Any]:
+def _common_arguments(shapes: Shapes) -> Options:
     hidden, inner = shapes["out_proj.weight"]
     biases = {"use_bias": "in_proj.bias" in shapes, "use_conv_bias": "conv1d.bias" in shapes}
     return {"expand": inner / hidden, **biases}
@@ -254,7 +259,7 @@ class Mamba(Mixer):
         self.out_proj = Linear(inner, hidden_size, use_bias, dtype=dtype, rng=rng)
 
     @classmethod
-    def arguments(cls, shapes: Shapes, options: Mapping[str, Any]) -> dict[str, Any]:
+    def arguments(cls, shapes: Shapes, options: Options) -> Options:
         rank, size = shapes["dt_proj.weight"][1], shapes["A_log"][1]
         return _common_arguments(shapes) | {"time_step_rank": rank, "state_size": size}
 
@@ -306,7 +311,7 @@ class Mamba2(Mixer):
         self.out_proj = Linear(inner, hidden_size, use_bias, dtype=dtype, rng=rng)
 
     @classmethod
-    def arguments(cls, shapes: Shapes, options: Mapping[str, Any]) -> dict[str, Any]:
+    def arguments(cls, shapes: Shapes, options: Options) -> Options:
         (inner,), (heads,) = shapes["norm.weight"], shapes["D"]
         size = (shapes["conv1d.weight"][0] - inner) // (2 * max(options.get("n_groups", 1), 1))
         return _common_arguments(shapes) | {"head_dim": inner // heads, "state_size": size}
@@ -371,7 +376,7 @@ class GatedDeltaNet(Mixer):
         self.out_proj = Linear(values, hidden_size, False, dtype=dtype, rng=rng)
 
     @classmethod
-    def arguments(cls, shapes: Shapes, options: Mapping[str, Any]) -> dict[str, Any]:
+    def arguments(cls, shapes: Shapes, options: Options) -> Options:
         (heads,), (width,) = shapes["A_log"], shapes["norm.weight"]
         keys = shapes["in_proj_qkvz.weight"][0] // 2 - heads * width
         groups = keys // options.get("head_k_dim", width)

@@ -10,6 +10,7 @@ from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.sparse import SparseRows
 from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, as_tensor, wrap
 from lodtensor.jit import arrays
+from lodtensor.jit.arrays import Array
 from lodtensor.jit.planned import CannotLower
 from lodtensor.jit.planner import Planner
 from lodtensor.jit.sequence import lookup
@@ -67,7 +68,7 @@ class EmbeddingOp(Op):
         ids, table = (each.data for each in inputs)
         ids = checks.as_int64(inputs[0], "embedding", "ids").reshape(ids.shape)
         planner.require(ids >= 0)
-        rows = planner.take(table, ids, 0)
+        rows: Array = planner.take(table, ids, 0)
         if self.padding_idx is not None and not self.reads_padding:
             is_padding = ids == self.padding_row(table.shape[0])
             rows = np.where(is_padding.reshape(*ids.shape, *[1] * (table.ndim - 1)), 0, rows)

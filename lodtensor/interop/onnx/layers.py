@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
 
 from lodtensor import nn
+from lodtensor.core.forms import Tree
 from lodtensor.core.tensor import LoDTensor, wrap
 from lodtensor.interop.onnx.evaluation import Evaluation, blaming, check_node
 from lodtensor.interop.onnx.known import in_numbers
 from lodtensor.interop.onnx.limits import Limit
-from lodtensor.interop.onnx.reading import Node, Reader, kind_of, name_of, nested_graphs
+from lodtensor.interop.onnx.reading import (
+    Node,
+    Proto,
+    Reader,
+    Source,
+    kind_of,
+    name_of,
+    nested_graphs,
+)
 from lodtensor.interop.onnx.recurrent import Recurrence
 from lodtensor.interop.onnx.table import TRANSLATIONS
 from lodtensor.jit.arrays import Array
@@ -23,7 +31,7 @@ NONLINEARITIES = {("Tanh",): "tanh", ("Relu",): "relu", ("Sigmoid",): "sigmoid"}
 class Stored:
     """The values that follow from a file alone, as seen from the innermost of nested graphs."""
 
-    def __init__(self, reader: Reader, graphs: tuple[Any, ...]) -> None:
+    def __init__(self, reader: Reader, graphs: tuple[Proto, ...]) -> None:
         self.reader = reader
         self.tensors = {each.name: each for graph in graphs for each in graph.initializer}
         self.nodes = [node for graph in graphs for node in graph.node]
@@ -67,9 +75,9 @@ def _find(reader: Reader, kind: str, choice: str | int | None) -> tuple[Node, St
     return reader.node(chosen[0][0]), Stored(reader, chosen[0][1])
 
 
-def _options(kind: str, spec: Recurrence) -> dict[str, Any]:
+def _options(kind: str, spec: Recurrence) -> dict[str, Tree]:
     """The layer's arguments, if it can express the node."""
-    options: dict[str, Any] = {"batch_first": spec.batch_first}
+    options: dict[str, Tree] = {"batch_first": spec.batch_first}
     used = {each for direction in spec.activations for each in direction}
     usual = [(name,) for name in spec.kind.activations]
     is_expressed = all(direction == usual for direction in spec.activations)
@@ -89,7 +97,7 @@ def _options(kind: str, spec: Recurrence) -> dict[str, Any]:
 
 
 def layer_from_onnx(
-    layer: type[RecurrentLayer], source: Any, choice: str | int | None = None
+    layer: type[RecurrentLayer], source: Source, choice: str | int | None = None
 ) -> RecurrentLayer:
     """A layer of the given class, with the weights and options of one node of a model."""
     base = next((each for each in layer.__mro__ if each in NODE_KINDS), None)
@@ -113,7 +121,7 @@ def layer_from_onnx(
     return layer.from_state_dict(state, **options)
 
 
-def liftable(source: Any) -> list[str]:
+def liftable(source: Source) -> list[str]:
     """The names of the layers whose `from_onnx` takes some node of a model."""
     graphs = nested_graphs(Reader(source).graph)
     kinds = [kind_of(node) for each in graphs for node in each[-1].node]

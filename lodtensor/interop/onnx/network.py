@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
 from lodtensor.core.parameter import Parameter
-from lodtensor.core.tensor import LoDTensor, Spec, as_tensor
+from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, as_tensor
 from lodtensor.interop.mapping import Untraceable
 from lodtensor.interop.model import Feeds, Model, Network, Weights, conformed, leading_to
 from lodtensor.interop.onnx import ragged
@@ -17,7 +16,16 @@ from lodtensor.interop.onnx.control import CONTROLS
 from lodtensor.interop.onnx.evaluation import Evaluation, check_node, deciding
 from lodtensor.interop.onnx.layers import liftable
 from lodtensor.interop.onnx.limits import Limit, recording
-from lodtensor.interop.onnx.reading import Feed, Graph, Node, Reader, kind_of, nested_graphs, wires
+from lodtensor.interop.onnx.reading import (
+    Feed,
+    Graph,
+    Node,
+    Reader,
+    Source,
+    kind_of,
+    nested_graphs,
+    wires,
+)
 from lodtensor.interop.onnx.shapes import sizes
 from lodtensor.interop.onnx.table import TRANSLATIONS
 from lodtensor.jit.arrays import Array, planner_of
@@ -67,7 +75,7 @@ class OnnxNetwork(Network):
             raise ValueError(f"The model gives no shape for its feed {name!r}.")
         return Spec(shape, dtype)
 
-    def checked(self, name: str, value: Any, batch_axis: int | None = None) -> LoDTensor:
+    def checked(self, name: str, value: TensorLike, batch_axis: int | None = None) -> LoDTensor:
         x, feed = as_tensor(value), self.inputs[name]
         dtype, shape = feed.dtype, x.shape if feed.shape is None else feed.shape
         if x.levels:
@@ -176,7 +184,7 @@ def _sharing_weights(node: Node, weights: dict[str, Parameter]) -> Node:
     return node._replace(attributes=attributes)
 
 
-def load(source: Any) -> Model:
+def load(source: Source) -> Model:
     """Open an ONNX model, from a path or a `ModelProto`.
 
     Its real initializers, scalars aside, become the weights. Ops that are not supported are all

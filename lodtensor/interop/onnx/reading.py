@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -23,6 +23,10 @@ DTYPES = {
 }
 FLOAT16, BFLOAT16 = 10, 16
 
+Proto: TypeAlias = Any  # one of the onnx package's messages
+Attribute: TypeAlias = Any  # of the type that the op's schema gives it
+Source: TypeAlias = str | os.PathLike[str] | Proto  # a path or a ModelProto
+
 
 class Node(NamedTuple):
     """An absent input or output has the name ""."""
@@ -31,7 +35,7 @@ class Node(NamedTuple):
     name: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    attributes: dict[str, Any]
+    attributes: dict[str, Attribute]
     opset: int
 
     def __str__(self) -> str:
@@ -69,12 +73,12 @@ class Graph(NamedTuple):
 class Feed(NamedTuple):
     """An input's dtype, and its shape if the file gives one, with None for a size that may vary."""
 
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     shape: Shape | None
     names: tuple[str, ...] = ()  # of its axes
 
 
-def dtype_of(code: int, who: str) -> np.dtype[Any]:
+def dtype_of(code: int, who: str) -> np.dtype:
     if code not in DTYPES:
         raise ValueError(
             f"{who} has ONNX element type {code}, but must be bool, an integer of 8 bits or more, "
@@ -83,17 +87,17 @@ def dtype_of(code: int, who: str) -> np.dtype[Any]:
     return np.dtype(DTYPES[code])
 
 
-def kind_of(node: Any) -> str:
+def kind_of(node: Proto) -> str:
     """A node's op type, with its domain unless that is the standard one."""
     return str(node.op_type) if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
 
 
-def name_of(node: Any) -> str:
+def name_of(node: Proto) -> str:
     """A node's name, or else that of its first output."""
     return str(node.name or next(filter(None, node.output), ""))
 
 
-def nested_graphs(graph: Any, outer: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
+def nested_graphs(graph: Proto, outer: tuple[Proto, ...] = ()) -> Iterator[tuple[Proto, ...]]:
     """The graph and each graph inside it, every one after those that enclose it."""
     yield *outer, graph
     for attribute in (attribute for node in graph.node for attribute in node.attribute):
@@ -104,7 +108,7 @@ def nested_graphs(graph: Any, outer: tuple[Any, ...] = ()) -> Iterator[tuple[Any
 class Reader:
     """A model, from a path or a `ModelProto`."""
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Source) -> None:
         self.onnx = require("onnx", "onnx")
         self.path: Path | None = None
         if isinstance(source, self.onnx.ModelProto):
@@ -126,13 +130,13 @@ class Reader:
         self.context.ir_version = self.onnx.IR_VERSION
         self.context.opset_imports = {"": self.opset, "ai.onnx": self.opset}
 
-    def parse(self, path: Path) -> Any:
+    def parse(self, path: Path) -> Proto:
         try:
             return self.onnx.ModelProto.FromString(path.read_bytes())
         except require("google.protobuf.message", "onnx").DecodeError as error:
             raise ValueError(f"{path} is truncated or is no ONNX model: {error}") from error
 
-    def node(self, proto: Any) -> Node:
+    def node(self, proto: Proto) -> Node:
         """A node that fits its op's schema."""
         names = tuple(proto.input), tuple(proto.output)
         node = Node(kind_of(proto), name_of(proto), *names, {}, self.opset)
@@ -150,7 +154,7 @@ class Reader:
             raise ValueError(f"The {node} is malformed: {error}") from error
         return node._replace(attributes={a.name: self.attribute(a, node) for a in proto.attribute})
 
-    def attribute(self, proto: Any, node: Node) -> Any:
+    def attribute(self, proto: Proto, node: Node) -> Attribute:
         value = self.onnx.helper.get_attribute_value(proto)
         if isinstance(value, self.onnx.TensorProto):
             return self.array(value)
@@ -162,7 +166,7 @@ class Reader:
         items = [v.decode(errors="replace") if isinstance(v, bytes) else v for v in items]
         return items if isinstance(value, list) else items[0]
 
-    def subgraph(self, proto: Any) -> Graph:
+    def subgraph(self, proto: Proto) -> Graph:
         stored = [
             Node("Constant", each.name, (), (each.name,), {"value": self.array(each)}, self.opset)
             for each in proto.initializer
@@ -177,7 +181,7 @@ class Reader:
             ),
         )
 
-    def feed(self, proto: Any) -> Feed:
+    def feed(self, proto: Proto) -> Feed:
         tensor = proto.type.tensor_type
         sizes = tuple(
             axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else None
@@ -187,7 +191,7 @@ class Reader:
         names = tuple(str(axis.dim_param) for axis in tensor.shape.dim)
         return Feed(dtype, sizes if tensor.HasField("shape") else None, names)
 
-    def array(self, proto: Any) -> Array:
+    def array(self, proto: Proto) -> Array:
         who, shape = f"The tensor {proto.name!r}", tuple(proto.dims)
         dtype, count = dtype_of(proto.data_type, who), math.prod(shape)
         dtype = np.dtype(np.uint16) if proto.data_type in (FLOAT16, BFLOAT16) else dtype
@@ -211,7 +215,7 @@ class Reader:
             return np.asarray(array.astype(np.uint32) << np.uint32(16)).view(np.float32)
         return array.view(np.float16).astype(np.float32) if proto.data_type == FLOAT16 else array
 
-    def external(self, proto: Any, size: int, who: str) -> bytes:
+    def external(self, proto: Proto, size: int, who: str) -> bytes:
         entries = {entry.key: str(entry.value) for entry in proto.external_data}
         location = entries.get("location", "")
         if self.path is None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from numpy.typing import DTypeLike
 
 from lodtensor.compiler.cell import Cell
 from lodtensor.core.graph import Variable
@@ -10,11 +12,12 @@ from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.tensor import LoDTensor
 from lodtensor.interop.onnx import cells
 from lodtensor.interop.onnx.activations import ACTIVATIONS
-from lodtensor.interop.onnx.reading import Node
+from lodtensor.interop.onnx.reading import Attribute, Node
 from lodtensor.interop.onnx.shapes import count_up, sizes
 from lodtensor.interop.onnx.table import translates
 from lodtensor.jit.plan import Dims
 from lodtensor.jit.sizes import settled
+from lodtensor.nn.cells import Weights
 from lodtensor.ops.broadcast import BroadcastOp
 from lodtensor.ops.elementwise import where
 from lodtensor.ops.join import concat, split, stack
@@ -98,9 +101,9 @@ class Recurrence:
             directions.append(own)
         return directions
 
-    def options(self, direction: int, dtype: Any) -> dict[str, Any]:
+    def options(self, direction: int, dtype: DTypeLike) -> Weights:
         """What the cell reads besides its weights."""
-        options: dict[str, Any] = {
+        options: Weights = {
             "input_forget": self.input_forget,
             "linear_before_reset": self.linear_before_reset,
             "activations": [
@@ -113,7 +116,9 @@ class Recurrence:
         return options
 
 
-def _with_arguments(names: list[str], alphas: list[float], betas: list[float]) -> list[Any]:
+def _with_arguments(
+    names: list[str], alphas: list[float], betas: list[float]
+) -> list[tuple[Attribute, ...]]:
     """Each name with its alpha and beta. Only an activation that takes one uses one up."""
     supplies, found = (iter(alphas), iter(betas)), []
     for given in names:
@@ -148,7 +153,7 @@ def recurrent(
     peepholes: LoDTensor | None = None,
     *,
     node: Node,
-    **attributes: Any,
+    **attributes: Attribute,
 ) -> list[LoDTensor]:
     spec = Recurrence(node.kind, **attributes)
     directions, size = spec.weights(w, r, bias, peepholes), sizes(r)[2]
