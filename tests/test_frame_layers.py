@@ -62,6 +62,7 @@ def test_streams_go_on_from_recordings(case):
     (y,), _ = layer.step(third, state)
     expected = [frame_by_frame(session, frames)[0][2] for frames in x.to_sequences()]
     assert_allclose(y.data, expected, atol=1e-5)
+    assert np.array_equal(y.data, layer({"x": x})[0][0].data[[2, 5]])
     assert is_native(layer.explain(third, state))
 
 

@@ -74,6 +74,27 @@ def test_a_scan_whose_step_keeps_the_batch_apart_or_mixes_it(kept, rng):
     assert is_native(model.explain(feeds))
 
 
+SCRIPTED = """g (float[b, t, 3] x, float[b, 3] h) => (float[b, 3] last) {
+    shape = Shape <start = 1, end = 2> (x)
+    count = Squeeze(shape)
+    last = Loop <body = step (int64 i, bool going, float[b, 3] old)
+        => (bool more, float[b, 3] new) {
+        doubled = Add(x, x)
+        row = Gather <axis = 1> (doubled, i)
+        total = Add(old, row)
+        new = Tanh(total)
+        more = Identity(going)
+    }> (count, "", h)
+}"""
+
+
+def test_what_no_step_changes_is_done_before_the_loop(rng):
+    model, session = opened(SCRIPTED)
+    feeds = {"x": floats(rng, 2, 5, 3), "h": floats(rng, 2, 3)}
+    assert_same(model, session, feeds)
+    assert is_native(model.explain(feeds))
+
+
 DOUBLING = """g (float[2] x, int64 most) => (float[2] last, float[n, 2] all) {
     yes = Constant <value = bool {1}> ()
     last, all = Loop <body = step (int64 i, bool going, float[2] old)

@@ -55,6 +55,20 @@ class Frame(Immutable):
     def __init__(self, program: Program) -> None:
         self.program = program
 
+    def fused(self, own: Tensors, shared: Tensors, feeds: int) -> Tensors:
+        """Along ragged feeds, or for one step of dense ones."""
+        if any(isinstance(op, RecurrentOp) for op in self.program.ops):
+            raise Untraceable("its frames hold recurrences of their own")
+        layout = "time_major" if own[0].levels else "step"
+        try:
+            call = one_frame.apply((self, shared), own[:feeds], own[feeds:], dense_layout=layout)
+        except TypeError as error:
+            raise Untraceable(f"its frame cannot be a step ({error})") from error
+        if (refusal := hoisted(call.op.step_net, call.op.counts).refusal) is not None:
+            raise Untraceable(str(refusal))
+        outputs, state = call.run()
+        return [*outputs, *state]
+
     def of_each(self, own: Tensors, shared: Tensors) -> Tensors:
         """For inputs that have an entry for each stream on a first axis."""
         values = dict(zip(self.program.inputs, [*own, *shared], strict=True))
@@ -180,20 +194,16 @@ def _step(wiring: Wiring, weights: Weights, *values: LoDTensor | None) -> Result
     if any(x is not None and (x.levels or not x.ndim) for x in values):
         raise ValueError("step: each feed must be dense, (B, ...). For recordings, call the layer.")
     frame, shared, own = wiring.prepared(weights, values, values[0])
-    return wiring.result(frame.of_each(own, shared))
+    try:  # as a step of the cell, it gives the very bits that a whole recording does
+        return wiring.result(frame.fused(own, shared, len(wiring.feeds)))
+    except Untraceable:
+        return wiring.result(frame.of_each(own, shared))
 
 
 def _whole(wiring: Wiring, weights: Weights, *values: LoDTensor | None) -> Result:
     assert values[0] is not None
     frame, shared, own = wiring.prepared(weights, values, sequence_lengths(values[0]))
-    if any(isinstance(op, RecurrentOp) for op in frame.program.ops):
-        raise Untraceable("its frames hold recurrences of their own")
-    count = len(wiring.feeds)
-    call = one_frame.apply((frame, shared), own[:count], own[count:])
-    if (refusal := hoisted(call.op.step_net, call.op.counts).refusal) is not None:
-        raise Untraceable(str(refusal))
-    outputs, state = call.run()
-    return wiring.result([*outputs, *state])
+    return wiring.result(frame.fused(own, shared, len(wiring.feeds)))
 
 
 class FrameLayer(Module):
@@ -249,7 +259,8 @@ class FrameLayer(Module):
             if not (is_mapping and len(given) == len(names) and all(n in given for n in names)):  # type: ignore[arg-type, operator]
                 found = list(given) if is_mapping else f"a {type(given).__name__}"  # type: ignore[arg-type]
                 raise ValueError(
-                    f"The layer needs a dict of the {what} {list(names)}, not {found}."
+                    f"The layer needs a dict of the {what} {list(names)}, not {found}. "
+                    "A feed that never changes goes into as_layer's fixed=."
                 )
             for name in names:
                 values.append(x if type(x := given[name]) is np.ndarray else as_tensor(x))  # type: ignore[index]

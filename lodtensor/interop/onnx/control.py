@@ -71,7 +71,9 @@ def _from_front(x: LoDTensor, axis: int) -> LoDTensor:
     return transpose(x, order)
 
 
-def _stacked(scope: Evaluation, node: Node, steps: list[list[Value]], count: int) -> list[Value]:
+def _stacked(
+    scope: Evaluation, node: Node, steps: list[list[Value]], count: int
+) -> list[LoDTensor]:
     if not steps and count:  # only the file can say what a step would have given
         declared = node.attributes["body"].declared[-count:]
         return [
@@ -115,7 +117,7 @@ def scan(scope: Evaluation, node: Node) -> Sequence[Value]:
         items = dict(zip(body.inputs[carried:], rows, strict=True))
         wanted = body.outputs[carried:], body.outputs[:carried]
         outputs, state = along_steps(scope.inside(body, {}), body.nodes, items, starts, *wanted)
-    pairs = zip(map(scope.as_tensor, outputs), layouts("output", len(outputs)), strict=True)
+    pairs = zip(outputs, layouts("output", len(outputs)), strict=True)
     return [*state, *(_from_front(y[::-1] if back else y, axis) for y, (axis, back) in pairs)]
 
 

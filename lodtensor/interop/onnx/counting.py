@@ -9,7 +9,7 @@ import numpy as np
 
 from lodtensor.core.tensor import LoDTensor
 from lodtensor.interop.mapping import Untraceable
-from lodtensor.interop.onnx.reading import Node, dtype_of
+from lodtensor.interop.onnx.reading import Node, dtype_of, wires
 from lodtensor.interop.onnx.shapes import LARGEST_INT32, only_item
 from lodtensor.jit.plan import DType
 from lodtensor.jit.planner import INT64
@@ -44,7 +44,9 @@ class Counting:
         for name, start, after in carried:
             if self.origin(after) == name:
                 self.inner[name] = scope[start]
-        self.inner.run(each for each in body.nodes if each.kind == "Constant")
+        self.inner.run(
+            each for each in body.nodes if all(name in self.inner for name in wires(each)[0])
+        )
         for name, start, after in carried:
             first = scope.known.get(start)
             if first is not None and first.dtype.kind == "i" and not first.shape:

@@ -56,6 +56,7 @@ def along_steps(
     """Run nodes for each entry of the first axis of `rows`: the stacked outputs and last state."""
     trace = recorder.get()
     assert isinstance(trace, Recorder)
+    nodes = [each for each in nodes if not any(name in scope for name in each.outputs)]
     nodes, needed = leading_to([*outputs, *next_state], nodes, wires)
     rows = {name: x for name, x in rows.items() if name in needed} or dict([*rows.items()][:1])
     # The body is recorded on stand-ins, in the outer trace, which so learns of its conditions.
@@ -66,7 +67,7 @@ def along_steps(
     scope.values.clear()
     for name, variable in zip([*outer, *rows, *starts], [*given, *items, *state], strict=True):
         scope[name] = variable
-    scope.run(each for each in nodes if each.kind != "Constant" or each.outputs[0] not in scope)
+    scope.run(nodes)
     results = [trace.own(scope.tensor(name)) for name in (*outputs, *next_state)]
     for before, after in zip(state, results[len(outputs) :], strict=True):
         if before.dtype != after.dtype or not shapes_agree(before.shape, after.shape):
@@ -85,7 +86,7 @@ def along_steps(
     try:
         return _run(program, [*rows.values()], [*starts.values()], values)
     except TypeError as error:
-        raise Untraceable(f"a loop's body cannot be a step ({error})") from error
+        raise Untraceable("a loop's body picks by an index or has a weight that varies") from error
 
 
 def _is_literal(x: Variable) -> bool:
