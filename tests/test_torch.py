@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import lodtensor as lt
 from lodtensor.core import tree
 from lodtensor.interop import torch as ours
-from lodtensor.interop.torch.autograd import Call
+from lodtensor.interop.torch.autograd import TorchCall
 from lodtensor.nn import cells
 from tests.helpers import assert_trees_close, ragged
 
@@ -160,7 +160,7 @@ def test_an_output_may_be_changed_in_place():
 def test_backward_frees_the_call_unless_the_graph_is_retained():
     def calls():
         gc.collect()
-        return sum(type(each) is Call for each in gc.get_objects())
+        return sum(type(each) is TorchCall for each in gc.get_objects())
 
     module, before = ours.LSTM(5, 7), calls()
     loss = module(packed())[1][1].sum()

@@ -49,7 +49,7 @@ def check_node(node: Node) -> None:
         TRANSLATIONS[node.kind].check(node)
     if node.kind in recurrent.KINDS:
         with blaming(node):
-            recurrent.Recurrence(node.kind, **node.attributes)
+            recurrent.RecurrentAttributes(node.kind, **node.attributes)
 
 
 @contextlib.contextmanager

@@ -11,15 +11,15 @@ from lodtensor.interop.onnx.evaluation import Evaluation, blaming, check_node
 from lodtensor.interop.onnx.known import in_numbers
 from lodtensor.interop.onnx.limits import Limit
 from lodtensor.interop.onnx.reading import (
+    ModelReader,
     Node,
     Proto,
-    Reader,
     Source,
     kind_of,
     name_of,
     nested_graphs,
 )
-from lodtensor.interop.onnx.recurrent import Recurrence
+from lodtensor.interop.onnx.recurrent import RecurrentAttributes
 from lodtensor.interop.onnx.table import TRANSLATIONS
 from lodtensor.jit.arrays import Array
 from lodtensor.nn.stack import RecurrentLayer
@@ -31,7 +31,7 @@ NONLINEARITIES = {("Tanh",): "tanh", ("Relu",): "relu", ("Sigmoid",): "sigmoid"}
 class Stored:
     """The values that follow from a file alone, as seen from the innermost of nested graphs."""
 
-    def __init__(self, reader: Reader, graphs: tuple[Proto, ...]) -> None:
+    def __init__(self, reader: ModelReader, graphs: tuple[Proto, ...]) -> None:
         self.reader = reader
         self.tensors = {each.name: each for graph in graphs for each in graph.initializer}
         self.nodes = [node for graph in graphs for node in graph.node]
@@ -58,7 +58,7 @@ class Stored:
         return wrap(value)
 
 
-def _find(reader: Reader, kind: str, choice: str | int | None) -> tuple[Node, Stored]:
+def _find(reader: ModelReader, kind: str, choice: str | int | None) -> tuple[Node, Stored]:
     found = [
         (node, graphs)
         for graphs in nested_graphs(reader.graph)
@@ -75,7 +75,7 @@ def _find(reader: Reader, kind: str, choice: str | int | None) -> tuple[Node, St
     return reader.node(chosen[0][0]), Stored(reader, chosen[0][1])
 
 
-def _options(kind: str, spec: Recurrence) -> dict[str, Tree]:
+def _options(kind: str, spec: RecurrentAttributes) -> dict[str, Tree]:
     """The layer's arguments, if it can express the node."""
     options: dict[str, Tree] = {"batch_first": spec.batch_first}
     used = {each for direction in spec.activations for each in direction}
@@ -103,10 +103,10 @@ def layer_from_onnx(
     base = next((each for each in layer.__mro__ if each in NODE_KINDS), None)
     if base is None or getattr(layer, "cell", None) is not getattr(base, "cell", None):
         raise TypeError(f"ONNX has no node for {layer.__name__}; it has LSTM, GRU and RNN.")
-    node, stored = _find(Reader(source), NODE_KINDS[base], choice)
+    node, stored = _find(ModelReader(source), NODE_KINDS[base], choice)
     _, w, r, bias, _, h, c, peepholes = (*node.inputs, *[""] * 8)[:8]
     with blaming(node):
-        spec = Recurrence(node.kind, **node.attributes)
+        spec = RecurrentAttributes(node.kind, **node.attributes)
         options = _options(node.kind, spec)
         if bool(peepholes) != (base is nn.PeepholeLSTM):
             fit = "has peepholes; use PeepholeLSTM" if peepholes else "has no peepholes; use LSTM"
@@ -123,7 +123,7 @@ def layer_from_onnx(
 
 def liftable(source: Source) -> list[str]:
     """The names of the layers whose `from_onnx` takes some node of a model."""
-    graphs = nested_graphs(Reader(source).graph)
+    graphs = nested_graphs(ModelReader(source).graph)
     kinds = [kind_of(node) for each in graphs for node in each[-1].node]
     found = []
     for layer, kind in NODE_KINDS.items():

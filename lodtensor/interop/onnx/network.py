@@ -19,8 +19,8 @@ from lodtensor.interop.onnx.limits import Limit, recording
 from lodtensor.interop.onnx.reading import (
     Feed,
     Graph,
+    ModelReader,
     Node,
-    Reader,
     Source,
     kind_of,
     nested_graphs,
@@ -190,7 +190,7 @@ def load(source: Source) -> Model:
     Its real initializers, scalars aside, become the weights. Ops that are not supported are all
     listed in one error.
     """
-    reader = Reader(source)
+    reader = ModelReader(source)
     graph = reader.graph
     kinds = {kind_of(node) for graphs in nested_graphs(graph) for node in graphs[-1].node}
     if unsupported := sorted(kinds - TRANSLATIONS.keys() - CONTROLS.keys()):

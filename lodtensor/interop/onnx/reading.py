@@ -105,7 +105,7 @@ def nested_graphs(graph: Proto, outer: tuple[Proto, ...] = ()) -> Iterator[tuple
             yield from nested_graphs(inner, (*outer, graph))
 
 
-class Reader:
+class ModelReader:
     """A model, from a path or a `ModelProto`."""
 
     def __init__(self, source: Source) -> None:

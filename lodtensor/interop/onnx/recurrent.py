@@ -44,7 +44,7 @@ REVERSES = {"forward": [False], "reverse": [True], "bidirectional": [False, True
 ACTIVATION_NAMES = {name.lower(): name for name in ACTIVATIONS}
 
 
-class Recurrence:
+class RecurrentAttributes:
     """The attributes of a recurrent node, checked."""
 
     def __init__(
@@ -155,7 +155,7 @@ def recurrent(
     node: Node,
     **attributes: Attribute,
 ) -> list[LoDTensor]:
-    spec = Recurrence(node.kind, **attributes)
+    spec = RecurrentAttributes(node.kind, **attributes)
     directions, size = spec.weights(w, r, bias, peepholes), sizes(r)[2]
     if x.ndim != 3:
         raise ValueError(f"X has shape {x.shape}, but must be 3-D.")

@@ -37,7 +37,7 @@ NEUTRAL_VALUES: dict[str, object] = {
 }
 
 
-class Translation:
+class PaddleOp:
     """One of Paddle's ops, as a function of ours."""
 
     def __init__(self, op_type: str, function: Callable[..., Results], outputs: tuple[str, ...]):
@@ -114,14 +114,14 @@ class Translation:
         return dict(zip(self.outputs, results, strict=True))
 
 
-TRANSLATIONS: dict[str, Translation] = {}
+TRANSLATIONS: dict[str, PaddleOp] = {}
 
 
 def translates(op_type: str, *outputs: str) -> Callable[[Function], Function]:
     """Enter a function that returns the named output slots, by default the one `Out`."""
 
     def enter(function: Function) -> Function:
-        TRANSLATIONS[op_type] = Translation(op_type, function, outputs or ("Out",))
+        TRANSLATIONS[op_type] = PaddleOp(op_type, function, outputs or ("Out",))
         return function
 
     return enter

@@ -43,7 +43,7 @@ class Bridge:
             return self.run(weights, arguments, rng)
 
     def run(self, weights: list[torch.Tensor], arguments: Tree, rng: Generator) -> Tree:
-        call = Call(weights)
+        call = TorchCall(weights)
         own, given = call.values.copy(), call.inward(arguments)
         wanted = torch.is_grad_enabled() and tuple([x.requires_grad for x in call.tensors])
         if (wanted and True in wanted) or forward_ad._current_level >= 0:
@@ -58,7 +58,7 @@ class Bridge:
         return tree.unflatten(call.traced.result, results)
 
 
-class Call:
+class TorchCall:
     """One call: its tensors and our values for them, flat, and then what it found."""
 
     traced: Traced
@@ -141,7 +141,7 @@ class LoDTensorFunction(torch.autograd.Function):
     """Ties the results of a call that has run to its tensors."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(ctx: Any, call: TorchCall, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         # The gradient reads the results again, so PyTorch gets copies that it may change in place.
         results = call.outward(lambda rows: rows.copy())
         leaves = [x if isinstance(x, LoDTensor) else wrap(x) for x in call.values]
