@@ -75,7 +75,7 @@ class Planner:
         A transpose then costs nothing between two ops that both want that axis last.
         """
         inner = {at for each in sources if (at := views.inner_axis(each.where)) is not None}
-        if len(inner) != 1 or not 0 < (axis := inner.pop()) < len(shape) - 1:
+        if len(inner) != 1 or not 0 < (axis := inner.pop()) < len(shape) - 1 or LIVE in shape:
             return self.empty(shape, dtype)
         out = self.empty((*shape[:axis], *shape[axis + 1 :], shape[axis]), dtype)
         return out.transpose([*range(axis), -1, *range(axis, len(shape) - 1)])

@@ -33,7 +33,8 @@ def is_whole(view: View) -> bool:
 
 def inner_axis(view: View) -> int | None:
     """The last axis along which elements are adjacent, unless the view has no order to speak of."""
-    if view.buffer.is_virtual or sum(stride != 0 for stride in view.strides) < 2:
+    steps = [stride for size, stride in zip(view.shape, view.strides, strict=True) if size != 1]
+    if view.buffer.is_virtual or len(steps) < 2 or 0 in steps:
         return None
     return max((axis for axis, stride in enumerate(view.strides) if stride == 1), default=None)
 

@@ -155,7 +155,7 @@ def test_both_directions_write_into_one_output(is_ragged, x, rng):
 
 
 def test_loops_that_depend_on_each_other_run_in_turn(x):
-    a, b = lt.nn.GRU(4, 5, **F64), lt.nn.RNN(4, 5, **F64)
+    a, b = lt.nn.GRU(4, 9, **F64), lt.nn.RNN(4, 9, **F64)
 
     def together(function):
         (plan,) = plans(function, x)
