@@ -2,8 +2,8 @@
 
 import operator
 import reprlib
-from collections.abc import Mapping
-from typing import Self, cast
+from collections.abc import Iterable, Iterator, Mapping, Set
+from typing import Self, SupportsIndex, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -102,14 +102,20 @@ def named_leaves(leaves: list[Tree], structure: tree.Structure, who: str) -> dic
 
 
 def chosen_leaves(named: Mapping[str, object], frozen: object) -> set[int]:
-    """The ids of the leaves that `frozen` holds, or else names."""
-    spared, outline = tree.flatten(frozen)
+    """The ids of the leaves that `frozen` holds or names."""
+    is_listing = type(frozen) in (list, tuple) or isinstance(frozen, Set | Iterator)
+    parts = list(cast(Iterable[object], frozen)) if is_listing else [frozen]
+    spared, outline = tree.flatten(parts)
     others = list(tree.fixed_parts(outline))
     spared += hidden.parameters(others)
-    names = [] if spared else [each for each in others if isinstance(each, str)]
+    # A string inside a module is one of its settings, not a name.
+    names = [each for each in (parts if spared else others) if isinstance(each, str)]
     found = {id(each) for each in spared + [named.get(name) for name in names]}
     if found - set(map(id, named.values())):
-        raise ValueError(f"frozen must hold parameters or modules of the model, not {frozen!r}.")
+        raise ValueError(
+            "frozen must hold parameters or modules of the model, or its parameters' full names "
+            f"as in {reprlib.repr(list(named))}, not {parts!r}."
+        )
     return found
 
 
@@ -157,6 +163,8 @@ def with_width(x: LoDTensor, width: int) -> LoDTensor:
 
 
 def require_size(name: str, size: int, least: int = 1) -> int:
+    if not isinstance(size, SupportsIndex):
+        raise TypeError(f"{name} must be one integer, not {size!r}.")
     if isinstance(size, bool) or operator.index(size) < least:
         raise ValueError(f"{name} must be an integer of at least {least}, not {size!r}.")
     return int(size)
