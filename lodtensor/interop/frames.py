@@ -136,7 +136,8 @@ class Wiring(Immutable):
                 return Spec(tuple(a or b or 1 for a, b in zip(each, shape, strict=True)), dtype)
         raise ValueError(
             f"{name!r} has shape {x.shape}, but each of its rows must be the model's feed for one "
-            f"frame without its leading 1: {_row(tuple(n or 1 for n in shape[:1]) + shape[1:])}."
+            f"frame without its leading 1: {_row(tuple(n or 1 for n in shape[:1]) + shape[1:])}. "
+            "Its first axis counts the streams, and is no part of a row."
         )
 
     @isolated
