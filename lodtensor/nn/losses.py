@@ -64,6 +64,9 @@ class LabelsOp(RowWiseOp):
     def passes_gradient(self, index: int) -> bool:
         return False
 
+    def __repr__(self) -> str:
+        return "cross_entropy"
+
 
 @Compiled
 def _cross_entropy(

@@ -111,7 +111,7 @@ def chosen_leaves(named: Mapping[str, object], frozen: object) -> set[int]:
     # A string inside a module is one of its settings, not a name.
     names = [each for each in (parts if spared else others) if isinstance(each, str)]
     found = {id(each) for each in spared + [named.get(name) for name in names]}
-    if found - set(map(id, named.values())):
+    if found - set(map(id, named.values())) or frozen is True:
         raise ValueError(
             "frozen must hold parameters or modules of the model, or its parameters' full names "
             f"as in {reprlib.repr(list(named))}, not {parts!r}."
