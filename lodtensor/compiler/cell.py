@@ -13,12 +13,12 @@ from numpy.typing import ArrayLike
 from lodtensor.compiler import decoding
 from lodtensor.compiler.dispatch import Dispatcher
 from lodtensor.compiler.recurrence import Kinds, Recurrence, Step, Stepped, with_kinds
+from lodtensor.compiler.step_net import restarted
 from lodtensor.compiler.traces import Reduced, reduced
 from lodtensor.core import tree
 from lodtensor.core.forms import Tree
 from lodtensor.core.stepping import PerSequence, Stepping
 from lodtensor.core.tensor import LoDTensor, as_tensor
-from lodtensor.ops.elementwise import where
 from lodtensor.ops.levels import add_levels
 from lodtensor.ops.recurrent.layout import Layout
 
@@ -173,8 +173,8 @@ class Cell(Recurrence, tree.Wrapper):
         """One step inside another cell's step."""
         if reset is not None:
             leaves, structure = tree.flatten(state)
-            pairs = zip(tree.leaves_like(structure, init, "init"), leaves, strict=True)
-            state = tree.unflatten(structure, [where(reset, *pair) for pair in pairs])
+            inits = tree.leaves_like(structure, init, "init")
+            state = tree.unflatten(structure, restarted(as_tensor(reset), inits, leaves))
         return self.function(p, x, state, *(() if context is None else (context,)))
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from lodtensor.compiler.fusion.hoist import CellOp, hoisted, report
 from lodtensor.compiler.fusion.lower import Lines
 from lodtensor.compiler.origins import is_ours
-from lodtensor.compiler.step_net import NeedsWiderState, Signature, StepNet, trace_step
+from lodtensor.compiler.step_net import NUMBERS, NeedsWiderState, Signature, StepNet, trace_step
 from lodtensor.compiler.traces import Traces, place_of
 from lodtensor.core import tree
 from lodtensor.core.active import recorder
@@ -24,8 +24,6 @@ from lodtensor.ops.levels import add_levels
 from lodtensor.ops.recurrent import RecurrentOp
 from lodtensor.ops.recurrent.layout import Layout
 from lodtensor.ops.values import FLOAT64, cast, float_type
-
-NUMBERS = (int, float)
 
 # Starts that ask for no precision: a Python number, and `np.zeros(size)` if it is beside weights.
 NUMBER, ZEROS = "number", "zeros"

@@ -23,6 +23,8 @@ from lodtensor.ops.elementwise import where
 from lodtensor.ops.sequence.pool import expand_to
 from lodtensor.ops.values import cast, constant, default_float
 
+NUMBERS = (bool, int, float)  # of Python, which a state may hold
+
 
 class Signature(NamedTuple):
     """One sequence's view of a step's arguments: the specs of their leaves, by role.
@@ -66,8 +68,7 @@ def trace_step(
         own, starts = shared, memories
         if signature.resets:
             flags, count = xs.pop(), len(shared) - len(memories)
-            pairs = zip(shared[count:], memories, strict=True)
-            own, starts = shared[:count], [where(flags, init, old) for init, old in pairs]
+            own, starts = shared[:count], restarted(flags, shared[count:], memories)
         result = function(*tree.unflatten(structure, [*own, *xs, *starts, *contexts]))
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError(f"{place_of(function)}: a step must return a pair: (output, state).")
@@ -85,6 +86,17 @@ def trace_step(
     return StepNet(trace.program([*inputs, *shared], results), output_structure, lines)
 
 
+def restarted(flag: LoDTensor, inits: Sequence[Tree], state: Sequence[Tree]) -> list[LoDTensor]:
+    """Inside a step, the leaves of the state, or those of `init` if the row is flagged."""
+    if any(size != 1 for size in flag.shape):
+        raise ValueError(
+            f"reset= needs one flag for each row of x, but has shape {flag.shape} for each. "
+            "To reset a part of the state, pass the flags in x and use lt.where in the step."
+        )
+    flag = flag.reshape(()) if flag.ndim else flag
+    return [where(flag, init, old) for init, old in zip(inits, state, strict=True)]
+
+
 def _tensor(value: Tree, dtype: DType) -> LoDTensor:
     return constant(value, dtype) if type(value) in (int, float) else as_tensor(value)
 
@@ -95,7 +107,7 @@ def _next_state(
     what = f"{place_of(function)}: the state that a step returns"
     leaves = tree.leaves_like(structure, state, what)
     nested = any(isinstance(leaf, tuple | list | dict | type(None)) for leaf in leaves)
-    if nested or len(tree.flatten(state, numbers=(int, float))[0]) != len(old):
+    if nested or len(tree.flatten(state, NUMBERS)[0]) != len(old):
         raise ValueError(f"{what} must have the structure of the one it was given.")
     new: list[LoDTensor] = []
     for path, before, leaf in zip(tree.paths(structure, "state"), old, leaves, strict=True):

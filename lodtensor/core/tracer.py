@@ -96,5 +96,11 @@ class Tracer(LoDTensor):
             "every step and sequence. Use lt.where(condition, a, b)."
         )
 
+    def __setitem__(self, index: object, value: object) -> None:
+        raise TypeError(
+            f"{user_line()}: a tensor cannot be changed in place. Make a new one with lt.where, "
+            "lt.concat or lt.stack."
+        )
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.spec})"
