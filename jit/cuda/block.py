@@ -8,15 +8,19 @@ from numba import cuda
 
 from lodtensor.jit import math
 from lodtensor.jit.cache import helper
-from lodtensor.jit.cuda.threads import THREADS, WARP, across, pointer
+from lodtensor.jit.cuda.threads import THREADS, WARP, across, load_four, pointer
 from lodtensor.jit.foreign import Number, Pointer
 
 SLOTS = 4  # `sequences`, `rows_at` and `multiply` spell each one out, to keep them in registers
-MOST_SHARERS = 8  # threads that sum one column of a narrow product
+FEWEST_TERMS = 8  # that a thread sums, as shuffles would cost more than fewer do
 
 Slots = tuple[int, int, int, int]  # a number for each
 Walk = tuple[int, int, int, int, int, Pointer, Pointer]
-Weights = tuple[Pointer, int, int, int, int]
+Weights = tuple[Pointer, bool, int, int, int]
+Rows = tuple[Pointer, int, Slots]
+Ends = tuple[Rows, Rows, bool]
+Columns = tuple[int, int]
+Four = tuple[Number, Number, Number, Number]
 
 
 @helper
@@ -24,7 +28,7 @@ def sequence(walk: Walk, first: int, slot: int) -> tuple[int, int, int]:
     """The number, first row and length of the sequence in a slot. A spare slot has length -1."""
     batch, slots, steps, spacing, stride, order, offsets = walk
     is_spare = slot >= slots or first + slot >= batch
-    seq = first if is_spare else first + slot
+    seq = min(first, batch - 1) if is_spare else first + slot
     row = seq * spacing
     if steps < 0:
         seq = order[seq]
@@ -58,70 +62,96 @@ def copy_row(lane: int, step: int, width: int, source: Pointer, target: Pointer)
 
 
 @helper
-def copy_matrix(depth: int, width: int, source: Pointer, pitch: int, target: Pointer) -> None:
-    for at in range(cuda.threadIdx.x, depth * width, THREADS):
-        target[at // width * pitch + at % width] = source[at]
+def own_columns(width: int, share: int, member: int) -> Columns:
+    """The first of the columns that a member of a team computes, and how many. It may have none."""
+    first = min(member * share, width)
+    return first, min(share, width - first)
+
+
+@helper
+def copy_matrix(
+    depth: int, width: int, columns: Columns, source: Pointer, pitch: int, target: Pointer
+) -> None:
+    first, count = columns
+    for at in range(cuda.threadIdx.x, depth * count, THREADS):
+        target[at // count * pitch + at % count] = source[at // count * width + first + at % count]
 
 
 @helper
 def sharers(depth: int, width: int) -> int:
     """How many threads split each column's sum, so that a narrow product fills the block."""
     count = 1
-    while 2 * count <= min(MOST_SHARERS, WARP, THREADS // width) and depth % (2 * count) == 0:
+    while 2 * count <= min(WARP, THREADS // ((width + 3) // 4), depth // FEWEST_TERMS):
         count *= 2
     return count
 
 
 @helper
-def row_of(view: tuple[Pointer, int], index: int) -> Pointer:
-    return pointer(view[0], view[1] * index)
+def row_of(view: Rows, slot: int, first: int) -> Pointer:
+    return pointer(view[0], view[1] * view[2][slot] + first)
 
 
 @helper
-def finish(out: Pointer, start: Pointer, has_start: bool, col: int, total: Number) -> None:
-    out[col] = start[col] + total if has_start else total
+def four(matrix: Pointer, at: int, last: int, is_resident: bool) -> Four:
+    """Four weights of a row, which ends at `at + last`. Resident rows are aligned and padded."""
+    if is_resident:
+        return load_four(matrix, at)
+    b, c, d = at + min(1, last), at + min(2, last), at + min(3, last)
+    return matrix[at], matrix[b], matrix[c], matrix[d]
+
+
+@helper
+def plus(sums: Four, x: Number, w: Four) -> Four:
+    return sums[0] + x * w[0], sums[1] + x * w[1], sums[2] + x * w[2], sums[3] + x * w[3]
+
+
+@helper
+def finish(ends: Ends, slot: int, col: int, sums: Four, count: int, stored: int) -> None:
+    """Add up the sums of `count` threads, and store some columns. The whole warp must call this."""
+    out, start, has_start = ends
+    target, source = row_of(out, slot, col), row_of(start, slot, col)
+    a, b = across(math.add, sums[0], count), across(math.add, sums[1], count)
+    c, d = across(math.add, sums[2], count), across(math.add, sums[3], count)
+    if stored > 0:
+        target[0] = source[0] + a if has_start else a
+    if stored > 1:
+        target[1] = source[1] + b if has_start else b
+    if stored > 2:
+        target[2] = source[2] + c if has_start else c
+    if stored > 3:
+        target[3] = source[3] + d if has_start else d
 
 
 @helper
 def multiply(
-    live: int,
-    out: Pointer,
-    x: Pointer,
-    start: Pointer,
-    step: int,
-    has_start: bool,
-    weights: Weights,
-    zero: Number,
+    live: int, ends: Ends, x: Rows, step: int, weights: Weights, columns: Columns, zero: Number
 ) -> None:
-    """out = start + x @ weights for the live slots, reading each weight once for all of them.
+    """Some columns of out = start + x @ weights, reading each weight once for all live slots.
 
-    `step` is the stride of a row of x.
+    `ends` is (out, start, whether there is a start), and `step` the stride of a row of x. The
+    matrix begins at the first of the columns. A thread takes four, so that it loads less for each.
     """
-    matrix, pitch, depth, width, count = weights
-    part, own = cuda.threadIdx.x % count, cuda.threadIdx.x // count
-    x0, x1 = row_of(x, x[2][0]), row_of(x, x[2][1])
-    x2, x3 = row_of(x, x[2][2]), row_of(x, x[2][3])
-    for first in range(0, width, THREADS // count):
-        col = min(first + own, width - 1)  # a thread past the edge still joins in the shuffles
-        a = b = c = d = zero
+    matrix, is_resident, pitch, depth, count = weights
+    first, width = columns
+    part, own = cuda.threadIdx.x % count, 4 * (cuda.threadIdx.x // count)
+    x0, x1, x2, x3 = row_of(x, 0, 0), row_of(x, 1, 0), row_of(x, 2, 0), row_of(x, 3, 0)
+    for done in range(0, width, 4 * THREADS // count):
+        col, stored = done + own, width - done - own
+        terms = depth if stored > 0 else 0  # a thread past the edge still joins in the shuffles
+        a = b = c = d = zero, zero, zero, zero
         if live == 1:
-            for turn in range(depth // count):
-                k = turn * count + part
-                a += x0[k * step] * matrix[k * pitch + col]
+            for k in range(part, terms, count):
+                a = plus(a, x0[k * step], four(matrix, k * pitch + col, stored - 1, is_resident))
         else:
-            for turn in range(depth // count):
-                k = turn * count + part
-                weight = matrix[k * pitch + col]
-                a, b = a + x0[k * step] * weight, b + x1[k * step] * weight
-                c, d = c + x2[k * step] * weight, d + x3[k * step] * weight
-            b = across(math.add, b, count)
-            c, d = across(math.add, c, count), across(math.add, d, count)
-        a = across(math.add, a, count)
-        if part == 0 and first + own < width:
-            finish(row_of(out, out[2][0]), row_of(start, start[2][0]), has_start, col, a)
-            if live > 1:
-                finish(row_of(out, out[2][1]), row_of(start, start[2][1]), has_start, col, b)
-            if live > 2:
-                finish(row_of(out, out[2][2]), row_of(start, start[2][2]), has_start, col, c)
-            if live > 3:
-                finish(row_of(out, out[2][3]), row_of(start, start[2][3]), has_start, col, d)
+            for k in range(part, terms, count):
+                w = four(matrix, k * pitch + col, stored - 1, is_resident)
+                a, b = plus(a, x0[k * step], w), plus(b, x1[k * step], w)
+                c, d = plus(c, x2[k * step], w), plus(d, x3[k * step], w)
+        col, stored = first + min(col, width), stored if part == 0 else 0
+        finish(ends, 0, col, a, count, stored)
+        if live > 1:
+            finish(ends, 1, col, b, count, stored)
+        if live > 2:
+            finish(ends, 2, col, c, count, stored)
+        if live > 3:
+            finish(ends, 3, col, d, count, stored)

@@ -11,6 +11,7 @@ import numpy as np
 from lodtensor.jit import sizes
 from lodtensor.jit.cuda import block, memory
 from lodtensor.jit.cuda.block import SLOTS
+from lodtensor.jit.cuda.threads import WIDE
 from lodtensor.jit.plan import Buffer, Carry, DType, Product, Stage, View, views_of
 from lodtensor.jit.sizes import Dim, Size
 
@@ -28,18 +29,43 @@ def words(count: Dim, dtype: DType) -> Dim:
 
 
 class Resident(NamedTuple):
-    """A matrix in shared memory."""
+    """A matrix in shared memory. Each member of a team has `share` of its columns."""
 
     start: int
     pitch: int
     depth: int
     width: int
+    share: int
+
+
+def _shares(products: list[Product], members: int, end: int) -> tuple[dict[View, Resident], int]:
+    """The matrices as one member of a team lays them out from a word on, and where they end."""
+    resident = {}
+    for product in {each.weights: each for each in products}.values():
+        depth, width = int(product.x.shape[1]), int(product.out.shape[1])
+        share = _rounded(-(-width // members), 4)
+        # Threads that share columns read different rows, which must lie in other banks. They do if
+        # the pitch is an odd multiple of what the threads of one row read together.
+        count = block.sharers(depth, max(share, 1))
+        together = max(BANKS // count, 4)
+        is_apart = count == 1 or share <= together
+        pitch = share if is_apart else (-(-share // together) | 1) * together
+        start = _rounded(end, WIDE // WORD.itemsize)
+        resident[product.weights] = Resident(start, pitch, depth, width, share)
+        end = start + int(words(depth * pitch, product.weights.dtype))
+    return resident, end
+
+
+def _rounded(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
 
 
 class Scratch:
-    """Buffers of a fixed size lie in shared memory if they fit, and then the weights if those do.
+    """The weights and the buffers of a fixed size lie in shared memory if all of them fit.
 
-    Ragged ones, whose size depends on a source, have a region of global memory to themselves.
+    Otherwise the weights are split over the fewest blocks that can hold them, the `members` of a
+    team, which has its buffers in global memory. Weights too large even for that stay there.
+    Ragged buffers, whose size depends on a source, have a region of global memory to themselves.
     """
 
     def __init__(
@@ -57,20 +83,18 @@ class Scratch:
         for each in carries:  # the two copies of a state swap roles at every step
             self.starts[each.previous] = self.starts[each.next] = end
             end += words(2 * SLOTS * each.previous.size, each.previous.dtype)
-        room = memory.card().shared_bytes // WORD.itemsize
-        self.size = int(end)
-        self.is_shared = self.size <= room
-        self.resident: dict[View, Resident] = {}
-        for product in instructions:
-            if isinstance(product, Product) and product.weights not in self.resident:
-                depth, width = int(product.x.shape[1]), int(product.out.shape[1])
-                # Threads that share a column read different rows, which must be in other banks.
-                pitch = width + (BANKS // block.sharers(depth, width) - width) % BANKS
-                self.resident[product.weights] = Resident(int(end), pitch, depth, width)
-                end += words(depth * pitch, product.weights.dtype)
-        if end > room:
-            self.resident, end = {}, self.size * self.is_shared
-        self.shared_bytes = int(end) * WORD.itemsize
+        self.size, card = int(end), memory.card()
+        room = card.shared_bytes // WORD.itemsize
+        products = [each for each in instructions if isinstance(each, Product)]
+        choices = [(1, True), *((n, False) for n in range(1, card.processors + 1) if products)]
+        for self.members, self.is_shared in choices:
+            self.resident, end = _shares(products, self.members, self.size * self.is_shared)
+            if end <= room:
+                break
+        else:
+            self.members, self.is_shared, self.resident = 1, self.size <= room, {}
+            end = self.size * self.is_shared
+        self.shared_bytes = end * WORD.itemsize
 
     def lay_out(self, buffers: Iterable[Buffer]) -> Dim:
         end: Dim = 0

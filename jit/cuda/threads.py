@@ -4,7 +4,7 @@ from llvmlite import ir
 from numba import cuda, types
 
 from lodtensor.jit.cache import helper
-from lodtensor.jit.cpu.machine import intrinsic
+from lodtensor.jit.cpu.machine import I32, intrinsic
 from lodtensor.jit.cpu.simd import element_at
 from lodtensor.jit.foreign import (
     Builder,
@@ -22,6 +22,7 @@ from lodtensor.jit.foreign import (
 THREADS = 256
 WARP = 32
 WHOLE_WARP = 0xFFFFFFFF
+WIDE = 16  # the bytes of the widest load
 
 
 @intrinsic
@@ -44,6 +45,21 @@ def recast(typing: Typing, memory: NumbaType, index: NumbaType, element: NumbaTy
         return builder.bitcast(place, context.get_value_type(kind))
 
     return kind(memory, types.int64, element), lower
+
+
+@intrinsic
+def load_four(typing: Typing, memory: NumbaType, index: NumbaType) -> Overload:
+    """Four neighbouring elements in one wide load. The first must be aligned to `WIDE` bytes."""
+    kind = types.UniTuple(memory.dtype, 4)
+
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
+        vector = ir.VectorType(context.get_value_type(memory.dtype), 4)
+        place = builder.bitcast(element_at(context, builder, memory, *values), vector.as_pointer())
+        loaded = builder.load(place, align=WIDE)
+        items = [builder.extract_element(loaded, I32(at)) for at in range(4)]
+        return context.make_tuple(builder, kind, items)
+
+    return kind(memory, types.int64), lower
 
 
 @intrinsic

@@ -1,8 +1,8 @@
 """The whole recurrence as one kernel, generated from the instructions of a body.
 
-A block takes a few sequences and runs them to their ends, so blocks never wait for one another.
-If the step's weights fit in shared memory, the kernel is persistent: it copies them there once.
-Otherwise it reads them through the cache at every step.
+A team of blocks takes a few sequences and runs them to their ends. It copies the step's weights to
+shared memory once, and has as many members as that takes. A lone block waits for no other. Larger
+teams meet at CUDA's barrier for a cooperative grid, so all of those take their steps together.
 """
 
 import functools
@@ -21,8 +21,19 @@ from lodtensor.jit.cuda.nests import NestFunction
 from lodtensor.jit.cuda.scalars import BOOL, INT64, literal, stored
 from lodtensor.jit.cuda.scratch import WORD, Scratch, longest
 from lodtensor.jit.cuda.source import define, function_source, indented
-from lodtensor.jit.cuda.threads import THREADS, afresh, pointer, recast
-from lodtensor.jit.plan import Buffer, Carry, DType, Nest, Place, Product, Stage, Walk, views_of
+from lodtensor.jit.cuda.threads import THREADS, WIDE, afresh, pointer, recast
+from lodtensor.jit.plan import (
+    Buffer,
+    Carry,
+    DType,
+    Nest,
+    Place,
+    Product,
+    Stage,
+    View,
+    Walk,
+    views_of,
+)
 from lodtensor.jit.sizes import Size
 
 BLOCKS_PER_PROCESSOR = 8
@@ -54,6 +65,8 @@ class TimeLoop:
         self.operands = {each.operand: each.dtype for each in used if each.operand is not None}
         self.operands |= {at: c.previous.dtype for c in carries for at in (c.boot, c.final)}
         self.scratch = Scratch(instructions, carries, lengths)
+        self.is_cooperative = self.scratch.members > 1
+        self.barrier = "grid.sync()" if self.is_cooperative else "cuda.syncthreads()"
         self.functions: dict[str, Callable[..., None]] = {}
         self.requires = False
         self.kernel = self.generate()
@@ -81,19 +94,26 @@ class TimeLoop:
         return base if buffer.place is Place.WHOLE else f"pointer({base}, {stride} * {index})"
 
     def product(self, product: Product) -> Iterator[str]:
-        depth, width, dtype = product.x.shape[1], product.out.shape[1], product.out.dtype
-        matrix, pitch = self.own_row(product.weights.buffer), width
+        depth, width = int(product.x.shape[1]), int(product.out.shape[1])
+        matrix, pitch, share = self.own_row(product.weights.buffer), width, width
         if resident := self.scratch.resident.get(product.weights):
-            matrix, pitch = f"recast(shared, {resident.start}, {dtype})", resident.pitch
-        arguments = ["live"]
-        for view in (product.out, product.x, product.start or product.out):
-            base, stride = self.rows_of(view.buffer)
-            indices = INDICES.get(view.buffer.place, BY_SLOT)[1]
-            arguments.append(f"(pointer({base}, {view.offset}), {stride}, {indices})")
-        count = block.sharers(int(depth), int(width))
-        arguments += [str(product.x.strides[1]), str(product.start is not None)]
-        arguments += [f"({matrix}, {pitch}, {depth}, {width}, {count})", literal(0, dtype)]
-        yield f"multiply({', '.join(arguments)})"
+            matrix = f"recast(shared, {resident.start}, {product.out.dtype})"
+            pitch, share = resident.pitch, resident.share
+        out, x, start = map(
+            self.for_all_slots, (product.out, product.x, product.start or product.out)
+        )
+        count = block.sharers(depth, max(share, 1))
+        arguments = ["live", f"({out}, {start}, {product.start is not None})"]
+        arguments += [x, str(product.x.strides[1])]
+        arguments += [f"({matrix}, {resident is not None}, {pitch}, {depth}, {count})"]
+        arguments += [f"own_columns({width}, {share}, member)", literal(0, product.out.dtype)]
+        yield "if t < counts[0]:"
+        yield f"    multiply({', '.join(arguments)})"
+
+    def for_all_slots(self, view: View) -> str:
+        base, stride = self.rows_of(view.buffer)
+        indices = INDICES.get(view.buffer.place, BY_SLOT)[1]
+        return f"(pointer({base}, {view.offset}), {stride}, {indices})"
 
     def nest(self, nest: Nest) -> Iterator[str]:
         own = NestFunction(nest)
@@ -118,11 +138,11 @@ class TimeLoop:
             for part in [each] if isinstance(each, Product) else each.nests:
                 reads, writes = ({v.buffer for v in own} for own in (part.reads, part.writes))
                 if written & (reads | writes) or read & writes:
-                    yield "cuda.syncthreads()"
+                    yield self.barrier
                     read, written = set(), set()
                 read, written = read | reads, written | writes
                 yield from self.product(part) if isinstance(part, Product) else self.nest(part)
-        yield "cuda.syncthreads()"
+        yield self.barrier
 
     def link(self, is_boot: bool) -> Iterator[str]:
         for each in self.carries:
@@ -140,24 +160,33 @@ class TimeLoop:
             yield f"start{at} = source{at}[seq]"
             yield f"{length.text} = int32(source{at}[seq + 1] - start{at})"
         yield from self.link(is_boot=True)
-        yield "cuda.syncthreads()"
-        yield "for t in range(counts[0]):"
+        yield self.barrier
+        # A team that has finished, or has no sequences, must still come to the grid's barriers.
+        steps = "sequence(walk, done, 0)[2]" if self.is_cooperative else "counts[0]"
+        yield f"for t in range({steps}):"
         yield from indented(self.step())
         yield from self.link(is_boot=False)
 
     def body(self) -> Iterator[str]:
         scratch = self.scratch
-        yield "shared, own = cuda.shared.array(0, numba.uint64), int64(cuda.blockIdx.x)"
+        members = scratch.members
+        yield f"shared = cuda.shared.array(0, numba.uint64, alignment={WIDE})"
+        yield f"own, member = int64(cuda.blockIdx.x // {members}), cuda.blockIdx.x % {members}"
+        if self.is_cooperative:
+            yield "grid = cuda.cg.this_grid()"
         region = "shared, 0" if scratch.is_shared else f"spill, own * {scratch.size}"
         yield f"scratch = pointer({region})"
         yield f"ragged = pointer(ragged_spill, own * ({sizes.text(scratch.ragged_size)}))"
-        for view, (start, pitch, depth, width) in scratch.resident.items():
+        for view, (start, pitch, depth, width, share) in scratch.resident.items():
             target = f"recast(shared, {start}, {view.dtype})"
-            yield f"copy_matrix({depth}, {width}, {self.own_row(view.buffer)}, {pitch}, {target})"
+            columns, source = f"own_columns({width}, {share}, member)", self.own_row(view.buffer)
+            yield f"copy_matrix({depth}, {width}, {columns}, {source}, {pitch}, {target})"
         yield "group = int32(THREADS // slots)"
         yield "slot, lane = int32(cuda.threadIdx.x // group), int32(cuda.threadIdx.x % group)"
+        yield f"lane, group = int32(member * group + lane), int32({members} * group)"
         yield "walk = batch, slots, steps, spacing, stride, order, offsets"
-        yield "for first in range(own * slots, batch, cuda.gridDim.x * slots):"
+        yield f"for done in range(0, batch, cuda.gridDim.x // {members} * slots):"
+        yield "    first = done + own * slots"
         yield from indented(self.tile())
 
     def generate(self) -> GpuKernel:
@@ -182,11 +211,13 @@ class TimeLoop:
         failed: Array,
     ) -> None:
         card, scratch = memory.card(), self.scratch
-        # A sequence is fastest with a block to itself, so they share only when blocks run short.
-        slots = 1 if walk.batch <= card.processors else 2
-        slots = SLOTS if walk.batch > 2 * card.processors else slots
-        fitting = card.shared_bytes // max(scratch.shared_bytes, 1) if scratch.is_shared else 2
-        blocks = min(-(-walk.batch // slots), card.processors * min(fitting, BLOCKS_PER_PROCESSOR))
+        # A sequence is fastest with a team to itself, so they share only when teams run short.
+        teams = card.processors // scratch.members
+        slots = 1 if walk.batch <= teams else 2 if walk.batch <= 2 * teams else SLOTS
+        if not self.is_cooperative:  # a cooperative grid must surely be on the card all at once
+            fitting = card.shared_bytes // max(scratch.shared_bytes, 1)
+            teams *= min(fitting, BLOCKS_PER_PROCESSOR if scratch.is_shared else 2)
+        teams = min(-(-walk.batch // slots), teams)
 
         steps, spacing = walk.steps, 1 if walk.time_major else walk.steps
         stride = (walk.batch if walk.time_major else 1) * (-1 if reverse else 1)
@@ -198,21 +229,21 @@ class TimeLoop:
         pairs = zip(self.lengths, sources, strict=True)
         most = {longest(length).text: int(np.diff(source).max()) for length, source in pairs}
         spills = 0 if scratch.is_shared else scratch.size, sizes.evaluate(scratch.ragged_size, most)
-        values += [memory.empty((blocks * size,), WORD) for size in spills]
+        values += [memory.empty((teams * size,), WORD) for size in spills]
         for source, length in zip(sources, most.values(), strict=True):
             values += [memory.mirrored(source), length]
         for array in map(operands.__getitem__, self.operands):
             values.append(array.view(stored(BOOL)) if array.dtype == BOOL else array)
             # An operand with a single row serves all indices.
             values.append(array.strides[0] // array.itemsize if len(array) > 1 else 0)
-        self.kernel(blocks, (THREADS, 1), values)
+        self.kernel(teams * scratch.members, (THREADS, 1), values)
 
 
 @functools.cache
 def _kernel(
     source: str, kinds: tuple[DType | None, ...], shared_bytes: int, **nests: Callable[..., None]
 ) -> GpuKernel:
-    names = "copy_matrix", "copy_row", "multiply", "rows_at", "sequence", "sequences"
+    names = "copy_matrix", "copy_row", "multiply", "own_columns", "rows_at", "sequence", "sequences"
     vocabulary = {name: getattr(block, name) for name in names} | scalars.VOCABULARY | nests
     vocabulary |= {"pointer": pointer, "recast": recast, "afresh": afresh}
     vocabulary |= {"numba": numba, "cuda": cuda, "THREADS": THREADS}

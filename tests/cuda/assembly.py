@@ -9,6 +9,7 @@ from unittest import mock
 import numba
 from cuda.bindings import nvjitlink
 from numba.cuda import codegen, dispatcher
+from numba.cuda.cudadrv.libs import get_cudalib
 
 from lodtensor.jit.cuda import launch
 
@@ -48,6 +49,9 @@ def assemble(ptx, target):
     linker = nvjitlink.create(len(options), options)
     try:
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, code, len(code), "kernel")
+        if "cudaCGSynchronize" in ptx:
+            runtime = get_cudalib("cudadevrt", static=True)
+            nvjitlink.add_file(linker, nvjitlink.InputType.LIBRARY, runtime)
         nvjitlink.complete(linker)
         log = bytearray(nvjitlink.get_info_log_size(linker))
         nvjitlink.get_info_log(linker, log)
@@ -65,7 +69,8 @@ def check(kernel, *configuration):
     ptx = ptx_of(kernel)
     # A Python integer goes as a pointer.
     sizes = [{int: 8, bool: 1}.get(type(v)) or ctypes.sizeof(v) for v in start.call_args.args[3:]]
-    assert sizes == [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+) ", ptx)]
+    header = re.search(r"\.entry[^)]*", ptx)[0]
+    assert sizes == [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+) ", header)]
     assert_lean(kernel, ptx, [assemble(ptx, target) for target in TARGETS])
     checked.add(kernel)
 

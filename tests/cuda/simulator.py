@@ -16,6 +16,7 @@ from numba.cuda.np.numpy_support import carray
 from numpy.lib.stride_tricks import as_strided
 
 from lodtensor.jit import cache
+from lodtensor.jit.cuda import memory as gpu_memory
 from lodtensor.jit.cuda import threads
 from lodtensor.jit.cuda.items import rebound
 
@@ -32,28 +33,38 @@ class Block:
     """
 
     def __getattr__(self, name):
-        return getattr(simulator.kernel._get_kernel_context(), name)
+        context = simulator.kernel._get_kernel_context()
+        if self.is_cooperative and name in ("blockIdx", "gridDim"):
+            along = context.threadIdx if name == "blockIdx" else context.blockDim
+            return types.SimpleNamespace(x=along.z)
+        return getattr(context, name)
 
-    def begin(self, blocks, shared_bytes):
+    def begin(self, blocks, shared_bytes, is_cooperative):
         size, self.warp = shape
+        self.is_cooperative = is_cooperative
         self.memory = np.full((blocks, shared_bytes), 0xFF, np.uint8)
         self.shared = types.SimpleNamespace(array=self.shared_array)
-        self.offered = [None] * size
-        self.warps = [threading.Barrier(self.warp, timeout=60) for _ in range(size // self.warp)]
-        self.barrier = threading.Barrier(size, timeout=60)
+        self.offered = [None] * size * blocks
+        barrier = functools.partial(threading.Barrier, timeout=60)
+        self.warps = [barrier(self.warp) for _ in range(blocks * size // self.warp)]
+        self.barriers = [barrier(size) for _ in range(blocks)]
+        self.grid = barrier(blocks * size)
+        self.cg = types.SimpleNamespace(
+            this_grid=lambda: types.SimpleNamespace(sync=self.grid.wait)
+        )
 
     def abort(self):
-        for barrier in (self.barrier, *self.warps):
+        for barrier in (self.grid, *self.barriers, *self.warps):
             barrier.abort()
 
     def syncthreads(self):
-        self.barrier.wait()
+        self.barriers[self.blockIdx.x].wait()
 
-    def shared_array(self, size, real):
+    def shared_array(self, size, real, alignment):
         return self.memory[self.blockIdx.x].view(real.name)
 
     def shfl_xor_sync(self, mask, value, distance):
-        own = self.threadIdx.x
+        own = self.blockIdx.x * shape[0] + self.threadIdx.x
         assert distance < self.warp
         self.offered[own] = value
         self.warps[own // self.warp].wait()
@@ -73,6 +84,13 @@ def pointer(memory, index):
 def recast(memory, index, element):
     raw = pointer(memory, index).view(np.uint8)
     return raw[: len(raw) - len(raw) % np.dtype(element).itemsize].view(element)
+
+
+def load_four(memory, index):
+    start = block.memory[block.blockIdx.x].ctypes.data
+    assert (memory[index:].ctypes.data - start) % threads.WIDE == 0
+    a, b, c, d = memory[index : index + 4]
+    return a, b, c, d
 
 
 def flat(array):
@@ -118,6 +136,7 @@ TWINS = {
     id(cuda): block,
     id(threads.pointer): pointer,
     id(threads.recast): recast,
+    id(threads.load_four): load_four,
     id(threads.afresh): np.int32,
     id(carray): lambda memory, shape: memory[: math.prod(shape)].reshape(shape),
 }
@@ -165,7 +184,10 @@ def launch(kernel, blocks, size, arguments):
             values.append(kind(value))
     if "THREADS" in kernel.function.__code__.co_names:
         size = shape[0], 1
-    block.begin(blocks, kernel.shared_bytes)
+    block.begin(blocks, kernel.shared_bytes, kernel.compiled.cooperative)
+    if block.is_cooperative:  # the simulator runs blocks in turn, so these become layers of one
+        assert blocks <= gpu_memory.card().processors
+        blocks, size = 1, (*size, blocks)
 
     def thread():
         try:

@@ -1,13 +1,10 @@
 """The fused loop on the GPU, forward and backward, against the CPU."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 
 import lodtensor as lt
 from lodtensor import nn
-from lodtensor.jit import arrays
 from tests.cuda.compare import assert_same_on_gpu, moved
 from tests.helpers import assert_trees_close, ragged
 from tests.test_generated_steps import MATRIX_MOVES, MOVES, matrix_case
@@ -25,12 +22,6 @@ def dense(rng, *shape):
 
 def call(layer, *arguments):
     return layer(*arguments)
-
-
-def with_shared_memory(size):
-    """A card with less room. Loops are laid out once, so each use needs sizes of its own."""
-    memory = arrays.gpu()
-    return mock.patch.object(memory, "card", return_value=memory.card()._replace(shared_bytes=size))
 
 
 LAYERS = {
@@ -147,15 +138,6 @@ def test_the_gradient_sees_the_masks_that_were_drawn(rng):
     assert float(loss(x)) != pytest.approx(float(lt.sum(layer(x)[0])))
 
 
-@pytest.mark.parametrize(
-    ("hidden", "room", "on_chip"), [(6, 1600, (True, False)), (7, 64, (False, False))]
-)
-def test_what_does_not_fit_on_the_chip_stays_in_memory(hidden, room, on_chip, rng, loops):
-    with with_shared_memory(room):
-        assert_same_on_gpu(call, nn.LSTM(3, hidden, rng=0), floats(rng, [*LENGTHS] * 4, 3))
-    assert {(loop.scratch.is_shared, bool(loop.scratch.resident)) for loop in loops()} == {on_chip}
-
-
 def test_a_real_size_is_persistent(rng, loops, monkeypatch):
     from tests.cuda import simulator
 
@@ -165,7 +147,7 @@ def test_a_real_size_is_persistent(rng, loops, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.LayerNormGRU])
-@pytest.mark.parametrize("hidden", [32, 100, 256, 1024])
+@pytest.mark.parametrize("hidden", [32, 100, 256, 512, 1024])
 def test_full_sizes_on_a_card(kind, hidden, rng, is_simulated):
     if is_simulated:
         pytest.skip("too large for the simulator")
