@@ -56,7 +56,7 @@ def save_tagger():
     onnx.save(model, "tagger.onnx")
 
 
-@pytest.mark.parametrize("lengths", [[3] * 5], ids=["even"])
+@pytest.mark.parametrize("lengths", [[3] * 5, [2, 2, 4, 1, 3]], ids=["even", "ragged"])
 def test_an_onnx_model_runs_in_batches(lengths, rng, batches):
     save_tagger()
     rows = [rng.normal(size=(n, 3)).astype("f") for n in lengths]
@@ -65,6 +65,18 @@ def test_an_onnx_model_runs_in_batches(lengths, rng, batches):
     assert batches() == [2, 2, 1]
     for found, x in zip(pq.read_table("out.parquet")["y"].to_pylist(), rows, strict=True):
         assert_allclose(found, onnx_runtime("tagger.onnx", {"x": x[None]})[0][0], atol=1e-5)
+
+
+def test_a_file_for_one_sequence_takes_ragged_and_dense_columns(batches):
+    feeds = {"x": np.zeros((1, 1), "f"), "gain": np.zeros((1, 1), "f")}
+    model = model_of([helper.make_node("Mul", ["x", "gain"], ["y"])], feeds, ["y"])
+    x, gain = (each.type.tensor_type.shape.dim for each in model.graph.input)
+    x[0].dim_value = gain[0].dim_value = gain[1].dim_value = 1
+    onnx.save(model, "one.onnx")
+    pq.write_table(pa.table({"x": [[1, 2], [], [3]], "gain": [[2], [3], [4]]}), "in.parquet")
+    assert run("one.onnx in.parquet -o out.parquet --batch-size 2") == 0
+    assert pq.read_table("out.parquet")["y"].to_pylist() == [[2, 4], [], [12]]
+    assert batches() == [2, 1]
 
 
 def test_time_is_not_taken_for_the_batch(capsys):
