@@ -16,7 +16,7 @@ test-cuda: $(VENV)/.test
 # These two run only tests that need no PyTorch. TESTS="..." picks others.
 PORT_PACKAGES = hypothesis pytest pytest-xdist safetensors
 KERNEL_TESTS = formulas int8 numerics sequence_ops
-CORE_TESTS = cell compile files guards holders one_meaning processes promises tensor traces
+CORE_TESTS = cell compile files guards holders one_meaning promises tensor traces
 
 # The newest Python that numba supports, from conda-forge unless NEWEST_PYTHON names one.
 NEWEST = 3.14

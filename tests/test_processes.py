@@ -133,7 +133,6 @@ def test_fork_and_spawn_after_threaded_use(expected):
 
 
 def test_more_threads_than_cores_leave_other_libraries_alone(expected):
-    pytest.importorskip("torch")
     script = """
         import torch
         torch.set_num_threads(3)
