@@ -140,7 +140,8 @@ def reshape(x: TensorLike, *shape: Dim | Sequence[Dim | None] | None) -> LoDTens
         sizes = sizes[x.ndim - own_axes(x) :]
     elif isinstance(x, PerSequence) and x.levels == 1 and tuple(sizes[:1]) == (-1,) and sizes[1:]:
         # In a step, a sub-sequence reads as an array, whose -1 then stands for its length.
-        sizes = sizes[1:] if product(sizes[1:]) == product(x.row_shape) else sizes
+        is_whole_row = has_sizes(row := x.row_shape) and product(sizes[1:]) == product(row)
+        sizes = sizes[1:] if is_whole_row else sizes
     sizes, axes = [n if n is None or is_unknown(n) else as_size(n) for n in sizes], own_axes(x)
     # First axes that stay as they are may be empty or unknown, so they are left out of the count.
     while axes and sizes[1:] and sizes[0] == x.shape[-axes] and not _are_telling(sizes):

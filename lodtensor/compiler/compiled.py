@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from lodtensor.compiler.dispatch import Dispatcher
 from lodtensor.compiler.executable import Executable, FoldedOp
@@ -14,7 +14,6 @@ from lodtensor.compiler.lowering import Run
 from lodtensor.compiler.specialisation import Specialisation
 from lodtensor.compiler.traces import Reduced, reduced
 from lodtensor.core import tree
-from lodtensor.core.forms import Tree
 from lodtensor.core.program import Program
 from lodtensor.jit.plan import Convolution, Instruction, Launch, Product, Scan, Stage
 
@@ -26,18 +25,20 @@ INSTRUCTIONS = {
     Scan: "scan",
 }
 
+R = TypeVar("R", covariant=True)
 
-class Compiled(tree.Wrapper):
+
+class Compiled(tree.Wrapper, Generic[R]):
     """A function that runs as an optimised Program. See `compile`."""
 
-    def __init__(self, function: Callable[..., Tree]) -> None:
+    def __init__(self, function: Callable[..., R]) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function, self.dispatcher = function, Dispatcher(function)
 
-    def __call__(self, *args: object, **kwargs: object) -> Tree:
+    def __call__(self, *args: object, **kwargs: object) -> R:
         return self.dispatcher(self._plain, args, kwargs)
 
-    def _plain(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Tree:
+    def _plain(self, args: tuple[object, ...], kwargs: dict[str, object]) -> R:
         return self.function(*args, **kwargs)
 
     def traced(self, *args: object, **kwargs: object) -> Specialisation:
@@ -100,7 +101,7 @@ def _outline(executable: Executable) -> str:
     return ", ".join(parts)
 
 
-def compile(function: Callable[..., Tree]) -> Compiled:
+def compile(function: Callable[..., R]) -> Compiled[R]:
     """Trace a function of tensors, fuse its ops, fold its constants, and run it as native code.
 
     One trace serves all lengths and batch sizes. Whatever the function captures is read on every

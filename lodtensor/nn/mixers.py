@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,7 +12,6 @@ from numpy.typing import DTypeLike
 
 from lodtensor.compiler.cell import Cell
 from lodtensor.compiler.dispatch import Dispatcher
-from lodtensor.core.forms import Tree
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.shapes import agree, shapes_agree
 from lodtensor.core.stepping import PerSequence
@@ -89,12 +89,11 @@ def _through(
     starts, finals = iter(mixer.starts(state, x, is_step)), []
 
     def scan(cell: Cell, p: object, rows: object) -> LoDTensor:
-        options: dict[str, Tree] = {"init" if state is None else "state": next(starts)}
-        y: LoDTensor
-        if is_step:
-            y, last = cell.step(p, rows, **options)
-        else:
-            y, last = cell(p, rows, batch_first=mixer.batch_first, **options)
+        options = {"init" if state is None else "state": next(starts)}
+        run: Callable[..., Pair] = (
+            cell.step if is_step else partial(cell, batch_first=mixer.batch_first)
+        )
+        y, last = run(p, rows, **options)
         finals.append(last)
         return y
 

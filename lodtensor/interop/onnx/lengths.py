@@ -71,11 +71,11 @@ class Lengths:
             values = [sizes.evaluate(size, point) for point in self.points]
             if len(set(values)) == 1:
                 return values[0]
-            factor: int = math.gcd(*values)
+            factor = math.gcd(*values)
             key = tuple(each // factor for each in values)
             line = self.lines.setdefault(key, sizes.symbol(f"line{len(self.lines)}"))
             self.formulas.setdefault(line, size // factor)
-            return factor * line
+            return sizes.product((factor, line))
 
         return find
 
