@@ -6,6 +6,7 @@ import re
 import lodtensor as lt
 
 INTERNAL = {"adopt", "apply", "assign_rows", "cell", "options", "owning", "shapes", "weights"}
+from lodtensor.interop.model import Model
 
 
 def signature(function):
@@ -69,6 +70,7 @@ def reference():
     }
     for name, value in public(lt).items():
         sections[section_of(value)].append(entry(f"lt.{name}", value))
+    sections["Tensors, cells, gradients and files"].append(entry("Model", Model))
     linalg = [entry(f"lt.linalg.{name}", getattr(lt.linalg, name)) for name in lt.linalg.__all__]
     sections["Dense and row-wise ops"] += linalg
     parts = ["# API reference", "`make docs` builds this page from the docstrings."]
