@@ -10,7 +10,7 @@ from lodtensor.interop.model import Model
 
 
 def signature(function):
-    """With no annotations, which are mostly `Any`, and no `self`."""
+    """With no annotations, which would crowd the page, and no `self`."""
     if isinstance(function, type) and issubclass(function, Warning):
         return ""
     found = inspect.signature(function)
