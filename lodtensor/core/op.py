@@ -275,8 +275,14 @@ def _key_of(value: object) -> object:
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
-def _common(kind: Callable[..., Op], *attributes: Hashable) -> Op:
+def _kept(kind: Callable[..., Op], *attributes: Hashable) -> Op:
     return kind(*attributes).frozen()
+
+
+def _common(kind: Callable[..., Op], *attributes: Hashable) -> Op:
+    op = _kept(kind, *attributes)
+    # A kept op's symbols may be those of another thread's trace, which have the same names.
+    return kind(*attributes).frozen() if op.symbolic else op
 
 
 class _Common(Protocol):
