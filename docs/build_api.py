@@ -4,9 +4,9 @@ import inspect
 import re
 
 import lodtensor as lt
+from lodtensor.interop.model import Model
 
 INTERNAL = {"adopt", "apply", "assign_rows", "cell", "options", "owning", "shapes", "weights"}
-from lodtensor.interop.model import Model
 
 
 def signature(function):

@@ -95,7 +95,7 @@ def row_of(view: Rows, slot: int, first: int) -> Pointer:
 def four(matrix: Pointer, at: int, last: int, is_resident: bool) -> Four:
     """Four weights of a row, which ends at `at + last`. Resident rows are aligned and padded."""
     if is_resident:
-        return load_four(matrix, at)
+        return load_four(matrix, at)  # type: ignore[no-any-return]
     b, c, d = at + min(1, last), at + min(2, last), at + min(3, last)
     return matrix[at], matrix[b], matrix[c], matrix[d]
 
