@@ -4,6 +4,8 @@ XLA always takes all cores, so on one thread JAX has the advantage.
 """
 
 import functools
+import subprocess
+import sys
 
 import jax
 import numba
@@ -22,8 +24,6 @@ from tests import recurrences
 
 pytestmark = pytest.mark.usefixtures("short_turns")
 directions = pytest.mark.parametrize("backward", [False, True], ids=["forward", "training"])
-import subprocess
-import sys
 
 
 class Projections(dict):
@@ -45,7 +45,7 @@ class Later:
 def jax_outputs(model, p, x):
     """JAX at its best: no mask, and the products of inputs and outputs outside the scan."""
     rows = x
-    if model.width and "mix" not in p and "f" != next(iter(p)):
+    if model.width and "mix" not in p and next(iter(p)) != "f":
         rows = {id(w): x @ w for w in p.values() if w.ndim == 2 and len(w) == x.shape[-1]}
     own = p | {"o": Later()}
 

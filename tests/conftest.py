@@ -1,3 +1,5 @@
+import signal
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
@@ -31,3 +33,9 @@ def threads():
     before = lt.get_num_threads()
     yield lt.set_num_threads
     lt.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ctrl_c():
+    """A background job ignores it, and the tests that press it would then never end."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)

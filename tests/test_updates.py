@@ -250,9 +250,7 @@ def test_an_exception_anywhere_leaves_no_stale_weights(how):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_ctrl_c_leaves_a_step_whole_or_undone(request):
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+def test_ctrl_c_leaves_a_step_whole_or_undone():
     weights = [lt.parameter(np.zeros(shape)) for shape in (2, 3, (2, 2))]
     gradients = [np.ones(2), np.ones(3), SparseRows(np.arange(2), np.ones((2, 2)), 2)]
     optimizer = lt.nn.SGD(weights, 1.0, momentum=1.0)
