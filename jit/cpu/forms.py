@@ -159,7 +159,11 @@ class StageSplitter:
         terms = sizes.product(nest.shape[axis] for axis in nest.reduced)
         is_long = terms > LONG_SUM if isinstance(terms, int) else not self.is_in_scan
         statements = nest.statements_on(self.access)
-        return NestForm(extents, nest.reduced, lanes, has_tail, is_long, tuple(statements))
+        # Extremes come out the same in any order, so a narrow column of them need not be one chain.
+        combines = {each.combine for each in nest.statements if isinstance(each, Fold)}
+        is_down = "add" not in combines and nest.reduced == (0,) and lanes == vector_lanes(nest)
+        chains = 4 if is_down else 1
+        return NestForm(extents, nest.reduced, lanes, has_tail, is_long, tuple(statements), chains)
 
     def lanes(self, nest: Nest) -> int:
         if self.is_in_scan and len(nest.shape) == 1:

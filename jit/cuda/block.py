@@ -8,7 +8,7 @@ from numba import cuda
 
 from lodtensor.jit import math
 from lodtensor.jit.cache import helper
-from lodtensor.jit.cuda.threads import THREADS, WARP, across, load_four, pointer
+from lodtensor.jit.cuda.threads import THREADS, WARP, across, afresh, load_four, pointer
 from lodtensor.jit.foreign import Number, Pointer
 
 SLOTS = 4  # `sequences`, `rows_at` and `multiply` spell each one out, to keep them in registers
@@ -133,7 +133,8 @@ def multiply(
     """
     matrix, is_resident, pitch, depth, count = weights
     first, width = columns
-    part, own = cuda.threadIdx.x % count, 4 * (cuda.threadIdx.x // count)
+    thread = afresh(cuda.threadIdx.x)
+    part, own = thread % count, 4 * (thread // count)
     x0, x1, x2, x3 = row_of(x, 0, 0), row_of(x, 1, 0), row_of(x, 2, 0), row_of(x, 3, 0)
     for done in range(0, width, 4 * THREADS // count):
         col, stored = done + own, width - done - own

@@ -80,6 +80,7 @@ CASES = {
     "unpad": case(lt.sequence_unpad, dense(5, 4, 3), COUNTS, waits=2),
     "mask": forward(lt.sequence_mask, COUNTS, waits=2),
     "lengths": case(lambda x: lt.sequence_pool(x, "sum") * lt.sequence_lengths(x), floats()),
+    "positions": forward(lt.sequence_positions, X),
     "lod_reset": case(lambda x: lt.lod_reset(x, [[0, 5, 12]]), X),
     "strided_conv": case(lambda x, w: lt.sequence_conv(x, w, 0, 2, 2, 5), X, dense(3, 1, 10)),
     "dense_conv": case(
@@ -147,7 +148,9 @@ def test_the_cases_reach_every_sequence_kernel():
     assert len(missing) > 30
     for name in CASES:
         missing -= kernels_of(name) if missing else set()
-    assert not [each.body for each in missing]
+    # Attention is refused on a GPU, and the other two work on offsets, which stay on the host.
+    on_the_host = {"attend", "attend_gradient", "count_windows", "permutations"}
+    assert {each.body.__name__ for each in missing} == on_the_host
 
 
 def test_softmax_needs_no_new_kernel_for_a_new_width(simulated):
