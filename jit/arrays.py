@@ -24,6 +24,7 @@ DEVICES = ("cpu", "cuda")
 
 # Until the first array is on a GPU, ops need not look where their inputs are.
 gpu_in_use = False
+gpu_array: type | None = None  # CuPy's
 
 
 class Allocator(Protocol):
@@ -40,7 +41,6 @@ class Gpu(Allocator, Protocol):
     upload: Callable[[Array], Array]
     share: Callable[[object], Array]
     contiguous: Callable[..., Array]
-    multiply: Callable[..., Array]
     add_at: Callable[..., None]
     address: Callable[[Array], int]
     owner_of: Callable[[Array], object]
@@ -53,7 +53,7 @@ class Gpu(Allocator, Protocol):
 @functools.cache
 def gpu() -> Gpu:
     """The module `jit.cuda.memory`, which is imported only when a GPU is first asked for."""
-    global gpu_in_use
+    global gpu_in_use, gpu_array
     try:
         importlib.import_module("numba_cuda")
         memory = importlib.import_module("lodtensor.jit.cuda.memory")
@@ -63,12 +63,14 @@ def gpu() -> Gpu:
             'with its cuda extra: in a checkout, pip install ".[cuda]".'
         ) from error
     memory.card()
-    gpu_in_use = True
+    gpu_in_use, gpu_array = True, memory.ndarray
     return cast(Gpu, memory)
 
 
 def on_gpu(value: object) -> bool:
-    return type(value) is not np.ndarray and hasattr(value, "__cuda_array_interface__")
+    if (kind := type(value)) is np.ndarray:
+        return False
+    return kind is gpu_array or hasattr(value, "__cuda_array_interface__")  # which CuPy must build
 
 
 def planner_of(*values: object) -> Planner | None:
@@ -97,7 +99,7 @@ def all_hold(test: Callable[[Array], Array], x: Array) -> bool:
 
 
 def device_of(array: Array) -> str:
-    return "cuda" if on_gpu(array) else "cpu"
+    return "cuda" if on_gpu(array) else array.planner.device if type(array) is Planned else "cpu"
 
 
 def to_host(value: T) -> T:

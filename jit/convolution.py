@@ -158,7 +158,7 @@ def convolve(
     x, rows = _unfolded(g, padding, x, picks)
     if g.is_depthwise:
         weights = weights.reshape(g.terms, g.groups, g.width).transpose((1, 0, 2))
-    out = arrays.gpu().multiply(x, weights.reshape(g.groups, g.terms, g.width))
+    out = products.multiply(x, weights.reshape(g.groups, g.terms, weights.shape[-1]), g.width)
     out = out.transpose((1, 0, 2)).reshape(*rows, g.groups * g.width)
     return out + bias[0] if bias else out
 
@@ -202,5 +202,5 @@ def correlate(g: Geometry, padding: Padding, x: Array, picks: Array | None, d: A
         return native.run(_correlated, (g, padding), x, d, *([] if picks is None else [picks]))[0]
     x, _ = _unfolded(g, padding, x, picks)
     d = d.reshape(x.shape[1], g.groups, g.width).transpose((1, 0, 2))
-    out = arrays.gpu().multiply(products.swapped(x), d).transpose((1, 0, 2))
+    out = products.multiply(products.swapped(x), d, g.width).transpose((1, 0, 2))
     return arrays.contiguous(out).reshape(*g.window.kernel, g.depth, g.groups * g.width)

@@ -42,6 +42,8 @@ THREADS = sizes.symbol("threads")  # how many a run may use
 
 
 class Planner:
+    device = "cpu"
+
     def __init__(self) -> None:
         self.instructions: list[Instruction] = []
         self.ranks: list[int] = []  # of the operands
@@ -113,6 +115,17 @@ class Planner:
     def require(self, flags: np.ndarray) -> None:
         """Likewise for values, which must all be true."""
         self.nest(flags.shape, [Load(self.array(flags).where), Require(0)])
+
+    def require_same(self, a: Planned, b: Planned) -> None:
+        """Likewise for two levels of offsets."""
+        self.require(a == b)
+
+    def longest(self, offsets: Planned) -> Dim:
+        """The greatest length that some offsets give, or 0."""
+        return self.greatest(self.array(offsets[1:] - offsets[:-1]))
+
+    def greatest(self, counts: Planned) -> Size:
+        return self.read(self.map("maximum", self.reduce("maximum", counts, [0]), 0))
 
     def read(self, value: Planned) -> Size:
         """A size that is the value of an int64."""

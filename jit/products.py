@@ -24,8 +24,11 @@ def swapped(matrices: Array) -> Array:
 
 def pack(weights: Array) -> Array:
     """(..., depth, width) matrices in the layout that products read on their device."""
-    if arrays.on_gpu(weights):
-        return arrays.contiguous(weights)
+    if arrays.device_of(weights) == "cuda":  # row by row, each aligned for wide loads
+        *outer, width = weights.shape
+        out = arrays.empty(weights, (*outer, packing.padded_width(width, weights.dtype)))
+        out[..., :width] = weights
+        return out
     is_transposed = not arrays.is_contiguous(weights) and arrays.is_contiguous(swapped(weights))
     return packing.pack(swapped(weights) if is_transposed else weights, is_transposed)
 
@@ -35,9 +38,17 @@ def pack_int8(matrix: Array) -> Array:
     return pack(int8.as_words(matrix).view(np.float32).T).view(int8.PACKED)
 
 
+def _outer(_: None, x: Planned, d: Planned) -> list[Planned]:
+    return [x.planner.multiply(x.T, d, d.shape[1])]  # on a GPU, any rows will do as packed ones
+
+
 def outer(x: Array, d: Array) -> Array:
     """x.T @ d: (N, K) and (N, M) -> (K, M)."""
-    return arrays.gpu().multiply(x.T, d) if arrays.on_gpu(x) else cpu_outer.outer(x, d)
+    return (
+        native.run(_outer, None, x, d)[0]
+        if arrays.device_of(x) == "cuda"
+        else cpu_outer.outer(x, d)
+    )
 
 
 def _multiplied(width: int, x: Planned, packed: Planned, *start: Planned) -> list[Planned]:
@@ -49,9 +60,4 @@ def multiply(x: Array, packed: Array, width: Dim, *start: Array) -> Array:
 
     `packed` is one matrix, or has one for each index of x's first axes.
     """
-    if type(x) is np.ndarray or not arrays.on_gpu(x):
-        return native.run(_multiplied, width, x, packed, *start)[0]
-    if packed.ndim > 2:
-        return arrays.gpu().multiply(x, packed)
-    out = arrays.gpu().multiply(as_rows(x), packed, *map(as_rows, start))
-    return out.reshape(*x.shape[:-1], width)
+    return native.run(_multiplied, width, x, packed, *start)[0]

@@ -1,10 +1,12 @@
-"""Running the body of a scan along sequences, in a plan or on a GPU."""
+"""Running the body of a scan along sequences, in a plan."""
 
 from collections.abc import Sequence
+from typing import cast
 
 from lodtensor.jit import arrays, sizes
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.plan import Body, Place, Scan, View, Walk
+from lodtensor.jit.planned import Planned
 from lodtensor.jit.planner import Planner
 from lodtensor.jit.sizes import Dim
 
@@ -12,8 +14,7 @@ from lodtensor.jit.sizes import Dim
 def longest(lengths: Array) -> Dim:
     """The largest of some counts, or 0."""
     if planner := arrays.planner_of(lengths):
-        peak = planner.reduce("maximum", planner.array(lengths), [0])
-        return planner.read(planner.map("maximum", peak, 0))
+        return planner.greatest(planner.array(lengths))
     return int(lengths[lengths.argmax()]) if len(lengths) else 0
 
 
@@ -25,7 +26,7 @@ def run(
     given: Sequence[Array],
     sources: Sequence[Array],
 ) -> list[Array]:
-    """The body's results, beside `like`. `given` are its other operands, as matrices."""
+    """The body's results, in the plan of `like`. `given` are its other operands, as matrices."""
     rows = walk.batch * walk.steps if walk.offsets is None else walk.offsets.item(-1)
     results = []
     for shape, buffer in body.results:
@@ -39,33 +40,16 @@ def run(
         *(each.reshape(each.shape[0], sizes.product(each.shape[1:])) for each in results),
         *given,
     ]
-    if planner := arrays.planner_of(like):
-        _emit(planner, body, walk, reverse, rows, operands, sources)
-    else:
-        from lodtensor.jit.cuda import runner
-
-        if not runner.run(body, walk, reverse, operands, sources):
-            raise IndexError("An id or an index in a cell's step is out of range.")
+    planner = cast(Planned, like).planner
+    matrices = matrices_of(planner, body, operands)
+    cuts = [(each.where, planner.longest(each)) for each in map(planner.array, sources)]
+    offsets = None if walk.offsets is None else planner.array(walk.offsets).where
+    planner.emit(
+        Scan(body, matrices, walk.batch, walk.steps, rows, offsets, cuts, walk.time_major, reverse)
+    )
     return results
 
 
 def matrices_of(planner: Planner, body: Body, operands: Sequence[Array]) -> list[View]:
     parted, planned = body.parted, enumerate(map(planner.array, operands))
     return [(x.contiguous() if at in parted else planner.with_rows(x)).where for at, x in planned]
-
-
-def _emit(
-    planner: Planner,
-    body: Body,
-    walk: Walk,
-    reverse: bool,
-    rows: Dim,
-    operands: Sequence[Array],
-    sources: Sequence[Array],
-) -> None:
-    matrices = matrices_of(planner, body, operands)
-    cuts = [(planner.array(each).where, longest(each[1:] - each[:-1])) for each in sources]
-    offsets = None if walk.offsets is None else planner.array(walk.offsets).where
-    planner.emit(
-        Scan(body, matrices, walk.batch, walk.steps, rows, offsets, cuts, walk.time_major, reverse)
-    )

@@ -11,8 +11,8 @@ import lodtensor as lt
 from lodtensor.compiler import patterns
 from lodtensor.core.graph import Recorder
 from lodtensor.jit import sizes
+from lodtensor.jit.arena import Arena
 from lodtensor.jit.cpu import interpreter, recycling
-from lodtensor.jit.cpu.arena import Arena
 from lodtensor.jit.cpu.stages import stage_address
 from lodtensor.jit.plan import Place, Product, views_of
 from tests.helpers import (

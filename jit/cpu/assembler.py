@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lodtensor.jit import sizes
+from lodtensor.jit.arena import Arena
 from lodtensor.jit.cpu import convolution, forms, matmul, threads, time_loop
 from lodtensor.jit.cpu import interpreter as vm
-from lodtensor.jit.cpu.arena import Arena
 from lodtensor.jit.cpu.forms import Location, StageSplitter, word_of
 from lodtensor.jit.cpu.machine import WORD
 from lodtensor.jit.cpu.product import product_address

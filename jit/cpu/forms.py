@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from lodtensor.jit import sizes
+from lodtensor.jit.arena import whole_lines
 from lodtensor.jit.cpu import target
-from lodtensor.jit.cpu.arena import whole_lines
 from lodtensor.jit.plan import (
     LIVE,
     Buffer,

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import cast
 
 from lodtensor.jit import sizes
+from lodtensor.jit.arena import whole_lines
 from lodtensor.jit.cpu import convolution, target, time_loop, walks
 from lodtensor.jit.cpu import interpreter as vm
-from lodtensor.jit.cpu.arena import whole_lines
 from lodtensor.jit.cpu.forms import Location, StageSplitter
 from lodtensor.jit.cpu.frame import ENTRY_BYTES
 from lodtensor.jit.cpu.machine import WORD

@@ -77,17 +77,19 @@ def launch(kernel: Kernel, count: Dim, arguments: Sequence[Argument]) -> None:
         return
     kinds: list[tuple[np.dtype, int]] = []
     values: list[Argument] = [int(count)]
+    held = []  # until the launch, so that no copy takes over the memory of another
     for value in arguments:
         if isinstance(value, bool | int | float | np.generic):
             # A fraction has the precision of the floats before it.
             is_fraction = isinstance(value, float)
             dtype = next(d for d, _ in kinds if d.kind == "f") if is_fraction else type(value)
             kinds.append((np.dtype(dtype), 0))
-            values.append(value.item() if isinstance(value, np.generic) else value)
+            values.append(value if isinstance(value, bool) else kinds[-1][0].type(value))
         else:
             array = memory.contiguous(value) if arrays.on_gpu(value) else memory.mirrored(value)
             kinds.append((array.dtype, array.ndim))
-            values += [array, *array.shape]
+            values += [memory.address(array), *array.shape]
+            held.append(array)
     lanes = 1
     if kernel.columns is not None:
         rows = arguments[kernel.columns]

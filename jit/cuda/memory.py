@@ -1,4 +1,4 @@
-"""All that comes from CuPy: arrays, copies, the current stream and cuBLAS."""
+"""What comes from CuPy: arrays, copies and the current stream."""
 
 import functools
 import weakref
@@ -12,7 +12,7 @@ import numpy as np
 from lodtensor.jit.arrays import Array
 
 empty, zeros, contiguous, upload = cupy.empty, cupy.zeros, cupy.ascontiguousarray, cupy.asarray
-add_at = cupy.add.at
+ndarray, add_at, reserve = cupy.ndarray, cupy.add.at, cupy.cuda.alloc
 
 
 class Card(NamedTuple):
@@ -20,6 +20,10 @@ class Card(NamedTuple):
     capability: str
     processors: int
     shared_bytes: int  # the most that one block may ask for
+
+    @property
+    def has_clusters(self) -> bool:
+        return int(self.capability) >= 90
 
 
 @functools.cache
@@ -95,14 +99,6 @@ def using_memory(allocate: Callable[[int], tuple[int, object]]) -> AbstractConte
 def owner_of(array: cupy.ndarray) -> object:
     """The owner of an array's memory, if that was lent to CuPy."""
     return getattr(array.data.mem, "_owner", None)
-
-
-def multiply(a: Array, b: Array, start: Array | None = None) -> cupy.ndarray:
-    """start + a @ b by cuBLAS, for matrices or stacks of them in any layout."""
-    out = cupy.matmul(a, b)
-    if start is not None:
-        out += start
-    return out
 
 
 _kept: dict[tuple[object, ...], cupy.ndarray] = {}

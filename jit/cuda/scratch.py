@@ -1,4 +1,4 @@
-"""Where a block of the time loop keeps its temporaries, its states and its weights.
+"""How many blocks run the time loop together, and where they keep temporaries, states and weights.
 
 Memory is counted in words of eight bytes, so that a buffer of any dtype may follow any other.
 """
@@ -9,14 +9,19 @@ from typing import NamedTuple
 import numpy as np
 
 from lodtensor.jit import sizes
-from lodtensor.jit.cuda import block, memory
-from lodtensor.jit.cuda.block import SLOTS
-from lodtensor.jit.cuda.threads import WIDE
+from lodtensor.jit.cuda import memory, slots
+from lodtensor.jit.cuda.product import Tiling
+from lodtensor.jit.cuda.threads import THREADS, WARP, WIDE
 from lodtensor.jit.plan import Buffer, Carry, DType, Product, Stage, View, views_of
 from lodtensor.jit.sizes import Dim, Size
 
 WORD = np.dtype(np.uint64)
-BANKS = 32  # of shared memory
+SLOTS_PER_MEMBER, MOST_SLOTS = 4, 32
+CLUSTERS = (
+    2,
+    4,
+    8,
+)  # larger ones do not run on all cards that have clusters
 
 
 def longest(length: Size) -> Size:
@@ -25,47 +30,25 @@ def longest(length: Size) -> Size:
 
 
 def words(count: Dim, dtype: DType) -> Dim:
-    return (count * dtype.itemsize + WORD.itemsize - 1) // WORD.itemsize
+    """Rounded up, so that what follows is aligned for wide loads."""
+    return (count * dtype.itemsize + WIDE - 1) // WIDE * (WIDE // WORD.itemsize)
 
 
-class Resident(NamedTuple):
-    """A matrix in shared memory. Each member of a team has `share` of its columns."""
+class Share(NamedTuple):
+    """Each member of a team has `columns` of a matrix, from a word of its shared memory on."""
 
-    start: int
-    pitch: int
-    depth: int
+    start: int | None  # None if they stay in global memory
+    columns: int
     width: int
-    share: int
-
-
-def _shares(products: list[Product], members: int, end: int) -> tuple[dict[View, Resident], int]:
-    """The matrices as one member of a team lays them out from a word on, and where they end."""
-    resident = {}
-    for product in {each.weights: each for each in products}.values():
-        depth, width = int(product.x.shape[1]), int(product.out.shape[1])
-        share = _rounded(-(-width // members), 4)
-        # Threads that share columns read different rows, which must lie in other banks. They do if
-        # the pitch is an odd multiple of what the threads of one row read together.
-        count = block.sharers(depth, max(share, 1))
-        together = max(BANKS // count, 4)
-        is_apart = count == 1 or share <= together
-        pitch = share if is_apart else (-(-share // together) | 1) * together
-        start = _rounded(end, WIDE // WORD.itemsize)
-        resident[product.weights] = Resident(start, pitch, depth, width, share)
-        end = start + int(words(depth * pitch, product.weights.dtype))
-    return resident, end
-
-
-def _rounded(count: int, unit: int) -> int:
-    return -(-count // unit) * unit
+    tiling: Tiling
 
 
 class Scratch:
     """The weights and the buffers of a fixed size lie in shared memory if all of them fit.
 
-    Otherwise the weights are split over the fewest blocks that can hold them, the `members` of a
-    team, which has its buffers in global memory. Weights too large even for that stay there.
-    Ragged buffers, whose size depends on a source, have a region of global memory to themselves.
+    Otherwise the weights are split over enough blocks to hold them, the `members` of a team, which
+    has its buffers in global memory. Weights too large even for that stay there. Ragged buffers,
+    whose size depends on a source, have a region of global memory to themselves.
     """
 
     def __init__(
@@ -75,32 +58,54 @@ class Scratch:
         lengths: Sequence[Size],
     ) -> None:
         self.longest = {each.text: longest(each) for each in lengths}
-        self.starts: dict[Buffer, Dim] = {}
+        self.products = [each for each in instructions if isinstance(each, Product)]
         used = dict.fromkeys(view.buffer for each in instructions for view in views_of(each))
-        own = [each for each in used if each.is_temporary]
-        self.ragged_size = self.lay_out(each for each in own if isinstance(each.size, Size))
-        end = self.lay_out(each for each in own if each not in self.starts)
-        for each in carries:  # the two copies of a state swap roles at every step
-            self.starts[each.previous] = self.starts[each.next] = end
-            end += words(2 * SLOTS * each.previous.size, each.previous.dtype)
-        self.size, card = int(end), memory.card()
-        room = card.shared_bytes // WORD.itemsize
-        products = [each for each in instructions if isinstance(each, Product)]
-        choices = [(1, True), *((n, False) for n in range(1, card.processors + 1) if products)]
-        for self.members, self.is_shared in choices:
-            self.resident, end = _shares(products, self.members, self.size * self.is_shared)
-            if end <= room:
+        self.temporaries, self.carries = [each for each in used if each.is_temporary], carries
+        card = memory.card()
+        clusters = [n for n in CLUSTERS if card.has_clusters and n <= card.processors]
+        # As many members as leave no processor idle, for each number of teams.
+        even = sorted({card.processors // teams for teams in range(1, card.processors + 1)})
+        teams = [*clusters, *(n for n in even if n > max(clusters, default=1))]
+        choices = [(1, True, True), (1, False, True)]
+        choices += [(n, False, True) for n in teams if self.products]
+        choices += [(1, True, False), (1, False, False)]
+        for self.members, self.is_shared, self.is_resident in choices:
+            self.lay_out()
+            if self.shared_bytes <= card.shared_bytes:
                 break
-        else:
-            self.members, self.is_shared, self.resident = 1, self.size <= room, {}
-            end = self.size * self.is_shared
+        self.is_cluster = self.members in clusters
+
+    def lay_out(self) -> None:
+        self.slots = min(self.members * min(SLOTS_PER_MEMBER, THREADS // WARP), MOST_SLOTS)
+        self.starts: dict[Buffer, Dim] = {}
+        self.ragged_size = self.place(x for x in self.temporaries if isinstance(x.size, Size))
+        end = self.place(each for each in self.temporaries if each not in self.starts)
+        for each in self.carries:  # the two copies of a state swap roles at every step
+            self.starts[each.previous] = self.starts[each.next] = end
+            end += words(2 * self.slots * each.previous.size, each.previous.dtype)
+        self.size = int(end)
+
+        # Shared memory has the table, these buffers, the products' two spaces, and the weights.
+        self.first = int(words(slots.COLUMNS * self.slots, WORD))
+        self.shares: dict[View, Share] = {}
+        for each in self.products:
+            depth, width = int(each.x.shape[1]), int(each.out.shape[1])
+            columns = -(-width // (4 * self.members)) * 4
+            self.shares[each.weights] = Share(None, columns, width, Tiling.of(depth, columns))
+        tilings = [(share.tiling, view.dtype) for view, share in self.shares.items()]
+        self.staged = self.first + self.size * self.is_shared
+        self.sums = self.staged + max((int(words(x.rows_size, t)) for x, t in tilings), default=0)
+        end = self.sums + max((int(words(x.sums_size, t)) for x, t in tilings), default=0)
+        for view, share in self.shares.items() if self.is_resident else ():
+            self.shares[view] = share._replace(start=end)
+            end += int(words(share.tiling.depth * share.columns, view.dtype))
         self.shared_bytes = end * WORD.itemsize
 
-    def lay_out(self, buffers: Iterable[Buffer]) -> Dim:
+    def place(self, buffers: Iterable[Buffer]) -> Dim:
         end: Dim = 0
         for each in buffers:
             self.starts[each] = end
-            end += words(SLOTS * self.pitch(each), each.dtype)
+            end += words(self.slots * self.pitch(each), each.dtype)
         return end
 
     def pitch(self, buffer: Buffer) -> Dim:

@@ -1,10 +1,11 @@
 """Functions that are written as text, for numba to compile and for its simulator to run."""
 
 import linecache
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from types import FunctionType
 
 from lodtensor.jit import cache
+from lodtensor.jit.foreign import Native
 
 
 def indented(lines: Iterable[str]) -> list[str]:
@@ -15,7 +16,7 @@ def function_source(parameters: Iterable[str], lines: Iterable[str]) -> str:
     return "\n".join([f"def stage({', '.join(parameters)}):", *indented(lines)])
 
 
-def define(source: str, vocabulary: Mapping[str, object], variant: str = "") -> Callable[..., None]:
+def define(source: str, vocabulary: Mapping[str, object], variant: str = "") -> Native:
     """The function that the source defines, named after it and whatever `variant` tells apart."""
     name = f"stage_{cache.digest(source + variant)}"
     file = f"<lodtensor {name}>"

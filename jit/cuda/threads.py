@@ -63,6 +63,31 @@ def load_four(typing: Typing, memory: NumbaType, index: NumbaType) -> Overload:
 
 
 @intrinsic
+def store_four(typing: Typing, memory: NumbaType, index: NumbaType, four: NumbaType) -> Overload:
+    """The inverse of `load_four`."""
+
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
+        vector = ir.VectorType(context.get_value_type(memory.dtype), 4)(ir.Undefined)
+        for at in range(4):
+            vector = builder.insert_element(vector, builder.extract_value(values[2], at), I32(at))
+        place = element_at(context, builder, memory, *values[:2])
+        builder.store(vector, builder.bitcast(place, vector.type.as_pointer()), align=WIDE)
+
+    return types.void(memory, types.int64, types.UniTuple(memory.dtype, 4)), lower
+
+
+@intrinsic
+def sync_cluster(typing: Typing) -> Overload:
+    """CUDA's barrier for the blocks of a cluster, which also makes their writes visible."""
+
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
+        code, kind = "barrier.cluster.arrive; barrier.cluster.wait;", ir.VoidType()
+        builder.asm(ir.FunctionType(kind, []), code, "~{memory}", [], side_effect=True)
+
+    return types.void(), lower
+
+
+@intrinsic
 def afresh(typing: Typing, value: NumbaType) -> Overload:
     """An int32 that the compiler cannot see through, so that it hoists nothing computed from it."""
 

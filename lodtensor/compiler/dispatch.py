@@ -68,9 +68,11 @@ class Dispatcher:
             return function(*arguments)  # it becomes part of an outer trace
         traced, structure, inputs, kept = found
         result = tree.unflatten(traced.output, traced.op(*inputs))
-        if kept and not open_tapes and all(x.trace is None and x.device == "cpu" for x in inputs):
-            traced.entry = traced.entry or entry_for(kept, structure, inputs)
-            self.prefer(traced.entry, arguments[0])
+        if kept and not open_tapes and all(x.trace is None for x in inputs):
+            executable = traced.op.optimised.executable.beside(inputs)
+            if executable not in traced.entries:
+                traced.entries[executable] = entry_for(kept, structure, inputs)
+            self.prefer(traced.entries[executable], arguments[0])
         return result
 
     def prefer(self, entry: Callable[..., object], owner: object) -> None:

@@ -7,8 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
-
 from lodtensor.compiler.source import Source, spelt
 from lodtensor.compiler.specialisation import Specialisation, free_axes, general_outline
 from lodtensor.compiler.traces import Kept
@@ -35,9 +33,10 @@ def _differs(a: object, b: object) -> bool:
 def _parameter_check(parameters: Sequence[LoDTensor]) -> tuple[Callable[..., bool], list[object]]:
     """Whether others are like these, and the versions of the last that were."""
     outline, passed = general_outline(parameters), list[object]([None])
+    kinds = [type(x._data) for x in parameters]
 
     def fit(versions: object, *others: Parameter) -> bool:
-        if not all(is_concrete(x) and type(x._data) is np.ndarray for x in others):
+        if not all(map(is_concrete, others)) or [type(x._data) for x in others] != kinds:
             return False
         passed[0] = versions if (is_alike := general_outline(others) == outline) else passed[0]
         return is_alike
@@ -50,12 +49,11 @@ class _EntryWriter(Source):
         super().__init__(failure="MISS")
         self.constants |= {
             "MISS": MISS,
-            "ndarray": np.ndarray,
             "LoDTensor": LoDTensor,
             "wrap": wrap,
         }
         self.kept, self.inputs, self.traced = kept, inputs, kept.result
-        self.executable = self.traced.op.optimised.executable
+        self.executable = self.traced.op.optimised.executable.beside(inputs)
         self.symbols = iter(self.traced.symbols)
         self.operands: list[str] = []
 
@@ -137,7 +135,7 @@ class _EntryWriter(Source):
             )
             self.lines.append(f"{spelt(symbols)} = {data}.shape")
         dtype = self.constant(example.dtype)
-        self.fail_if(f"type({data}) is not ndarray")
+        self.require(f"type({data})", type(example._data))
         self.fail_if(f"{data}.dtype is not {dtype} and {data}.dtype != {dtype}")
         is_array = self.executable.takes_array[len(self.operands)]
         self.operands.append(data if is_array else f"wrap({own}) if {own} is {data} else {own}")

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from lodtensor.compiler.lowering import Operand, Run, lower
 from lodtensor.compiler.source import Source, spelt
+from lodtensor.core import devices
 from lodtensor.core.lazy import lazy
 from lodtensor.core.op import Op
 from lodtensor.core.operands import listed
 from lodtensor.core.parameter import Parameter, derived
 from lodtensor.core.program import Program
 from lodtensor.core.tensor import LoDTensor, Spec, wrap
-from lodtensor.jit import arrays, sizes, views
+from lodtensor.jit import arrays, native, sizes
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cpu import interpreter, recycling
 from lodtensor.jit.cpu.assembler import assemble
@@ -24,16 +26,34 @@ from lodtensor.ops.matmul import PackOp
 
 
 class Executable:
-    """`is_parameter` has a flag for each input. With `aligns`, results start on a cache line."""
+    """`is_parameter` has a flag for each input, and `on_gpu` names those that are there.
+
+    With `aligns`, results start on a cache line.
+    """
 
     def __init__(
-        self, program: Program, is_parameter: Sequence[bool], aligns: bool = False
+        self,
+        program: Program,
+        is_parameter: Sequence[bool],
+        aligns: bool = False,
+        on_gpu: frozenset[str] = frozenset(),
     ) -> None:
         self.program, self.is_parameter, self.aligns = program, is_parameter, aligns
+        self.on_gpu = on_gpu
+        self.placed: dict[tuple[bool, ...], Executable] = {}
+
+    def beside(self, inputs: Sequence[LoDTensor]) -> Executable:
+        """The same program for the devices that these inputs are on."""
+        if not arrays.gpu_in_use or not any(key := tuple([x.device == "cuda" for x in inputs])):
+            return self
+        if key not in self.placed:
+            names = frozenset(itertools.compress(self.program.inputs, key))
+            self.placed[key] = Executable(self.program, self.is_parameter, on_gpu=names)
+        return self.placed[key]
 
     @lazy
     def steps(self) -> list[Run | Op]:
-        return lower(self.program)
+        return lower(self.program, self.on_gpu)
 
     @lazy
     def takes_array(self) -> list[bool]:
@@ -41,6 +61,8 @@ class Executable:
         program = self.program
         ops = (step for step in self.steps if isinstance(step, Op))
         whole = {*program.outputs, *(name for op in ops for name in op.inputs)}
+        if self.on_gpu:  # only its tensor tells whether a value on the host may follow the others
+            whole |= set(program.inputs) - self.on_gpu
         inputs = zip(program.inputs, program.input_specs, self.is_parameter, strict=True)
         return [not (name in whole or spec.levels or is_own) for name, spec, is_own in inputs]
 
@@ -50,11 +72,10 @@ class Executable:
         return _Writer(self).written()
 
     def attempt(self, inputs: Sequence[LoDTensor]) -> Sequence[LoDTensor] | None:
-        """Like `function`, for tensors. On a GPU, the ops run one by one."""
-        if arrays.gpu_in_use and any(each.device == "cuda" for each in inputs):
-            return self.program(*inputs)
-        pairs = zip(inputs, self.takes_array, strict=True)
-        return self.function(*[x._data if is_array else x for x, is_array in pairs])
+        """Like `function`, for tensors on any device."""
+        own = self.beside(inputs)
+        pairs = zip(inputs, own.takes_array, strict=True)
+        return own.function(*[x._data if is_array else x for x, is_array in pairs])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -104,12 +125,16 @@ class _Writer(Source):
         self.executable, self.program = executable, executable.program
         self.constants |= {"new": object.__new__, "LoDTensor": LoDTensor, "listed": listed}
         self.constants |= dict[str, object](wrap=wrap, empty=np.empty, aligned=recycling.aligned)
-        self.constants |= {"enter": interpreter.entry(), "persist": interpreter.persist}
+        if executable.on_gpu:
+            self.constants |= dict[str, object](empty=arrays.gpu().empty, joined=devices.joined)
+        else:
+            self.constants |= {"enter": interpreter.entry(), "persist": interpreter.persist}
         self.constants["strided"] = _strided
         self.tensors: dict[str, str] = {}  # the local of each variable
         self.arrays: dict[str, str] = {}
         self.trusted = set(self.program.inputs)  # whose shapes are surely those of their specs
         self.bound: set[str] = set()
+        self.on_gpu = set(executable.on_gpu)  # the variables that surely are
 
     def written(self) -> Callable[..., tuple[LoDTensor, ...] | None]:
         parameters = [f"x{at}" for at in range(len(self.program.inputs))]
@@ -167,13 +192,16 @@ class _Writer(Source):
         if each.name is None:
             is_small = f"{sizes.text(sizes.product(each.shape))} < {recycling.LEAST_BYTES // 4}"
             make = "aligned" if self.executable.aligns else f"(empty if {is_small} else aligned)"
-            return self.local(f"{make}({shape}, {dtype})")
+            return self.local(f"{'empty' if self.on_gpu else make}({shape}, {dtype})")
         is_data = each.level is None
         own = (
             self.array(each.name)
             if is_data
             else self.local(f"{self.tensors[each.name]}._lod[{each.level}]")
         )
+        if is_data and self.on_gpu and each.name not in self.on_gpu:
+            own = self.local(f"joined({self.tensors[each.name]})")
+            self.fail_if(f"{own} is None")
         for axis, size in enumerate(each.shape):
             for name in set(sizes.symbols(size)) - self.bound:
                 self.bind(sizes.symbol(name), f"{own}.shape[{axis}]{'' if is_data else ' - 1'}")
@@ -183,14 +211,18 @@ class _Writer(Source):
 
     def run(self, run: Run) -> None:
         operands = list(map(self.operand, run.operands))
-        if run.plan.instructions:
+        if self.on_gpu:
+            given = ", ".join([*operands, *run.plan.symbols])
+            self.fail_if(f"not {self.constant(native.assemble_for_gpu(run.plan))}({given})")
+            self.on_gpu.update(each.name for each in run.results)
+        elif run.plan.instructions:
             words, wants_threads = assemble(run.plan)
             given = self.local(spelt([self.constant(words), *operands, *run.plan.symbols]))
             status = self.local(f"enter({given}, None, False)")
             self.fail_if(f"{status} and not persist({status}, {given}, {wants_threads})")
-        for name, at, view, levels in run.results:
+        for name, at, view, is_whole, levels in run.results:
             data, shape = operands[at], spelt(list(map(sizes.text, view.shape)))
-            if not views.is_whole(view):
+            if not is_whole:
                 steps = [sizes.text(n * view.dtype.itemsize) for n in (view.offset, *view.strides)]
                 data = self.local(f"strided({data}, {shape}, {steps[0]}, {spelt(steps[1:])})")
             elif view.shape != run.operands[at].shape:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Set
 from typing import NamedTuple, cast
 
 from lodtensor.core.lod import LoD
@@ -12,10 +13,10 @@ from lodtensor.core.op import Op
 from lodtensor.core.operands import listed
 from lodtensor.core.program import Program
 from lodtensor.core.tensor import LoDTensor, wrap
-from lodtensor.jit import sizes, typed, views
+from lodtensor.jit import native, sizes, typed, views
 from lodtensor.jit.plan import Buffer, Dims, DType, Plan, View
 from lodtensor.jit.planned import CannotLower, Planned
-from lodtensor.jit.planner import INT64, Planner
+from lodtensor.jit.planner import INT64
 from lodtensor.jit.sizes import Dim
 
 
@@ -34,6 +35,7 @@ class Result(NamedTuple):
     name: str
     operand: int
     view: View
+    is_whole: bool  # which the view cannot tell once the plan has merged its symbols
     lod: tuple[int, ...]
 
 
@@ -49,29 +51,73 @@ class _SizeEscapes(Exception):
     """Python would have to make an array whose size only the run can tell. Names the op."""
 
 
-def lower(program: Program) -> list[Run | Op]:
+def lower(program: Program, on_gpu: Set[str] = frozenset()) -> list[Run | Op]:
+    """`on_gpu` names the inputs that are there. If there are any, so are all runs."""
     in_python: set[Op] = set()
     while True:
+        places = Placement(program, on_gpu)
         try:
-            return list(_steps(program, in_python))
+            return places.pruned(list(_steps(program, in_python, places)))
         except _SizeEscapes as error:
             in_python.add(error.args[0])
 
 
-def _steps(program: Program, in_python: Container[Op]) -> Iterator[Run | Op]:
+class Placement:
+    """Which variables are on the GPU. As op by op, what is made of numbers alone is on the host."""
+
+    def __init__(self, program: Program, on_gpu: Set[str]) -> None:
+        self.program, self.on_gpu = program, set(on_gpu)
+        self.device = "cuda" if on_gpu else "cpu"
+        self.recipes: dict[str, Op] = {}  # for those numbers, which each run makes for itself
+
+    def suits(self, op: Op) -> bool:
+        """Whether the op may join a run."""
+        if not self.on_gpu:
+            return True
+        places = [name in self.on_gpu for name in op.inputs]
+        return any(places) and all(x for at, x in enumerate(places) if at in op.indices)
+
+    def note(self, op: Op, is_lowered: bool) -> None:
+        if not self.on_gpu:
+            return
+        if is_lowered or any(x in self.on_gpu and op.reads(at) for at, x in enumerate(op.inputs)):
+            self.on_gpu.update(op.outputs)
+        elif _can_lower(op) and not op.is_random and all(x in self.recipes for x in op.inputs):
+            self.recipes.update(dict.fromkeys(op.outputs, op))
+
+    def pruned(self, steps: list[Run | Op]) -> list[Run | Op]:
+        """Without the recipes that only runs use."""
+        wanted, kept = set[str | None](self.program.outputs), []
+        for step in reversed(steps):
+            if isinstance(step, Run):
+                wanted.update(each.name for each in step.operands)
+            elif step in self.recipes.values() and wanted.isdisjoint(step.outputs):
+                continue
+            else:
+                wanted.update(step.inputs)
+            kept.append(step)
+        return kept[::-1]
+
+
+def _can_lower(op: Op) -> bool:
+    return op.is_native or type(op).lower is not Op.lower
+
+
+def _steps(program: Program, in_python: Container[Op], places: Placement) -> Iterator[Run | Op]:
     """An op in Python goes before the current run or after it, so as not to end it."""
     uses = Counter(name for op in program.ops for name in op.inputs) + Counter(program.outputs)
     counter = itertools.count()
-    run = _Lowering(program, counter)
+    run = _Lowering(program, counter, places)
     after: list[Op] = []
     for op in program.ops:
         is_waiting = any(name in each.outputs for each in after for name in op.inputs)
-        may_lower = (op.is_native or type(op).lower is not Op.lower) and op not in in_python
+        may_lower = _can_lower(op) and op not in in_python and places.suits(op)
         if may_lower and is_waiting:
             yield from run.finished(uses)
             yield from after
-            run, after, is_waiting = _Lowering(program, counter), [], False
-        if may_lower and run.add(op):
+            run, after, is_waiting = _Lowering(program, counter, places), [], False
+        places.note(op, is_lowered := may_lower and run.add(op))
+        if is_lowered:
             uses.subtract(op.inputs)
         elif is_waiting or not run.made.isdisjoint(op.inputs) or (op.is_random and after):
             after.append(op)
@@ -82,8 +128,9 @@ def _steps(program: Program, in_python: Container[Op]) -> Iterator[Run | Op]:
 
 
 class _Lowering:
-    def __init__(self, program: Program, counter: Iterator[int]) -> None:
-        self.program, self.counter, self.planner = program, counter, Planner()
+    def __init__(self, program: Program, counter: Iterator[int], places: Placement) -> None:
+        self.program, self.counter, self.recipes = program, counter, places.recipes
+        self.planner = native.planner_for(places.device)
         self.known = sizes.symbols(*program.sizes)
         self.values: dict[str, LoDTensor] = {}
         self.made: set[str] = set()
@@ -101,6 +148,10 @@ class _Lowering:
         return self.planner.operand(each.shape, each.dtype, total)
 
     def value(self, name: str) -> LoDTensor:
+        if op := self.recipes.get(name):
+            with contextlib.suppress(CannotLower, sizes.UnknownSize):
+                results = listed(op.lower(self.planner, *map(self.value, op.inputs)))
+                return results[op.outputs.index(name)]
         if name not in self.values:
             shape, dtype, levels = self.program.specs[name]
             if dtype.kind == "O":
@@ -154,7 +205,7 @@ class _Lowering:
             whole = Planned(self.planner, views.in_memory_order(view))
             self.operand(Operand(None, None, whole.shape, whole.dtype))[...] = whole
         levels = (cast(int, level.where.buffer.operand) for level in lod)
-        return Result(name, at, view, tuple(levels))
+        return Result(name, at, view, views.is_whole(view), tuple(levels))
 
     def is_view(self, name: str) -> bool:
         """What is a view when run op by op is one here too, unless that would keep more alive."""
@@ -167,7 +218,7 @@ class _Lowering:
         repeats = any(
             step == 0 and n != 1 for n, step in zip(view.shape, view.strides, strict=True)
         )
-        if repeats or name not in self.program.outputs:
+        if repeats or name not in self.program.outputs or self.planner.device != "cpu":
             return False
         if view.buffer.operand is None:
             return views.is_whole(views.in_memory_order(view))

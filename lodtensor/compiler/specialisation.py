@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 
 from lodtensor.compiler.calls import ProgramOp
+from lodtensor.compiler.executable import Executable
 from lodtensor.compiler.source import Source
 from lodtensor.core import tree
 from lodtensor.core.forms import Tree
@@ -67,7 +68,7 @@ class Specialisation:
         self.symbols, self.required = list(conditions.examples), list(conditions.required)
         is_parameter = [x.is_parameter for x in (*values, *trace.captured)]
         self.op = ProgramOp(self.program, tuple(is_parameter))
-        self.entry: Callable[..., object] | None = None  # see `compiler.entries`
+        self.entries: dict[Executable, Callable[..., object]] = {}  # see `compiler.entries`
 
     @lazy
     def _meets_conditions(self) -> Callable[..., bool]:

@@ -12,6 +12,8 @@ from typing import Protocol
 
 from lodtensor.core.operands import Results, listed
 from lodtensor.core.tensor import LoDTensor, Opaque
+from lodtensor.jit import arrays
+from lodtensor.jit.arrays import Array
 
 _constants: weakref.WeakValueDictionary[int, LoDTensor] = weakref.WeakValueDictionary()
 
@@ -39,6 +41,13 @@ def pass_on(source: LoDTensor, copy: LoDTensor) -> None:
     """A copy of what belongs to no device belongs to none."""
     if id(source) in _constants:
         mark_constant(copy)
+
+
+def joined(x: LoDTensor) -> Array | None:
+    """Its rows on the GPU, or None if they belong to the host."""
+    if arrays.on_gpu(data := x._data):
+        return data
+    return arrays.gpu().upload(data) if is_constant(x) else None
 
 
 def mixed(who: object, name: str, found: str, other: str) -> ValueError:

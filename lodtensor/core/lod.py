@@ -133,7 +133,7 @@ def _are_equal(x: Offsets, y: Offsets) -> bool:
         return x is y or np.array_equal(x, y)
     planner.check(x.size - y.size)
     planner.check(x.item(-1) - y.item(-1))
-    planner.require(x == y)
+    planner.require_same(planner.array(x), planner.array(y))
     return True
 
 

@@ -1,7 +1,6 @@
 """Compiling a kernel as a launch would, with no driver, and reading what the assembler says."""
 
 import contextlib
-import ctypes
 import re
 from types import SimpleNamespace
 from unittest import mock
@@ -11,10 +10,9 @@ from cuda.bindings import nvjitlink
 from numba.cuda import codegen, dispatcher
 from numba.cuda.cudadrv.libs import get_cudalib
 
-from lodtensor.jit.cuda import launch
+from lodtensor.jit.cuda import launch, memory
 
-TARGETS = "sm_80", "sm_90"
-OLDEST = 8, 0
+TARGETS = 80, 90
 
 real_launch = launch.GpuKernel.__call__
 checked = set()
@@ -23,17 +21,18 @@ checked = set()
 @contextlib.contextmanager
 def no_driver():
     """Lets the product's own route run, and gives the call that would start the kernel."""
-    device, loaded = SimpleNamespace(compute_capability=OLDEST), mock.Mock()
+    capability = divmod(int(memory.card().capability), 10)
+    device, loaded = SimpleNamespace(compute_capability=capability), mock.Mock()
     library = codegen.CUDACodeLibrary
     with (
         mock.patch.object(dispatcher, "get_current_device", return_value=device),
         mock.patch.object(dispatcher._Kernel, "bind"),
-        mock.patch.object(library, "_ensure_cc", return_value=OLDEST),
+        mock.patch.object(library, "_ensure_cc", return_value=capability),
         mock.patch.object(library, "get_cufunc", return_value=loaded),
         mock.patch.object(launch, "driver", mock.Mock()),
-        mock.patch.object(launch, "Stream"),
-        mock.patch.object(dispatcher, "LaunchConfig"),
-        mock.patch.object(dispatcher, "launch") as start,
+        mock.patch.object(launch, "_stream"),
+        mock.patch.object(launch, "LaunchConfig"),
+        mock.patch.object(launch, "launch") as start,
     ):
         yield start
 
@@ -45,7 +44,7 @@ def ptx_of(kernel):
 
 def assemble(ptx, target):
     """The assembler's report."""
-    options, code = [f"-arch={target}", "-Xptxas=-v", "-no-cache"], ptx.encode()
+    options, code = [f"-arch=sm_{target}", "-Xptxas=-v", "-no-cache"], ptx.encode()
     linker = nvjitlink.create(len(options), options)
     try:
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, code, len(code), "kernel")
@@ -68,10 +67,11 @@ def check(kernel, *configuration):
         real_launch(kernel, *configuration)
     ptx = ptx_of(kernel)
     # A Python integer goes as a pointer.
-    sizes = [{int: 8, bool: 1}.get(type(v)) or ctypes.sizeof(v) for v in start.call_args.args[3:]]
+    sizes = [{int: 8, bool: 1}.get(type(v)) or v.itemsize for v in start.call_args.args[3:]]
     header = re.search(r"\.entry[^)]*", ptx)[0]
     assert sizes == [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+) ", header)]
-    assert_lean(kernel, ptx, [assemble(ptx, target) for target in TARGETS])
+    targets = [each for each in TARGETS if each >= int(memory.card().capability)]
+    assert_lean(kernel, ptx, [assemble(ptx, each) for each in targets])
     checked.add(kernel)
 
 

@@ -42,6 +42,7 @@ def gpu(is_simulated, request):
             simulator.launch(kernel, *configuration)
 
         patch.setattr(GpuKernel, "__call__", launch)
+        patch.setattr(GpuKernel, "widest_grid", property(simulator.widest_grid))
         yield
     arrays.gpu.cache_clear()
     arrays.gpu_in_use = False

@@ -13,12 +13,12 @@ from numba import cuda
 from numba.core.extending import _Intrinsic
 from numba.cuda import simulator
 from numba.cuda.np.numpy_support import carray
-from numpy.lib.stride_tricks import as_strided
 
 from lodtensor.jit import cache
 from lodtensor.jit.cuda import memory as gpu_memory
 from lodtensor.jit.cuda import threads
 from lodtensor.jit.cuda.items import rebound
+from tests.cuda import stand_in
 
 # A simulated thread is a real one, so by default the time loop gets a smaller block.
 SMALL = 32, 8
@@ -34,31 +34,35 @@ class Block:
 
     def __getattr__(self, name):
         context = simulator.kernel._get_kernel_context()
-        if self.is_cooperative and name in ("blockIdx", "gridDim"):
+        if self.is_layered and name in ("blockIdx", "gridDim"):
             along = context.threadIdx if name == "blockIdx" else context.blockDim
             return types.SimpleNamespace(x=along.z)
         return getattr(context, name)
 
-    def begin(self, blocks, shared_bytes, is_cooperative):
+    def begin(self, blocks, shared_bytes, is_layered, cluster):
         size, self.warp = shape
-        self.is_cooperative = is_cooperative
+        self.is_layered, self.cluster = is_layered, cluster
         self.memory = np.full((blocks, shared_bytes), 0xFF, np.uint8)
         self.shared = types.SimpleNamespace(array=self.shared_array)
         self.offered = [None] * size * blocks
         barrier = functools.partial(threading.Barrier, timeout=60)
         self.warps = [barrier(self.warp) for _ in range(blocks * size // self.warp)]
         self.barriers = [barrier(size) for _ in range(blocks)]
+        self.clusters = [barrier(size * cluster) for _ in range(blocks // cluster)]
         self.grid = barrier(blocks * size)
         self.cg = types.SimpleNamespace(
             this_grid=lambda: types.SimpleNamespace(sync=self.grid.wait)
         )
 
     def abort(self):
-        for barrier in (self.grid, *self.barriers, *self.warps):
+        for barrier in (self.grid, *self.clusters, *self.barriers, *self.warps):
             barrier.abort()
 
     def syncthreads(self):
         self.barriers[self.blockIdx.x].wait()
+
+    def sync_cluster(self):
+        self.clusters[self.blockIdx.x // self.cluster].wait()
 
     def shared_array(self, size, real, alignment):
         return self.memory[self.blockIdx.x].view(real.name)
@@ -86,17 +90,19 @@ def recast(memory, index, element):
     return raw[: len(raw) - len(raw) % np.dtype(element).itemsize].view(element)
 
 
+def wide(memory, index):
+    assert index >= 0
+    assert memory[index:].ctypes.data % threads.WIDE == 0
+    return memory[index : index + 4]
+
+
 def load_four(memory, index):
-    start = block.memory[block.blockIdx.x].ctypes.data
-    assert (memory[index:].ctypes.data - start) % threads.WIDE == 0
-    a, b, c, d = memory[index : index + 4]
+    a, b, c, d = wide(memory, index)
     return a, b, c, d
 
 
-def flat(array):
-    """The memory from an array's first element to its last, as a pointer reaches it."""
-    span = sum((size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True))
-    return as_strided(array, (span // array.itemsize + 1 if array.size else 0,), (array.itemsize,))
+def store_four(memory, index, four):
+    wide(memory, index)[[0, 1, 2, 3]] = four
 
 
 def on_numbers(formula):
@@ -137,6 +143,8 @@ TWINS = {
     id(threads.pointer): pointer,
     id(threads.recast): recast,
     id(threads.load_four): load_four,
+    id(threads.store_four): store_four,
+    id(threads.sync_cluster): block.sync_cluster,
     id(threads.afresh): np.int32,
     id(carray): lambda memory, shape: memory[: math.prod(shape)].reshape(shape),
 }
@@ -177,15 +185,16 @@ def launch(kernel, blocks, size, arguments):
     function, values = as_kernel(kernel.function, shape), []
     for value, kind in zip(arguments, kernel.signature, strict=True):
         if isinstance(kind, numba.types.CPointer):
-            assert numba.from_dtype(value.dtype) == kind.dtype
-            values.append(flat(value.memory))
+            assert type(value) is int
+            values.append(stand_in.at_address(value, str(kind.dtype)))
         else:
-            assert type(value) in (bool, int, float)
+            assert numba.typeof(value) == kind
             values.append(kind(value))
     if "THREADS" in kernel.function.__code__.co_names:
         size = shape[0], 1
-    block.begin(blocks, kernel.shared_bytes, kernel.compiled.cooperative)
-    if block.is_cooperative:  # the simulator runs blocks in turn, so these become layers of one
+    blocks *= (cluster := kernel.cluster or 1)
+    block.begin(blocks, kernel.shared_bytes, kernel.compiled.cooperative or cluster > 1, cluster)
+    if block.is_layered:  # the simulator runs blocks in turn, so these become layers of one
         assert blocks <= gpu_memory.card().processors
         blocks, size = 1, (*size, blocks)
 
@@ -202,6 +211,10 @@ def launch(kernel, blocks, size, arguments):
         simulator.jit(thread)[blocks, size]()
     if errors:
         raise errors[0]
+
+
+def widest_grid(kernel):
+    return gpu_memory.card().processors // (kernel.cluster or 1)
 
 
 def wait_for_end(thread):

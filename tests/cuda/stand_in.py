@@ -5,6 +5,7 @@ methods and arguments that CuPy's has. Everything that would wait for the GPU is
 and every copy to it in `writes`.
 """
 
+import collections
 import contextlib
 import ctypes
 import numbers
@@ -15,6 +16,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 reads, writes = [], []  # sizes, in elements
 allocators = []
+exposed = collections.deque(maxlen=500)  # the memory whose address was asked for
 
 FUNCTIONS = {np.argsort, np.concatenate, np.einsum, np.may_share_memory, np.ndim, np.sort, np.where}
 SIZED_BY_VALUES = {np.flatnonzero, np.unique}
@@ -120,6 +122,7 @@ class ndarray(NDArrayOperatorsMixin):
 
     @property
     def data(self):
+        exposed.append(self.memory)
         return SimpleNamespace(ptr=self.memory.ctypes.data, mem=self.mem)
 
     @property
@@ -179,9 +182,45 @@ def ascontiguousarray(array, dtype=None):
     return array.derived(np.ascontiguousarray(array.memory, dtype))
 
 
-def matmul(a, b):
-    assert a.ndim == b.ndim >= 2
-    return call(np.matmul, a, b)
+def at_address(address, dtype):
+    """The elements from an address to the end of the array that it lies in."""
+    for memory in reversed(exposed):
+        start = memory.ctypes.data
+        if start <= address < start + memory.nbytes:
+            assert memory.flags.c_contiguous
+            rest = memory.reshape(-1).view(np.uint8)[address - start :]
+            return rest[: len(rest) - len(rest) % np.dtype(dtype).itemsize].view(dtype)
+    return np.empty(0, dtype)
+
+
+def _gemm(dtype):
+    """cuBLAS's gemmStridedBatched, whose matrices go by columns."""
+
+    def stack(address, count, rows, columns, pitch, step, is_transposed=False):
+        rows, columns = (columns, rows) if is_transposed else (rows, columns)
+        assert pitch >= max(rows, 1)
+        memory, size = at_address(address, dtype), np.dtype(dtype).itemsize
+        strides = step * size, size, pitch * size
+        found = (
+            np.ndarray((count, rows, columns), dtype, memory, 0, strides)
+            if rows * columns
+            else np.zeros((count, rows, columns), dtype)
+        )
+        return found.swapaxes(1, 2) if is_transposed else found
+
+    def gemm(handle, op_a, op_b, m, n, k, alpha, a, lda, step_a, b, ldb, step_b, beta, *result):
+        c, ldc, step_c, count = result
+        alpha, beta = (
+            np.ctypeslib.as_ctypes_type(dtype).from_address(x).value for x in (alpha, beta)
+        )
+        out = stack(c, count, m, n, ldc, step_c)
+        with np.errstate(all="ignore"):
+            product = stack(a, count, m, k, lda, step_a, op_a) @ stack(
+                b, count, k, n, ldb, step_b, op_b
+            )
+            out[...] = alpha * product + (beta * out if beta else 0)
+
+    return gemm
 
 
 add = SimpleNamespace(at=lambda out, key, values: call(np.add.at, out, key, values))
@@ -203,6 +242,11 @@ cuda = SimpleNamespace(
     Stream=SimpleNamespace(null=contextlib.nullcontext()),
     MemoryPointer=lambda mem, offset: SimpleNamespace(ptr=mem.ptr + offset, mem=mem),
     UnownedMemory=lambda ptr, size, owner, device_id: SimpleNamespace(ptr=ptr, _owner=owner),
+    alloc=lambda size: empty(size, np.uint8).data,
+    cublas=SimpleNamespace(
+        sgemmStridedBatched=_gemm(np.float32), dgemmStridedBatched=_gemm(np.float64)
+    ),
+    get_cublas_handle=lambda: 0,
     using_allocator=_using_allocator,
     get_current_stream=lambda: SimpleNamespace(ptr=0),
 )

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import lodtensor as lt
-from lodtensor.jit import arrays, fusion, math, native, sizes, typed, views
+from lodtensor.jit import arrays, fusion, math, native, scans, sizes, typed, views
 from lodtensor.jit.lanes import Lanes
 from lodtensor.jit.plan import LIVE, Body, Buffer, Place, Walk
 from lodtensor.jit.planned import Planned
@@ -43,15 +43,15 @@ class Writer(StepPlanner):
 
 def run(body, *matrices):
     """Whether the body's requirements held, its result, and how often the run waited."""
-    from lodtensor.jit.cuda import runner
-
-    memory, ((_, result),) = arrays.gpu(), body.results
-    out = memory.empty((5, result.size), result.dtype)
+    memory, planner = arrays.gpu(), native.planner_for("cuda")
+    given = [planner.operand(each.shape, each.dtype) for each in matrices]
+    walk = Walk(3, offsets=planner.operand(OFFSETS.shape, OFFSETS.dtype, total=5))
+    planner.result(y := scans.run(body, walk, False, given[0], given, [])[0])
+    out = memory.empty(y.shape, y.dtype)
     stand_in.reads.clear()
-    operands = [out, *map(memory.upload, matrices)]
-    holds = runner.run(body, Walk(3, offsets=OFFSETS), False, operands, [])
+    holds = native.assemble_for_gpu(planner.finish([]))(*map(memory.upload, matrices), OFFSETS, out)
     waits = len(stand_in.reads)
-    return holds, out.get(), waits
+    return holds, out.get().reshape(5, -1), waits
 
 
 @pytest.mark.parametrize("is_ahead", [False, True])

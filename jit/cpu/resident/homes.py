@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from lodtensor.jit.cpu.arena import whole_lines
+from lodtensor.jit.arena import whole_lines
 from lodtensor.jit.cpu.resident.phases import Phases
 from lodtensor.jit.plan import Buffer, Fold, Load, Nest, Place, Store, View, views_of
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 from lodtensor.compiler.executable import Executable
 from lodtensor.compiler.fusion.lower import Lowered, Refusal, lower
@@ -20,11 +20,14 @@ from lodtensor.core.tensor import LoDTensor, Spec, wrap
 from lodtensor.jit import arrays, scans, sizes
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.plan import Place
+from lodtensor.jit.planner import Planner
 from lodtensor.ops.recurrent import RecurrentOp
 from lodtensor.ops.rowwise import common_lod
 
 if TYPE_CHECKING:
     from lodtensor.compiler.fusion.search import SearchOp
+
+Loop: TypeAlias = "FusedRecurrentOp | ScanOp | SearchOp"
 
 
 @functools.lru_cache(maxsize=512)
@@ -93,7 +96,7 @@ class FusedRecurrentOp(RecurrentOp):
         return differentiable_loop(self, inputs)
 
 
-def alone(op: FusedRecurrentOp | SearchOp, inputs: Sequence[LoDTensor]) -> list[LoDTensor] | None:
+def alone(op: Loop, inputs: Sequence[LoDTensor]) -> list[LoDTensor] | None:
     """On its own, a loop is a program of one op. None if one of its checks fails."""
     own = sum(op.counts)
     specs = tuple(op.general_spec(at, x) if at < own else x.spec for at, x in enumerate(inputs))
@@ -105,7 +108,7 @@ def alone(op: FusedRecurrentOp | SearchOp, inputs: Sequence[LoDTensor]) -> list[
 @functools.lru_cache(maxsize=256)
 def _alone(single: Program, specs: tuple[Spec, ...], is_parameter: tuple[bool, ...]) -> Executable:
     """The op comes in a Program, since those compare by what they compute."""
-    op = cast("FusedRecurrentOp | SearchOp", single.ops[0])
+    op = cast(Loop, single.ops[0])
     kinds = [int(at < sum(op.counts) or not each) for at, each in enumerate(is_parameter)]
     return Executable(fold_constants(record(op.as_scan, specs), kinds), is_parameter)
 
@@ -113,7 +116,7 @@ def _alone(single: Program, specs: tuple[Spec, ...], is_parameter: tuple[bool, .
 def _as_matrix(array: Array, rows: int) -> Array:
     """An array with its first axes as rows."""
     shape = sizes.product(array.shape[:rows]), sizes.product(array.shape[rows:])
-    return (arrays.contiguous(array) if arrays.on_gpu(array) else array).reshape(shape)
+    return array.reshape(shape)
 
 
 class ScanOp(Op):
@@ -121,12 +124,27 @@ class ScanOp(Op):
 
     loop: FusedRecurrentOp
 
-    is_native = is_fused = True
+    is_fused = True
 
     def infer(self, *inputs: LoDTensor) -> list[Spec]:
         return self.loop.result_specs(self.loop.step_net, inputs[0])
 
+    @property
+    def counts(self) -> tuple[int, int, int]:
+        return self.loop.counts
+
+    def general_spec(self, index: int, x: LoDTensor) -> Spec:
+        return self.loop.general_spec(index, x)
+
+    def as_scan(self, *inputs: LoDTensor) -> list[LoDTensor]:
+        return self(*inputs)
+
     def forward(self, *inputs: LoDTensor) -> list[LoDTensor]:
+        if (results := alone(self, inputs)) is None:
+            raise IndexError("An id or an index in a cell's step is out of range.")
+        return results
+
+    def lower(self, planner: Planner, *inputs: LoDTensor) -> list[LoDTensor]:
         loop, lowered, x = self.loop, self.loop.lowered, inputs[0]
         layout, (inlinks, boots, contexts, constants) = loop.layout(x), loop.roles(inputs)
         walk, outer = layout.walk(x), layout.outer_data_shape(x)
