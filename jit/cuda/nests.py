@@ -7,7 +7,7 @@ from lodtensor.jit import cache, sizes, typed
 from lodtensor.jit.cuda import scalars
 from lodtensor.jit.cuda.scalars import BOOL, literal, stored
 from lodtensor.jit.cuda.source import define, function_source, indented
-from lodtensor.jit.cuda.threads import WARP, across
+from lodtensor.jit.cuda.threads import WARP, across, split
 from lodtensor.jit.plan import Compute, DType, Fold, Load, Nest, Require, Store, View, views_of
 
 
@@ -41,14 +41,18 @@ class NestFunction:
     def loop(
         self, axes: Sequence[int], first: str, step: str, body: Iterator[str]
     ) -> Iterator[str]:
-        """One loop over several axes. Its counter ends up as the index of the first."""
+        """One loop over several axes. What is left of its counter ends up as the index of the first."""
         extents = [sizes.text(self.nest.shape[axis]) for axis in axes]
         own = f"i{axes[0] if axes else 0}"
         count = sizes.text(sizes.product(self.nest.shape[axis] for axis in axes))
-        yield f"for {own} in range({first}, {count}, {step}):"
+        # numba's `range` would divide to find its length.
+        yield f"at{own} = int64({first})"
+        yield f"while at{own} < {count}:"
+        yield f"    {own} = at{own}"
         for axis, extent in zip(axes[:0:-1], extents[:0:-1], strict=True):
-            yield f"    {own}, i{axis} = {own} // ({extent}), {own} % ({extent})"
+            yield f"    {own}, i{axis} = split({own}, {extent})"
         yield from indented(body)
+        yield f"    at{own} += {step}"
 
     def reduction(self, team: str) -> Iterator[str]:
         """What `team` threads do for one index of the axes that stay."""
@@ -130,5 +134,11 @@ def symbols_of(nest: Nest) -> list[str]:
 
 @functools.cache
 def _defined(source: str, **operations: Callable[..., object]) -> Callable[..., None]:
-    vocabulary = {**scalars.VOCABULARY, **operations, "across": across, "WARP": WARP}
+    vocabulary = {
+        **scalars.VOCABULARY,
+        **operations,
+        "across": across,
+        "split": split,
+        "WARP": WARP,
+    }
     return cache.helper(define(source, vocabulary))

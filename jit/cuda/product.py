@@ -3,16 +3,19 @@
 The slots' rows are first interleaved in shared memory. A thread then sums some of the terms of four
 columns for all four slots, from two wide loads for each term. Those partial sums meet in shared
 memory too.
+
+Inner loops are `while` loops up to constants, since those over numba's `range` are not unrolled.
 """
 
 import math
 from typing import NamedTuple
 
+import numpy as np
 from numba import cuda
 
 from lodtensor.jit.cache import helper
 from lodtensor.jit.cuda.slots import COLUMNS
-from lodtensor.jit.cuda.threads import THREADS, afresh, load_four, pointer, store_four
+from lodtensor.jit.cuda.threads import THREADS, load_four, pointer, split, store_four
 from lodtensor.jit.foreign import Number, Pointer
 
 MOST_TERMS = 2048  # that are in shared memory at a time
@@ -23,22 +26,24 @@ SKEW = 2  # between a thread's four partial sums, so that their readers meet in 
 Rows = tuple[Pointer, int, int, int]
 Columns = tuple[int, int]
 Four = tuple[Number, Number, Number, Number]
+Sums = tuple[Four, Four, Four, Four]  # for each column, those of the slots
 
 
 class Tiling(NamedTuple):
-    """One pass takes four columns for each of `groups`, and cuts each sum into `parts`."""
+    """Each pass takes four columns for each of `groups`, and cuts each sum into `parts`."""
 
     depth: int
     terms: int
+    passes: int
     groups: int
     parts: int
 
     @staticmethod
-    def of(depth: int, share: int, threads: int = THREADS) -> "Tiling":
+    def of(depth: int, share: int, threads: int) -> "Tiling":
         passes = -(-share // threads)
         groups, terms = -(-share // (4 * passes)), min(depth, MOST_TERMS)
         # With more parts, adding them up would take longer than computing one.
-        return Tiling(depth, terms, groups, min(threads // groups, math.isqrt(2 * terms)))
+        return Tiling(depth, terms, passes, groups, min(threads // groups, math.isqrt(2 * terms)))
 
     @property
     def rows_size(self) -> int:
@@ -61,9 +66,11 @@ def copy_matrix(
     depth: int, columns: Columns, source: Pointer, pitch: int, target: Pointer, share: int
 ) -> None:
     first, count = columns
-    for at in range(4 * cuda.threadIdx.x, depth * share, 4 * THREADS):
-        row, col = at // share, at % share
+    at = np.int64(4 * np.uint32(cuda.threadIdx.x))
+    while at < depth * share:
+        row, col = split(at, share)
         store_four(target, at, load_four(source, row * pitch + (first + col if col < count else 0)))
+        at += 4 * THREADS
 
 
 @helper
@@ -90,38 +97,75 @@ def plus(sums: Four, x: Four, w: Number) -> Four:
 
 
 @helper
+def accumulate(sums: Sums, x: Four, w: Four) -> Sums:
+    a, b, c, d = sums
+    return plus(a, x, w[0]), plus(b, x, w[1]), plus(c, x, w[2]), plus(d, x, w[3])
+
+
+@helper
+def stage_rows(x: tuple[Pointer, ...], step: int, top: int, height: int, staged: Pointer) -> None:
+    thread, done = np.uint32(cuda.threadIdx.x), 0
+    while done < height - height % THREADS:
+        store_four(staged, 4 * (done + thread), across_rows(x, (top + done + thread) * step))
+        done += THREADS
+    if thread < height % THREADS:
+        store_four(staged, 4 * (done + thread), across_rows(x, (top + done + thread) * step))
+
+
+@helper
+def add_terms(
+    sums: Sums, x: Pointer, w: Pointer, pitch: int, height: int, part: int, parts: int
+) -> Sums:
+    """Every `parts`-th of the terms."""
+    x, w, k = pointer(x, 4 * part), pointer(w, pitch * part), 0
+    while k < height - height % parts:
+        sums = accumulate(sums, load_four(x, 4 * k), load_four(w, pitch * k))
+        k += parts
+    if part < height % parts:
+        sums = accumulate(sums, load_four(x, 4 * k), load_four(w, pitch * k))
+    return sums
+
+
+@helper
 def partial_sums(
     x: tuple[Pointer, ...],
     step: int,
     weights: tuple[Pointer, int, int],
-    tiling: tuple[int, int, int, int],
+    tiling: tuple[int, int, int, int, int],
     spaces: tuple[Pointer, Pointer],
     zero: Number,
 ) -> None:
-    (matrix, pitch, count), (depth, terms, groups, parts), (staged, sums) = weights, tiling, spaces
-    thread = afresh(cuda.threadIdx.x)
+    (matrix, pitch, count), (staged, out) = weights, spaces
+    depth, terms, _, groups, parts = tiling
+    thread = np.uint32(cuda.threadIdx.x)
     part, col = thread // groups, 4 * (thread % groups)
-    is_busy = part < parts and col < count
-    a = b = c = d = zero, zero, zero, zero
+    is_busy, zeros = part < parts and col < count, (zero, zero, zero, zero)
+    sums = zeros, zeros, zeros, zeros
     for top in range(0, depth, terms):
-        height = min(terms, depth - top)
+        height = terms if depth % terms == 0 else min(terms, depth - top)
         if top:
             cuda.syncthreads()
-        for k in range(thread, height, THREADS):
-            store_four(staged, 4 * k, across_rows(x, (top + k) * step))
+        stage_rows(x, step, top, height, staged)
         cuda.syncthreads()
         if is_busy:
-            for k in range(part, height, parts):
-                own, w = load_four(staged, 4 * k), load_four(matrix, (top + k) * pitch + col)
-                a, b = plus(a, own, w[0]), plus(b, own, w[1])
-                c, d = plus(c, own, w[2]), plus(d, own, w[3])
+            own = pointer(matrix, top * pitch + col)
+            sums = add_terms(sums, staged, own, pitch, height, part, parts)
     if is_busy:
         apart = 4 * (groups * parts + SKEW)
-        store_four(sums, 4 * thread, a)
-        store_four(sums, 4 * thread + apart, b)
-        store_four(sums, 4 * thread + 2 * apart, c)
-        store_four(sums, 4 * thread + 3 * apart, d)
+        store_four(out, 4 * thread, sums[0])
+        store_four(out, 4 * thread + apart, sums[1])
+        store_four(out, 4 * thread + 2 * apart, sums[2])
+        store_four(out, 4 * thread + 3 * apart, sums[3])
     cuda.syncthreads()
+
+
+@helper
+def add_parts(total: Four, sums: Pointer, groups: int, parts: int) -> Four:
+    part = 0
+    while part < parts:
+        a, b, c, d = load_four(sums, 4 * part * groups)
+        total, part = (total[0] + a, total[1] + b, total[2] + c, total[3] + d), part + 1
+    return total
 
 
 @helper
@@ -131,7 +175,7 @@ def multiply(
     ends: tuple[Rows, Rows, bool],
     x: tuple[Rows, int],
     weights: tuple[Pointer, int, Columns],
-    tiling: tuple[int, int, int, int],
+    tiling: tuple[int, int, int, int, int],
     spaces: tuple[Pointer, Pointer],
     zero: Number,
 ) -> None:
@@ -141,10 +185,10 @@ def multiply(
     `weights` is the matrix from the first of the columns on, its pitch, and the columns.
     """
     (out, start, has_start), (matrix, pitch, (first, width)) = ends, weights
-    groups, parts = tiling[2:]
-    thread, last = afresh(cuda.threadIdx.x), live - 1
-    for slot in range(0, live, 4):
-        for left in range(0, width, 4 * groups):
+    passes, groups, parts = tiling[2:]
+    thread, slot, last = np.uint32(cuda.threadIdx.x), 0, live - 1
+    while slot < live:
+        for left in range(0, 4 * groups * passes, 4 * groups):
             count = min(4 * groups, width - left)
             col, total = first + left + thread, (zero, zero, zero, zero)
             if has_start and thread < count:  # early, so that it has arrived when it is needed
@@ -153,14 +197,8 @@ def multiply(
             partial_sums(rows, x[1], block, tiling, spaces, zero)
             if thread < count:
                 at = thread % 4 * (groups * parts + SKEW) + thread // 4
-                for part in range(parts):
-                    own = load_four(spaces[1], 4 * (at + part * groups))
-                    total = (
-                        total[0] + own[0],
-                        total[1] + own[1],
-                        total[2] + own[2],
-                        total[3] + own[3],
-                    )
+                total = add_parts(total, pointer(spaces[1], 4 * at), groups, parts)
                 targets = four_rows(out, table, slot, last)
                 targets[3][col], targets[2][col] = total[3], total[2]
                 targets[1][col], targets[0][col] = total[1], total[0]
+        slot += 4

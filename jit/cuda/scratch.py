@@ -11,7 +11,7 @@ import numpy as np
 from lodtensor.jit import sizes
 from lodtensor.jit.cuda import memory, slots
 from lodtensor.jit.cuda.product import Tiling
-from lodtensor.jit.cuda.threads import THREADS, WARP, WIDE
+from lodtensor.jit.cuda.threads import THREADS, WIDE
 from lodtensor.jit.plan import Buffer, Carry, DType, Product, Stage, View, views_of
 from lodtensor.jit.sizes import Dim, Size
 
@@ -76,7 +76,7 @@ class Scratch:
         self.is_cluster = self.members in clusters
 
     def lay_out(self) -> None:
-        self.slots = min(self.members * min(SLOTS_PER_MEMBER, THREADS // WARP), MOST_SLOTS)
+        self.slots = min(self.members * SLOTS_PER_MEMBER, MOST_SLOTS)
         self.starts: dict[Buffer, Dim] = {}
         self.ragged_size = self.place(x for x in self.temporaries if isinstance(x.size, Size))
         end = self.place(each for each in self.temporaries if each not in self.starts)
@@ -91,7 +91,9 @@ class Scratch:
         for each in self.products:
             depth, width = int(each.x.shape[1]), int(each.out.shape[1])
             columns = -(-width // (4 * self.members)) * 4
-            self.shares[each.weights] = Share(None, columns, width, Tiling.of(depth, columns))
+            self.shares[each.weights] = Share(
+                None, columns, width, Tiling.of(depth, columns, THREADS)
+            )
         tilings = [(share.tiling, view.dtype) for view, share in self.shares.items()]
         self.staged = self.first + self.size * self.is_shared
         self.sums = self.staged + max((int(words(x.rows_size, t)) for x, t in tilings), default=0)

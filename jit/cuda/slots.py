@@ -63,5 +63,6 @@ def divided(members: int, thread: int, count: int) -> tuple[int, int, int]:
 
 @helper
 def copy_row(lane: int, lanes: int, width: int, source: Pointer, target: Pointer) -> None:
-    for col in range(lane, width, lanes):
-        target[col] = source[col]
+    while lane < width:
+        target[lane] = source[lane]
+        lane += lanes

@@ -1,7 +1,7 @@
 """The shape of a block, and what its threads need that plain numba code cannot say."""
 
 from llvmlite import ir
-from numba import cuda, types
+from numba import cuda, int64, types, uint64
 
 from lodtensor.jit.cache import helper
 from lodtensor.jit.cpu.machine import I32, intrinsic
@@ -96,6 +96,13 @@ def afresh(typing: Typing, value: NumbaType) -> Overload:
         return builder.asm(kind, "mov.b32 $0, $1;", "=r,r", values, side_effect=True)
 
     return types.int32(types.int32), lower
+
+
+@helper
+def split(index: int, extent: int) -> tuple[int, int]:
+    """`divmod`, without the work that negative numbers would need."""
+    times = int64(uint64(index) // uint64(extent))
+    return times, index - times * extent
 
 
 @helper

@@ -129,18 +129,26 @@ class TimeLoop:
 
     def own_slot(self, count: str) -> Iterator[str]:
         """Share the team's threads out over the first slots, and look this thread's one up."""
-        # Keeping every view's address across steps would take more registers than there are.
-        yield f"slot, lane, lanes = divided({self.scratch.members}, afresh(thread), {count})"
+        yield f"slot, lane, lanes = divided({self.scratch.members}, thread, {count})"
         yield f"entry = pointer(table, {COLUMNS} * (slot if slot < {count} else 0))"
         yield f"seq = entry[{NUMBER}] if slot < {count} else 0"
 
-    def step(self) -> Iterator[str]:
+    def stretch(self) -> Iterator[str]:
+        """The steps until the next sequence ends."""
         yield "live = still_live(table, live, t)"
         yield from self.own_slot("live")
-        yield f"row, parity = entry[{FIRST}] + t * stride, t & 1"
         for at, length in enumerate(self.lengths):
             yield f"start{at} = source{at}[seq]"
             yield f"{length.text} = int32(source{at}[seq + 1] - start{at})"
+        yield f"row = entry[{FIRST}] + t * stride"
+        yield f"until = table[{COLUMNS} * (live - 1) + {LENGTH}] if live else end"
+        yield "while t < until:"
+        yield from indented(self.step())
+        yield "    t, row = t + 1, row + stride"
+
+    def step(self) -> Iterator[str]:
+        # Keeping every view's address across steps would take more registers than there are.
+        yield "slot, lane, parity = afresh(slot), afresh(lane), t & 1"
         read: set[Buffer] = set()  # since the last barrier
         written: set[Buffer] = set()
         for each in self.instructions:
@@ -172,8 +180,9 @@ class TimeLoop:
         steps = (
             "sequence(walk, done)[2]" if self.is_cooperative else f"table[{LENGTH}] * (count > 0)"
         )
-        yield f"for t in range({steps}):"
-        yield from indented(self.step())
+        yield f"t, end = 0, {steps}"
+        yield "while t < end:"
+        yield from indented(self.stretch())
         yield from self.link(is_boot=False)
         yield self.barrier
 

@@ -142,8 +142,9 @@ def test_a_real_size_is_persistent(rng, loops, monkeypatch):
     from tests.cuda import simulator
 
     monkeypatch.setattr(simulator, "shape", simulator.FULL)
+    monkeypatch.setattr("lodtensor.jit.cuda.scratch.THREADS", simulator.FULL[0])
     assert_same_on_gpu(call, nn.LSTM(3, 64, rng=0), floats(rng, [2, 0, 1], 3))
-    assert all(loop.scratch.resident and loop.scratch.shared_bytes > 64 * 1024 for loop in loops())
+    assert all(x.scratch.is_resident and x.scratch.shared_bytes > 64 * 1024 for x in loops())
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.LayerNormGRU])

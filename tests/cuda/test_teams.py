@@ -1,5 +1,6 @@
-"""Weights too large for one block's shared memory, split over the blocks of a cooperative grid."""
+"""Weights too large for one block's shared memory, split over the blocks of a cluster or a grid."""
 
+import contextlib
 import re
 from unittest import mock
 
@@ -9,32 +10,43 @@ import pytest
 import lodtensor as lt
 from lodtensor import nn
 from lodtensor.jit import arrays
+from tests.cuda import stand_in
 from tests.cuda.compare import assert_same_on_gpu
 from tests.cuda.test_cells import attending, call, dense, floats
 
 
-def card_with(processors, shared_bytes):
+def card_with(processors, shared_bytes, has_clusters=False):
     """Loops are laid out once, so each use needs sizes of its own."""
     memory = arrays.gpu()
     card = memory.card()._replace(processors=processors, shared_bytes=shared_bytes)
-    return mock.patch.object(memory, "card", return_value=card)
+    if has_clusters and not card.has_clusters:
+        if memory.cupy is not stand_in:
+            pytest.skip("this card has no clusters")
+        card = card._replace(capability="90")
+    patches = contextlib.ExitStack()
+    patches.enter_context(mock.patch.object(memory, "card", return_value=card))
+    patches.enter_context(mock.patch.object(memory.Card, "has_clusters", has_clusters))
+    return patches
 
 
 @pytest.mark.parametrize(
-    ("layer", "room", "lengths"),
+    ("layer", "room", "has_clusters", "lengths"),
     [
-        (lambda: nn.LSTM(3, 9, rng=0), 800, [2, 0, 3, 1, 1, 0, 2, 1, 1, 2]),
-        (lambda: nn.LayerNormGRU(3, 7, rng=0, bidirectional=True), 400, [1, 3, 2]),
-        (lambda: nn.RNN(3, 11, rng=0, dtype=np.float64), 800, [3]),
+        (lambda: nn.LSTM(3, 13, rng=0), 3600, False, [2, 0, 3, 1, 1, 0, 2, 1, 1, 2] * 2 + [1] * 5),
+        (lambda: nn.LSTM(3, 14, rng=0), 4400, True, [2, 0, 3, 1, 1, 0, 2, 1, 1, 2, 2]),
+        (lambda: nn.LayerNormGRU(3, 15, rng=0, bidirectional=True), 3600, False, [1, 3, 2]),
+        (lambda: nn.RNN(3, 21, rng=0, dtype=np.float64), 5000, False, [3]),
     ],
-    ids=["a second round with an idle team", "reductions", "float64"],
+    ids=["a second round with an idle team", "a cluster", "reductions", "float64"],
 )
-def test_weights_are_split_over_a_team(layer, room, lengths, rng, loops):
+def test_weights_are_split_over_a_team(layer, room, has_clusters, lengths, rng, loops):
     layer = layer()
     x = floats(rng, lengths, 3).astype(layer.weight_hh_l0.dtype)
-    with card_with(6, room):
+    with card_with(6, room, has_clusters):
         assert_same_on_gpu(call, layer, x)
-    assert all(loop.is_cooperative and loop.scratch.resident for loop in loops())
+    for loop in loops():
+        assert loop.scratch.is_resident
+        assert (loop.scratch.is_cluster, loop.is_cooperative) == (has_clusters, not has_clusters)
 
 
 def test_a_split_step_reads_a_ragged_context(rng, loops):
@@ -44,35 +56,36 @@ def test_a_split_step_reads_a_ragged_context(rng, loops):
         return cell(p, x, init=lt.zeros_like(p[0]), context=context)
 
     context = floats(rng, [2, 0, 5], 3), dense(rng, 3, 3)
-    with card_with(6, 48):
+    with card_with(6, 1200):
         assert_same_on_gpu(
-            run, dense(rng, 3, 9), floats(rng, [1, 2, 3], 3), context, gradients=False
+            run, dense(rng, 3, 41), floats(rng, [1, 2, 3], 3), context, gradients=False
         )
     assert all(loop.is_cooperative for loop in loops())
 
 
 @pytest.mark.parametrize(
     ("hidden", "room", "on_chip"),
-    [(6, 1000, (False, True)), (7, 64, (False, False)), (37, 5000, (True, False))],
+    [(6, 2200, (False, True)), (7, 64, (False, False)), (37, 5000, (True, False))],
 )
 def test_a_lone_block_keeps_on_the_chip_what_fits(hidden, room, on_chip, rng, loops):
     layer = nn.LSTM(3, hidden, rng=0) if hidden < 10 else nn.RNN(3, hidden, rng=0)
     with card_with(1, room):
         assert_same_on_gpu(call, layer, floats(rng, [2, 0, 3, 1, 3] * 2, 3))
-    assert {(loop.scratch.is_shared, bool(loop.scratch.resident)) for loop in loops()} == {on_chip}
+    assert {(loop.scratch.is_shared, loop.scratch.is_resident) for loop in loops()} == {on_chip}
 
 
-@pytest.mark.parametrize("hidden", [256, 1024])
-def test_large_sizes_assemble_with_wide_loads(hidden, rng, loops, simulated, monkeypatch):
+@pytest.mark.parametrize(("hidden", "team"), [(256, (8, False)), (1024, (None, True))])
+def test_large_sizes_assemble_with_wide_loads(hidden, team, rng, loops, simulated, monkeypatch):
     from tests.cuda import assembly, simulator
 
     monkeypatch.setattr(simulator, "launch", lambda *_: None)
+    monkeypatch.setattr("lodtensor.jit.cuda.scratch.THREADS", simulator.FULL[0])
     layer, x = nn.LSTM(3, hidden, rng=0).to("cuda"), floats(rng, [2, 1], 3).to("cuda")
-    with card_with(132, 227 * 1024), np.errstate(all="ignore"):  # an H100
+    with card_with(132, 227 * 1024, True), np.errstate(all="ignore"):  # an H100
         lt.grad(lambda layer: lt.sum(layer(x)[0]))(layer)
     assert len(loops()) == 2
     for loop in loops():
-        assert loop.kernel.compiled.cooperative
+        assert (loop.kernel.cluster, loop.kernel.compiled.cooperative) == team
         assert loop.scratch.members * loop.scratch.shared_bytes < 2 * 16 * hidden**2
         assert re.search(r"ld\.shared\.v4\.", assembly.ptx_of(loop.kernel))
 
