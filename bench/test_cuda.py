@@ -68,9 +68,11 @@ def test_forward(races, contest):
 
 
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
-def test_forward_and_backward(races, contest):
+@pytest.mark.parametrize("how", ["eager", "compiled"])
+def test_forward_and_backward(races, contest, how):
     case, ours, x, theirs, inputs = contest
     gradient = lt.grad(lambda layer, x: lt.sum(layer(x)[0]), (0, 1))
+    gradient = lt.compile(gradient) if how == "compiled" else gradient
     weights = [(each, each.data) for each in ours.parameters().values()]
 
     def step():
@@ -85,4 +87,4 @@ def test_forward_and_backward(races, contest):
     peers = {name: peer(each) for name, each in inputs.items()}
     expected = peers["cuDNN, packed"]()[1].cpu()
     assert_allclose(step()[0].weight_hh_l0.to("cpu"), expected, atol=1e-2, rtol=1e-3)
-    races("Forward and backward", case, waiting(step), peers, 3 * flops(ours, len(x.data)))
+    races(f"Forward and backward, {how},", case, waiting(step), peers, 3 * flops(ours, len(x.data)))

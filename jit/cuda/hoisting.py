@@ -7,6 +7,7 @@ import weakref
 from lodtensor.jit.cuda.nests import symbols_of
 from lodtensor.jit.cuda.time_loop import TimeLoop
 from lodtensor.jit.plan import LIVE, Body, Buffer, Place, Product, Scan, Stage, View, views_of
+from lodtensor.jit.sizes import Dim
 
 
 def is_row_wise(instruction: Product | Stage) -> bool:
@@ -51,7 +52,7 @@ def hoisted(scan: Scan) -> list[Product | Stage | Scan]:
         operands.append(View(whole, each.dtype, 0, (scan.rows, each.size), (each.size, 1)))
 
     def on_all_rows(view: View) -> View:
-        step = 0
+        step: Dim = 0
         if (at := view.buffer.operand) is not None:
             matrix = operands[at]
             step = matrix.strides[0] if view.buffer.place is Place.ROW else 0
@@ -61,8 +62,8 @@ def hoisted(scan: Scan) -> list[Product | Stage | Scan]:
         return view._replace(shape=(scan.rows, *view.shape[1:]), strides=(step, *view.strides[1:]))
 
     before: list[Product | Stage | Scan] = []
-    for each in split.hoisted:
-        before.append(moved := each.moved(on_all_rows))
+    for instruction in split.hoisted:
+        before.append(moved := instruction.moved(on_all_rows))
         for nest in moved.nests if isinstance(moved, Stage) else ():
             nest.shape = scan.rows, *nest.shape[1:]
     return before + [dataclasses.replace(scan, operands=operands)] * (split.loop is not None)

@@ -10,8 +10,7 @@ Inner loops are `while` loops up to constants, since those over numba's `range` 
 import math
 from typing import NamedTuple
 
-import numpy as np
-from numba import cuda
+from numba import cuda, int64, uint32
 
 from lodtensor.jit.cache import helper
 from lodtensor.jit.cuda.slots import COLUMNS
@@ -27,6 +26,15 @@ Rows = tuple[Pointer, int, int, int]
 Columns = tuple[int, int]
 Four = tuple[Number, Number, Number, Number]
 Sums = tuple[Four, Four, Four, Four]  # for each column, those of the slots
+Product = tuple[
+    tuple[Rows, Rows, bool],  # out, start, and whether there is a start
+    tuple[Rows, int],  # x, and the stride within its rows
+    tuple[Pointer, int, Columns],  # the weights from the first of the columns on, and their pitch
+    tuple[int, int, int, int, int],  # the `Tiling`
+    tuple[Pointer, Pointer],  # room in shared memory for the rows, and for the partial sums
+    Number,  # zero
+]
+import os; SINGLE = "s" in os.environ.get("X", "")
 
 
 class Tiling(NamedTuple):
@@ -66,7 +74,7 @@ def copy_matrix(
     depth: int, columns: Columns, source: Pointer, pitch: int, target: Pointer, share: int
 ) -> None:
     first, count = columns
-    at = np.int64(4 * np.uint32(cuda.threadIdx.x))
+    at = int64(4 * uint32(cuda.threadIdx.x))
     while at < depth * share:
         row, col = split(at, share)
         store_four(target, at, load_four(source, row * pitch + (first + col if col < count else 0)))
@@ -104,7 +112,7 @@ def accumulate(sums: Sums, x: Four, w: Four) -> Sums:
 
 @helper
 def stage_rows(x: tuple[Pointer, ...], step: int, top: int, height: int, staged: Pointer) -> None:
-    thread, done = np.uint32(cuda.threadIdx.x), 0
+    thread, done = uint32(cuda.threadIdx.x), 0
     while done < height - height % THREADS:
         store_four(staged, 4 * (done + thread), across_rows(x, (top + done + thread) * step))
         done += THREADS
@@ -127,6 +135,12 @@ def add_terms(
 
 
 @helper
+def store_sums(out: Pointer, at: int, sums: Four, is_single: bool) -> None:
+    """For a single slot, the compiler can then drop all work on the others."""
+    store_four(out, at, (sums[0], sums[0], sums[0], sums[0]) if is_single else sums)
+
+
+@helper
 def partial_sums(
     x: tuple[Pointer, ...],
     step: int,
@@ -134,10 +148,11 @@ def partial_sums(
     tiling: tuple[int, int, int, int, int],
     spaces: tuple[Pointer, Pointer],
     zero: Number,
+    is_single: bool,
 ) -> None:
     (matrix, pitch, count), (staged, out) = weights, spaces
     depth, terms, _, groups, parts = tiling
-    thread = np.uint32(cuda.threadIdx.x)
+    thread = uint32(cuda.threadIdx.x)
     part, col = thread // groups, 4 * (thread % groups)
     is_busy, zeros = part < parts and col < count, (zero, zero, zero, zero)
     sums = zeros, zeros, zeros, zeros
@@ -152,10 +167,10 @@ def partial_sums(
             sums = add_terms(sums, staged, own, pitch, height, part, parts)
     if is_busy:
         apart = 4 * (groups * parts + SKEW)
-        store_four(out, 4 * thread, sums[0])
-        store_four(out, 4 * thread + apart, sums[1])
-        store_four(out, 4 * thread + 2 * apart, sums[2])
-        store_four(out, 4 * thread + 3 * apart, sums[3])
+        store_sums(out, 4 * thread, sums[0], is_single)
+        store_sums(out, 4 * thread + apart, sums[1], is_single)
+        store_sums(out, 4 * thread + 2 * apart, sums[2], is_single)
+        store_sums(out, 4 * thread + 3 * apart, sums[3], is_single)
     cuda.syncthreads()
 
 
@@ -169,36 +184,32 @@ def add_parts(total: Four, sums: Pointer, groups: int, parts: int) -> Four:
 
 
 @helper
-def multiply(
-    table: Pointer,
-    live: int,
-    ends: tuple[Rows, Rows, bool],
-    x: tuple[Rows, int],
-    weights: tuple[Pointer, int, Columns],
-    tiling: tuple[int, int, int, int, int],
-    spaces: tuple[Pointer, Pointer],
-    zero: Number,
-) -> None:
-    """Some columns of out = start + x @ weights. The whole block must call this.
-
-    `ends` is (out, start, whether there is a start), and x comes with the stride within a row.
-    `weights` is the matrix from the first of the columns on, its pitch, and the columns.
-    """
-    (out, start, has_start), (matrix, pitch, (first, width)) = ends, weights
+def multiply_slots(table: Pointer, slot: int, last: int, product: Product, is_single: bool) -> None:
+    (out, start, has_start), x, (matrix, pitch, (first, width)), tiling, spaces, zero = product
     passes, groups, parts = tiling[2:]
-    thread, slot, last = np.uint32(cuda.threadIdx.x), 0, live - 1
-    while slot < live:
-        for left in range(0, 4 * groups * passes, 4 * groups):
-            count = min(4 * groups, width - left)
-            col, total = first + left + thread, (zero, zero, zero, zero)
-            if has_start and thread < count:  # early, so that it has arrived when it is needed
-                total = across_rows(four_rows(start, table, slot, last), col)
-            rows, block = four_rows(x[0], table, slot, last), (pointer(matrix, left), pitch, count)
-            partial_sums(rows, x[1], block, tiling, spaces, zero)
-            if thread < count:
-                at = thread % 4 * (groups * parts + SKEW) + thread // 4
-                total = add_parts(total, pointer(spaces[1], 4 * at), groups, parts)
-                targets = four_rows(out, table, slot, last)
-                targets[3][col], targets[2][col] = total[3], total[2]
-                targets[1][col], targets[0][col] = total[1], total[0]
-        slot += 4
+    thread = uint32(cuda.threadIdx.x)
+    for left in range(0, 4 * groups * passes, 4 * groups):
+        count = min(4 * groups, width - left)
+        col, total = first + left + thread, (zero, zero, zero, zero)
+        if has_start and thread < count:  # early, so that it has arrived when it is needed
+            total = across_rows(four_rows(start, table, slot, last), col)
+        rows, block = four_rows(x[0], table, slot, last), (pointer(matrix, left), pitch, count)
+        partial_sums(rows, x[1], block, tiling, spaces, zero, is_single)
+        if thread < count:
+            at = thread % 4 * (groups * parts + SKEW) + thread // 4
+            total = add_parts(total, pointer(spaces[1], 4 * at), groups, parts)
+            targets = four_rows(out, table, slot, last)
+            targets[3][col], targets[2][col] = total[3], total[2]
+            targets[1][col], targets[0][col] = total[1], total[0]
+
+
+@helper
+def multiply(table: Pointer, live: int, product: Product) -> None:
+    """Some columns of out = start + x @ weights. The whole block must call this."""
+    if SINGLE and live == 1:
+        multiply_slots(table, 0, 0, product, True)
+    else:
+        slot = 0
+        while slot < live:
+            multiply_slots(table, slot, live - 1, product, False)
+            slot += 4

@@ -11,12 +11,12 @@ import numpy as np
 from lodtensor.jit import sizes
 from lodtensor.jit.cuda import memory, slots
 from lodtensor.jit.cuda.product import Tiling
-from lodtensor.jit.cuda.threads import THREADS, WIDE
+from lodtensor.jit.cuda.threads import THREADS, WARP, WIDE
 from lodtensor.jit.plan import Buffer, Carry, DType, Product, Stage, View, views_of
 from lodtensor.jit.sizes import Dim, Size
 
 WORD = np.dtype(np.uint64)
-SLOTS_PER_MEMBER, MOST_SLOTS = 4, 32
+LONE_SLOTS, MOST_SLOTS = 4, 64
 CLUSTERS = (
     2,
     4,
@@ -76,7 +76,7 @@ class Scratch:
         self.is_cluster = self.members in clusters
 
     def lay_out(self) -> None:
-        self.slots = min(self.members * SLOTS_PER_MEMBER, MOST_SLOTS)
+        self.slots = min(self.members * THREADS // WARP if self.members > 1 else LONE_SLOTS, MOST_SLOTS)
         self.starts: dict[Buffer, Dim] = {}
         self.ragged_size = self.place(x for x in self.temporaries if isinstance(x.size, Size))
         end = self.place(each for each in self.temporaries if each not in self.starts)
@@ -88,10 +88,10 @@ class Scratch:
         # Shared memory has the table, these buffers, the products' two spaces, and the weights.
         self.first = int(words(slots.COLUMNS * self.slots, WORD))
         self.shares: dict[View, Share] = {}
-        for each in self.products:
-            depth, width = int(each.x.shape[1]), int(each.out.shape[1])
+        for product in self.products:
+            depth, width = int(product.x.shape[1]), int(product.out.shape[1])
             columns = -(-width // (4 * self.members)) * 4
-            self.shares[each.weights] = Share(
+            self.shares[product.weights] = Share(
                 None, columns, width, Tiling.of(depth, columns, THREADS)
             )
         tilings = [(share.tiling, view.dtype) for view, share in self.shares.items()]

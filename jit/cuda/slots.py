@@ -4,7 +4,7 @@ They come longest first, so the live ones are always the first slots.
 """
 
 import numpy as np
-from numba import cuda
+from numba import cuda, int32, uint32
 
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
@@ -55,10 +55,10 @@ def still_live(table: Pointer, live: int, t: int) -> int:
 @helper
 def divided(members: int, thread: int, count: int) -> tuple[int, int, int]:
     """A team's warps, shared out over some slots: this thread's slot, lane and number of lanes."""
-    warps = np.uint32(members * (THREADS // WARP)) // np.uint32(max(count, 1))
-    lanes = np.uint32(warps * WARP)
-    slot = np.uint32(thread) // lanes
-    return np.int32(slot), np.int32(thread - slot * lanes), np.int32(lanes)
+    warps = uint32(members * (THREADS // WARP)) // uint32(max(count, 1))
+    lanes = uint32(warps * WARP)
+    slot = uint32(thread) // lanes
+    return int32(slot), int32(thread - slot * lanes), int32(lanes)
 
 
 @helper

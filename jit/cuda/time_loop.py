@@ -22,7 +22,7 @@ from lodtensor.jit.cuda.scalars import INT64, literal, stored
 from lodtensor.jit.cuda.scratch import WORD, Scratch, longest
 from lodtensor.jit.cuda.slots import COLUMNS, FIRST, LENGTH, NUMBER
 from lodtensor.jit.cuda.source import define, function_source, indented
-from lodtensor.jit.cuda.threads import THREADS, WIDE, afresh, pointer, recast, sync_cluster
+from lodtensor.jit.cuda.threads import THREADS, WIDE, afresh, pointer, prefetch, recast, sync_cluster
 from lodtensor.jit.plan import (
     Buffer,
     Carry,
@@ -98,11 +98,11 @@ class TimeLoop:
         out, x, start = map(
             self.for_product, (product.out, product.x, product.start or product.out)
         )
-        arguments = ["table, live", f"({out}, {start}, {product.start is not None})"]
+        arguments = [f"({out}, {start}, {product.start is not None})"]
         arguments += [f"({x}, {product.x.strides[1]})", f"({matrix}, {pitch}, {columns})"]
         spaces = (f"recast(shared, {at}, {dtype})" for at in (scratch.staged, scratch.sums))
         arguments += [str(tuple(share.tiling)), f"({', '.join(spaces)})", literal(0, dtype)]
-        yield f"multiply({', '.join(arguments)})"
+        yield f"multiply(table, live, ({', '.join(arguments)}))"
 
     def matrix(self, weights: View) -> tuple[str, int]:
         """A packed matrix in global memory, and its pitch."""
@@ -146,9 +146,23 @@ class TimeLoop:
         yield from indented(self.step())
         yield "    t, row = t + 1, row + stride"
 
+    def fetch_ahead(self) -> Iterator[str]:
+        """Ask for the rows that the next step reads, which would otherwise hold it up."""
+        import os; X = os.environ.get("X", "")
+        if "p" not in X and "t" not in X: return
+        written = {view.buffer for each in self.instructions for view in each.writes}
+        read = dict.fromkeys(view.buffer for each in self.instructions for view in each.reads)
+        for each in read:
+            if each.place is Place.ROW and each not in written:
+                base, stride = self.rows_of(each)
+                row = f"pointer({base}, {stride} * (row + stride))"
+                yield f"if slot < live and t + 1 < until and lane * 8 < {each.size}:"
+                yield f"    prefetch({row}, lane * 8)"
+
     def step(self) -> Iterator[str]:
         # Keeping every view's address across steps would take more registers than there are.
         yield "slot, lane, parity = afresh(slot), afresh(lane), t & 1"
+        yield from self.fetch_ahead()
         read: set[Buffer] = set()  # since the last barrier
         written: set[Buffer] = set()
         for each in self.instructions:
@@ -270,10 +284,10 @@ def _kernel(
     cluster: int | None,
     **nests: Callable[..., None],
 ) -> GpuKernel:
-    helpers = product.copy_matrix, product.multiply, product.own_columns, slots.copy_row
-    helpers += slots.divided, slots.fill, slots.sequence, slots.still_live
+    helpers = [product.copy_matrix, product.multiply, product.own_columns, slots.copy_row]
+    helpers += [slots.divided, slots.fill, slots.sequence, slots.still_live]
     vocabulary = {each.__name__: each for each in helpers} | scalars.VOCABULARY | nests
-    vocabulary |= {"pointer": pointer, "recast": recast, "afresh": afresh}
+    vocabulary |= {"pointer": pointer, "recast": recast, "afresh": afresh, "prefetch": prefetch}
     vocabulary |= {"sync_cluster": sync_cluster, "numba": numba, "cuda": cuda, "THREADS": THREADS}
     signature = [numba.int64 if each is None else pointer_to(each) for each in kinds]
     return GpuKernel(define(source, vocabulary, repr(kinds)), signature, shared_bytes, cluster)

@@ -65,7 +65,7 @@ def test_a_split_step_reads_a_ragged_context(rng, loops):
 
 @pytest.mark.parametrize(
     ("hidden", "room", "on_chip"),
-    [(6, 2200, (False, True)), (7, 64, (False, False)), (37, 5000, (True, False))],
+    [(6, 2200, (False, True)), (7, 64, (False, False)), (61, 16000, (True, False))],
 )
 def test_a_lone_block_keeps_on_the_chip_what_fits(hidden, room, on_chip, rng, loops):
     layer = nn.LSTM(3, hidden, rng=0) if hidden < 10 else nn.RNN(3, hidden, rng=0)
