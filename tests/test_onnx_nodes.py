@@ -52,17 +52,14 @@ def test_the_manual_lists_every_op():
     assert TRANSLATIONS.keys() | CONTROLS.keys() == LISTED
 
 
-@pytest.mark.filterwarnings("ignore:This model runs node by node")
-@pytest.mark.parametrize("case", cases())
-def test_a_node_gives_the_expected_answer_or_is_clearly_refused(case):
+def check_node(case, run):
     model = onnx.ModelProto()
     model.CopyFrom(case.model)
     model.opset_import[0].version = max(model.opset_import[0].version, 7)
     inputs, expected = (list(map(as_array, each)) for each in case.data_sets[0])
     feeds = {each.name: value for each, value in zip(model.graph.input, inputs, strict=True)}
     try:
-        loaded = load(model)
-        found = loaded.run({name: widened(value) for name, value in feeds.items()})
+        found = run(load(model), {name: widened(value) for name, value in feeds.items()})
     except ValueError as error:
         if not re.search(REFUSALS, str(error)):
             raise
@@ -73,3 +70,9 @@ def test_a_node_gives_the_expected_answer_or_is_clearly_refused(case):
     for ours, theirs in zip(found, map(widened, expected), strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         assert_allclose(ours.data, theirs, rtol=rtol, atol=rtol / 5)
+
+
+@pytest.mark.filterwarnings("ignore:This model runs node by node")
+@pytest.mark.parametrize("case", cases())
+def test_a_node_gives_the_expected_answer_or_is_clearly_refused(case):
+    check_node(case, lambda model, feeds: model.run(feeds))

@@ -61,6 +61,12 @@ def simulated(is_simulated):
 
 
 @pytest.fixture
+def on_a_card(is_simulated):
+    if is_simulated:
+        pytest.skip("too slow for the simulator")
+
+
+@pytest.fixture
 def loops():
     """Lists the time loops that have been launched."""
     from lodtensor.jit.cuda.time_loop import TimeLoop

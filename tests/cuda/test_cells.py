@@ -149,11 +149,21 @@ def test_a_real_size_is_persistent(rng, loops, monkeypatch):
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.LayerNormGRU])
 @pytest.mark.parametrize("hidden", [32, 100, 256, 512, 1024])
-def test_full_sizes_on_a_card(kind, hidden, rng, is_simulated):
-    if is_simulated:
-        pytest.skip("too large for the simulator")
+def test_full_sizes_on_a_card(kind, hidden, rng, on_a_card):
     x = floats(rng, rng.integers(0, 12, 700).tolist(), 16)
     assert_same_on_gpu(call, kind(16, hidden, rng=0), x, tolerance=2e-3)
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        lambda: nn.Mamba(16, rng=0),
+        lambda: nn.Mamba2(16, head_dim=8, state_size=8, rng=0),
+        lambda: nn.GatedDeltaNet(16, 2, 8, rng=0),
+    ],
+)
+def test_a_block_with_a_matrix_state(block, rng, on_a_card):
+    assert_same_on_gpu(call, block(), floats(rng, [9, 0, 40, 1], 16), tolerance=1e-3)
 
 
 def test_a_nan_stays_in_its_sequence(rng):
