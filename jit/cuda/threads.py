@@ -79,10 +79,11 @@ def store_four(typing: Typing, memory: NumbaType, index: NumbaType, four: NumbaT
 @intrinsic
 def prefetch(typing: Typing, memory: NumbaType, index: NumbaType) -> Overload:
     def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
-        import os
         place = builder.ptrtoint(element_at(context, builder, memory, *values), ir.IntType(64))
-        code = "prefetch.L1 [$0];" if "p" in os.environ["X"] else "{.reg .b32 x; ld.volatile.b32 x, [$0];}" if 0 else "{.reg .b32 x; .reg .pred p; ld.global.ca.b32 x, [$0]; setp.eq.b32 p, x, 0x7fc12345; @p pmevent 1;}"
-        builder.asm(ir.FunctionType(ir.VoidType(), [place.type]), code, "l", [place], side_effect=True)
+        code = "prefetch.L1 [$0];"
+        builder.asm(
+            ir.FunctionType(ir.VoidType(), [place.type]), code, "l", [place], side_effect=True
+        )
 
     return types.void(memory, types.int64), lower
 

@@ -15,25 +15,16 @@ from numba import cuda
 
 from lodtensor.jit import sizes
 from lodtensor.jit.arrays import Array
-from lodtensor.jit.cuda import memory, product, scalars, slots
+from lodtensor.jit.cuda import memory, product, scalars, slots, threads
 from lodtensor.jit.cuda.launch import GpuKernel, pointer_to
 from lodtensor.jit.cuda.nests import NestFunction
+from lodtensor.jit.cuda.product import adder_of_kept
 from lodtensor.jit.cuda.scalars import INT64, literal, stored
 from lodtensor.jit.cuda.scratch import WORD, Scratch, longest
 from lodtensor.jit.cuda.slots import COLUMNS, FIRST, LENGTH, NUMBER
 from lodtensor.jit.cuda.source import define, function_source, indented
-from lodtensor.jit.cuda.threads import THREADS, WIDE, afresh, pointer, prefetch, recast, sync_cluster
-from lodtensor.jit.plan import (
-    Buffer,
-    Carry,
-    DType,
-    Nest,
-    Place,
-    Product,
-    Stage,
-    View,
-    views_of,
-)
+from lodtensor.jit.cuda.threads import THREADS, WIDE
+from lodtensor.jit.plan import Buffer, Carry, DType, Nest, Place, Product, Stage, View, views_of
 from lodtensor.jit.sizes import Size
 
 # What picks a buffer's row: for this thread's own slot, and for a product. Scratch goes by slot.
@@ -59,7 +50,7 @@ class TimeLoop:
         self.operands = {each.operand: each.dtype for each in used if each.operand is not None}
         self.operands |= {at: c.previous.dtype for c in carries for at in (c.boot, c.final)}
         self.scratch = Scratch(instructions, carries, lengths)
-        self.is_cooperative = self.scratch.members > 1 and not self.scratch.is_cluster
+        self.is_cooperative = self.scratch.is_cooperative
         self.barrier = "sync_cluster()" if self.scratch.is_cluster else "cuda.syncthreads()"
         self.barrier = "grid.sync()" if self.is_cooperative else self.barrier
         self.functions: dict[str, Callable[..., None]] = {}
@@ -93,13 +84,17 @@ class TimeLoop:
         share = scratch.shares[product.weights]
         columns = f"own_columns({share.width}, {share.columns}, member)"
         matrix, pitch = self.matrix(product.weights)
-        if share.start is not None:
+        if share.start is None:
+            matrix = f"pointer({matrix}, {columns}[0])"
+        else:
             matrix, pitch = f"recast(shared, {share.start}, {dtype})", share.columns
-        out, x, start = map(
-            self.for_product, (product.out, product.x, product.start or product.out)
-        )
+        adder = adder_of_kept(share.tiling.kept // share.tiling.parts)
+        self.functions[adder.__name__] = adder
+        kept = f"{adder.__name__}, kept{list(scratch.shares).index(product.weights)}"
+        views = product.out, product.x, product.start or product.out
+        out, x, start = map(self.for_product, views)
         arguments = [f"({out}, {start}, {product.start is not None})"]
-        arguments += [f"({x}, {product.x.strides[1]})", f"({matrix}, {pitch}, {columns})"]
+        arguments += [f"({x}, {product.x.strides[1]})", f"({kept}, {matrix}, {pitch})", columns]
         spaces = (f"recast(shared, {at}, {dtype})" for at in (scratch.staged, scratch.sums))
         arguments += [str(tuple(share.tiling)), f"({', '.join(spaces)})", literal(0, dtype)]
         yield f"multiply(table, live, ({', '.join(arguments)}))"
@@ -148,8 +143,11 @@ class TimeLoop:
 
     def fetch_ahead(self) -> Iterator[str]:
         """Ask for the rows that the next step reads, which would otherwise hold it up."""
-        import os; X = os.environ.get("X", "")
-        if "p" not in X and "t" not in X: return
+        import os
+
+        X = os.environ.get("X", "")
+        if "p" not in X and "t" not in X:
+            return
         written = {view.buffer for each in self.instructions for view in each.writes}
         read = dict.fromkeys(view.buffer for each in self.instructions for view in each.reads)
         for each in read:
@@ -191,14 +189,25 @@ class TimeLoop:
         yield from self.link(is_boot=True)
         yield self.barrier
         # A team that has finished, or has no sequences, must still come to the grid's barriers.
-        steps = (
-            "sequence(walk, done)[2]" if self.is_cooperative else f"table[{LENGTH}] * (count > 0)"
-        )
+        own = f"table[{LENGTH}] * (count > 0)"
+        steps = "sequence(walk, done)[2]" if self.is_cooperative else own
         yield f"t, end = 0, {steps}"
         yield "while t < end:"
         yield from indented(self.stretch())
         yield from self.link(is_boot=False)
         yield self.barrier
+
+    def load_weights(self) -> Iterator[str]:
+        for at, (view, (start, share, width, tiling)) in enumerate(self.scratch.shares.items()):
+            (source, pitch), columns = self.matrix(view), f"own_columns({width}, {share}, member)"
+            layout = f"{tiling.groups}, {tiling.parts}"
+            yield f"first{at} = first_kept({source}, {pitch}, {columns}, {layout})"
+            rows = range(0, tiling.kept, tiling.parts)
+            yield f"kept{at} = ({''.join(f'load_four(first{at}, {k * pitch}), ' for k in rows)})"
+            if start is not None:
+                rest = f"pointer({source}, {tiling.kept * pitch}), {pitch}"
+                target = f"recast(shared, {start}, {view.dtype}), {share}"
+                yield f"copy_matrix({tiling.depth - tiling.kept}, {columns}, {rest}, {target})"
 
     def body(self) -> Iterator[str]:
         scratch = self.scratch
@@ -212,12 +221,7 @@ class TimeLoop:
         region = f"shared, {scratch.first}" if scratch.is_shared else f"spill, own * {scratch.size}"
         yield f"scratch = pointer({region})"
         yield f"ragged = pointer(ragged_spill, own * ({sizes.text(scratch.ragged_size)}))"
-        for view, (start, share, width, tiling) in scratch.shares.items():
-            if start is not None:
-                source, pitch = self.matrix(view)
-                columns = f"own_columns({width}, {share}, member)"
-                target = f"recast(shared, {start}, {view.dtype}), {share}"
-                yield f"copy_matrix({tiling.depth}, {columns}, {source}, {pitch}, {target})"
+        yield from self.load_weights()
         yield "walk = steps, spacing, stride, schedule"
         yield "for done in range(0, batch, teams * slots):"
         yield from indented(self.round())
@@ -253,9 +257,8 @@ class TimeLoop:
         scratch, members = self.scratch, self.scratch.members
         most_teams = self.kernel.widest_grid // (members if self.is_cooperative else 1)
         # A sequence is fastest with a team to itself, so they share only when teams run short.
-        count = min(
-            -(-batch // min(memory.card().processors // members, most_teams)), scratch.slots
-        )
+        apart = min(memory.card().processors // members, most_teams)
+        count = min(-(-batch // apart), scratch.slots)
         teams = min(-(-batch // count), most_teams)
 
         stride = (batch if time_major else 1) * (-1 if reverse else 1)
@@ -284,10 +287,7 @@ def _kernel(
     cluster: int | None,
     **nests: Callable[..., None],
 ) -> GpuKernel:
-    helpers = [product.copy_matrix, product.multiply, product.own_columns, slots.copy_row]
-    helpers += [slots.divided, slots.fill, slots.sequence, slots.still_live]
-    vocabulary = {each.__name__: each for each in helpers} | scalars.VOCABULARY | nests
-    vocabulary |= {"pointer": pointer, "recast": recast, "afresh": afresh, "prefetch": prefetch}
-    vocabulary |= {"sync_cluster": sync_cluster, "numba": numba, "cuda": cuda, "THREADS": THREADS}
+    vocabulary = vars(product) | vars(slots) | vars(threads) | scalars.VOCABULARY | nests
+    vocabulary |= {"numba": numba, "cuda": cuda}
     signature = [numba.int64 if each is None else pointer_to(each) for each in kinds]
     return GpuKernel(define(source, vocabulary, repr(kinds)), signature, shared_bytes, cluster)

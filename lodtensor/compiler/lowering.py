@@ -150,7 +150,9 @@ class _Lowering:
     def value(self, name: str) -> LoDTensor:
         if op := self.recipes.get(name):
             with contextlib.suppress(CannotLower, sizes.UnknownSize):
-                results: list[LoDTensor] = listed(op.lower(self.planner, *map(self.value, op.inputs)))
+                results: list[LoDTensor] = listed(
+                    op.lower(self.planner, *map(self.value, op.inputs))
+                )
                 return results[op.outputs.index(name)]
         if name not in self.values:
             shape, dtype, levels = self.program.specs[name]

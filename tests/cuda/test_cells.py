@@ -144,11 +144,11 @@ def test_a_real_size_is_persistent(rng, loops, monkeypatch):
     monkeypatch.setattr(simulator, "shape", simulator.FULL)
     monkeypatch.setattr("lodtensor.jit.cuda.scratch.THREADS", simulator.FULL[0])
     assert_same_on_gpu(call, nn.LSTM(3, 64, rng=0), floats(rng, [2, 0, 1], 3))
-    assert all(x.scratch.is_resident and x.scratch.shared_bytes > 64 * 1024 for x in loops())
+    assert all(x.scratch.is_shared and x.scratch.is_resident for x in loops())
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.LayerNormGRU])
-@pytest.mark.parametrize("hidden", [32, 100, 256, 512, 1024])
+@pytest.mark.parametrize("hidden", [32, 100, 150, 256, 300, 512, 1024, 1400])
 def test_full_sizes_on_a_card(kind, hidden, rng, on_a_card):
     x = floats(rng, rng.integers(0, 12, 700).tolist(), 16)
     assert_same_on_gpu(call, kind(16, hidden, rng=0), x, tolerance=2e-3)

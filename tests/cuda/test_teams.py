@@ -15,7 +15,7 @@ from tests.cuda.compare import assert_same_on_gpu
 from tests.cuda.test_cells import attending, call, dense, floats
 
 
-def card_with(processors, shared_bytes, has_clusters=False):
+def card_with(processors, shared_bytes, has_clusters=False, registers=16):
     """Loops are laid out once, so each use needs sizes of its own."""
     memory = arrays.gpu()
     card = memory.card()._replace(processors=processors, shared_bytes=shared_bytes)
@@ -26,6 +26,7 @@ def card_with(processors, shared_bytes, has_clusters=False):
     patches = contextlib.ExitStack()
     patches.enter_context(mock.patch.object(memory, "card", return_value=card))
     patches.enter_context(mock.patch.object(memory.Card, "has_clusters", has_clusters))
+    patches.enter_context(mock.patch("lodtensor.jit.cuda.scratch.REGISTER_BYTES", registers))
     return patches
 
 
@@ -64,24 +65,31 @@ def test_a_split_step_reads_a_ragged_context(rng, loops):
 
 
 @pytest.mark.parametrize(
-    ("hidden", "room", "on_chip"),
-    [(6, 2200, (False, True)), (7, 64, (False, False)), (61, 16000, (True, False))],
+    ("hidden", "room", "layout"), [(6, 2100, (1, False, True)), (7, 64, (2, False, False))]
 )
-def test_a_lone_block_keeps_on_the_chip_what_fits(hidden, room, on_chip, rng, loops):
-    layer = nn.LSTM(3, hidden, rng=0) if hidden < 10 else nn.RNN(3, hidden, rng=0)
-    with card_with(1, room):
-        assert_same_on_gpu(call, layer, floats(rng, [2, 0, 3, 1, 3] * 2, 3))
-    assert {(loop.scratch.is_shared, loop.scratch.is_resident) for loop in loops()} == {on_chip}
+def test_what_does_not_fit_stays_in_global_memory(hidden, room, layout, rng, loops):
+    with card_with(2, room):
+        assert_same_on_gpu(call, nn.LSTM(3, hidden, rng=0), floats(rng, [2, 0, 3, 1, 3] * 2, 3))
+    found = {(x.scratch.members, x.scratch.is_shared, x.scratch.is_resident) for x in loops()}
+    assert found == {layout}
 
 
-@pytest.mark.parametrize(("hidden", "team"), [(256, (8, False)), (1024, (None, True))])
+def test_a_product_that_takes_several_passes_each_way(rng, loops, monkeypatch):
+    monkeypatch.setattr("lodtensor.jit.cuda.product.MOST_TERMS", 64)
+    with card_with(1, 160 * 1024):
+        assert_same_on_gpu(call, nn.LSTM(3, 37, rng=0), floats(rng, [2, 0, 1], 3))
+    forward, backward = (next(iter(x.scratch.shares.values())).tiling for x in loops())
+    assert forward.groups * 4 * forward.passes >= 148 == backward.depth > backward.terms
+
+
+@pytest.mark.parametrize(("hidden", "team"), [(256, (4, False)), (1024, (None, True))])
 def test_large_sizes_assemble_with_wide_loads(hidden, team, rng, loops, simulated, monkeypatch):
     from tests.cuda import assembly, simulator
 
     monkeypatch.setattr(simulator, "launch", lambda *_: None)
     monkeypatch.setattr("lodtensor.jit.cuda.scratch.THREADS", simulator.FULL[0])
     layer, x = nn.LSTM(3, hidden, rng=0).to("cuda"), floats(rng, [2, 1], 3).to("cuda")
-    with card_with(132, 227 * 1024, True), np.errstate(all="ignore"):  # an H100
+    with card_with(132, 227 * 1024, True, 512), np.errstate(all="ignore"):  # an H100
         lt.grad(lambda layer: lt.sum(layer(x)[0]))(layer)
     assert len(loops()) == 2
     for loop in loops():
