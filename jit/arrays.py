@@ -128,7 +128,8 @@ def _memory(beside: Array) -> Allocator:
 
 def empty(beside: Array, shape: tuple[Dim, ...], dtype: DTypeLike | None = None) -> Array:
     """An uninitialised C-contiguous array, with the dtype of `beside` unless one is given."""
-    return _memory(beside).empty(shape, dtype or beside.dtype)
+    memory = recycling if type(beside) is np.ndarray else _memory(beside)
+    return memory.empty(shape, dtype or beside.dtype)
 
 
 def aligned(beside: Array, shape: tuple[Dim, ...]) -> Array:

@@ -7,12 +7,14 @@ from numpy import ndarray
 
 from lodtensor.jit import arrays, cache
 from lodtensor.jit.cpu import threads
+from lodtensor.jit.cpu.arguments import Checked, described
 from lodtensor.jit.cpu.sharing import WORK_PER_THREAD, as_task, run_task
 from lodtensor.jit.foreign import Argument, Native, Number
 from lodtensor.jit.interrupts import uninterrupted
-from lodtensor.jit.sizes import Dim
+from lodtensor.jit.sizes import Dim, Size
 
 CHUNK = 4096  # elements in one item of a kernel on flat arrays
+DONE, MISFIT = 0, -1
 
 
 def _contiguous(value: Argument) -> Argument:
@@ -25,46 +27,47 @@ class Kernel:
     Arguments are numbers and arrays. The body sees every array as C-contiguous, so those that it
     writes to must be; one signature is compiled per combination of dtypes and ranks. If any
     array is on a GPU it runs there, with one thread for each item unless it is `columnwise`.
+
+    A body whose item is annotated as a `Span` is given as many at once as one thread takes.
     """
 
     def __init__(self, body: Callable[..., None], columns: str | None = None) -> None:
         self.body = body
         self.columns = body.__code__.co_varnames.index(columns) - 1 if columns else None
         self.entries: dict[tuple[object, ...], Native] = {}
+        self.latest: tuple[Native, tuple[object, ...]] = lambda *_: MISFIT, ()
 
     def __call__(self, count: Dim, *arguments: Argument, work: Dim = 0) -> None:
         """Run `count` items. `work` is their cost in elements, if above the largest array's."""
-        key: list[object] = []
-        for value in arguments:
-            if type(value) is not ndarray:
-                key.append(type(value))
-                continue
-            if not value.flags.c_contiguous:
-                return self(count, *map(_contiguous, arguments), work=work)
-            key.append(value.dtype)
-            key.append(value.ndim)
-            if value.size > work:
-                work = value.size
-        entry = self.entries.get(signature := tuple(key))
-        if entry is None:
+        entry, kinds = self.latest
+        is_known = type(count) is not Size and type(work) is not Size
+        status = entry(0, 0, count, work, (arguments, kinds)) if is_known else MISFIT
+        if status == DONE:
+            return
+        if status == MISFIT:
             if planner := arrays.planner_of(*arguments):
                 return planner.launch(self, count, arguments, work)
             if any(map(arrays.on_gpu, arguments)):
                 from lodtensor.jit.cuda import items
 
                 return items.launch(self, count, arguments)
-            entry = self.entries[signature] = self.compile(arguments)
-        if work < 2 * WORK_PER_THREAD:
-            entry(0, 1, count, arguments)
-        else:
-            parts: Argument = min(threads.get_num_threads(), count, work // WORK_PER_THREAD)
-            entry(threads.board_for(parts), parts, count, arguments)
+            arguments = tuple(map(_contiguous, arguments))
+            entry, kinds = self.latest = self.entry_for(arguments), described(arguments)
+            status = entry(0, 0, count, work, (arguments, kinds))
+        if status != DONE:
+            parts: Argument = min(threads.get_num_threads(), count, status // WORK_PER_THREAD) or 1
+            entry(threads.board_for(parts) if parts > 1 else 0, parts, count, 0, (arguments, kinds))
 
     def task(self, examples: Sequence[object]) -> int:
         """The address of the task for such arguments, whose frame is numba's tuple of them."""
-        kinds = ((x.dtype, x.ndim) if type(x) is ndarray else (type(x),) for x in examples)
-        self(0, *examples)
-        return int(self.entries[sum(kinds, ())](0, 1, 0, tuple(examples)))
+        values = tuple(examples)
+        return int(self.entry_for(values)(0, 1, 0, 0, (values, described(values))))
+
+    def entry_for(self, values: tuple[Argument, ...]) -> Native:
+        key = tuple([(x.dtype, x.ndim) if type(x) is ndarray else type(x) for x in values])
+        if key not in self.entries:
+            self.entries[key] = self.compile(values)
+        return self.entries[key]
 
     @uninterrupted()
     def compile(self, values: tuple[Argument, ...]) -> Native:
@@ -78,13 +81,19 @@ class Kernel:
         options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
         body = numba.njit(**options, **cache.OPTIONS)(self.body)
 
-        def entry(board: int, parts: int, count: int, arguments: tuple[Argument, ...]) -> Number:
-            task, frame = as_task(body, arguments)
+        def entry(board: int, parts: int, count: int, work: int, arguments: Argument) -> Number:
+            """With no `parts` it runs only what is too little to share, or returns its work."""
+            if not arguments.fit:
+                return MISFIT
+            work = max(work, arguments.largest)
+            if not parts and work >= 2 * WORK_PER_THREAD:
+                return work
+            task, frame = as_task(body, arguments.values)
             run_task(board, parts, task, frame, count)
-            return task
+            return task if parts else DONE
 
         threads.prepare()
-        return cache.compile_entry(entry, *[numba.int64] * 3, numba.types.Tuple(kinds))
+        return cache.compile_entry(entry, *[numba.int64] * 4, Checked(numba.types.Tuple(kinds)))
 
 
 def columnwise(name: str) -> Callable[[Callable[..., None]], Kernel]:

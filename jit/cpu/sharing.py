@@ -5,6 +5,8 @@ board, works on it too, and takes back the part of any worker that has not start
 only for work in progress, never for a thread that is late, asleep or gone.
 """
 
+from typing import NewType
+
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -36,6 +38,8 @@ from lodtensor.jit.foreign import (
     Value,
     Values,
 )
+
+Span = NewType("Span", object)  # consecutive items; `simd.span` tells which
 
 # The board is made of lines of words, far enough apart that no two share a cache line.
 LINE = 16
@@ -140,8 +144,13 @@ def run_task(
 
 @intrinsic
 def as_task(typing: Typing, body: NumbaType, arguments: NumbaType) -> Overload:
-    """(task, frame) that call the jitted `body(item, *arguments)` for each item."""
-    body_signature = typing.resolve_function_type(body, (types.int64, *arguments), {})
+    """(task, frame) that call the jitted `body(item, *arguments)` for each item.
+
+    A body whose first parameter is a `Span` is called once, with the task's start and stop.
+    """
+    takes_span = next(iter(body.dispatcher.py_func.__annotations__.values()), None) is Span
+    items = types.UniTuple(types.int64, 2) if takes_span else types.int64
+    body_signature = typing.resolve_function_type(body, (items, *arguments), {})
 
     def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
         frame = cgutils.alloca_once_value(builder, values[1])
@@ -152,7 +161,8 @@ def as_task(typing: Typing, body: NumbaType, arguments: NumbaType) -> Overload:
         unpacked = cgutils.unpack_tuple(inner, inner.load(inner.inttoptr(task.args[0], frame.type)))
         compiled = body.dispatcher.overloads[body_signature.args]
         context.add_linking_libs([compiled.library])
-        with cgutils.for_range_slice(inner, *task.args[1:], I64(1)) as (item, _):
+
+        def run(item: Value) -> None:
             status, _ = context.call_internal_no_propagate(
                 inner, compiled.fndesc, compiled.signature, [item, *unpacked]
             )
@@ -160,6 +170,13 @@ def as_task(typing: Typing, body: NumbaType, arguments: NumbaType) -> Overload:
             with inner.if_then(status.is_error, likely=False):
                 message = f"index out of bounds in {compiled.fndesc.qualname}"
                 context.get_python_api(inner).fatal_error(message)
+
+        if takes_span:
+            with inner.if_then(inner.icmp_signed("<", *task.args[1:])):
+                run(context.make_tuple(inner, items, task.args[1:]))
+        else:
+            with cgutils.for_range_slice(inner, *task.args[1:], I64(1)) as (item, _):
+                run(item)
         inner.ret_void()
         addresses = [builder.ptrtoint(task, I64), builder.ptrtoint(frame, I64)]
         return context.make_tuple(builder, signature.return_type, addresses)

@@ -144,8 +144,25 @@ def store(
 
 
 @intrinsic
+def prefetch(typing: Typing, memory: NumbaType, index: NumbaType) -> Overload:
+    """Ask for an element's cache line. The index may be out of range."""
+
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> None:
+        at = builder.bitcast(element_at(context, builder, memory, *values), I8.as_pointer())
+        call_llvm(builder, "llvm.prefetch.p0", VOID, at, I32(0), I32(3), I32(1))
+
+    return types.void(memory, types.int64), lower
+
+
+@intrinsic
+def span(typing: Typing, items: NumbaType) -> Overload:
+    """The first of the items that a kernel's body is given at once, and the one after the last."""
+    return items(items), lambda _, __, ___, values: values[0]
+
+
+@intrinsic
 def store_all(typing: Typing, memory: NumbaType, index: NumbaType, value: NumbaType) -> Overload:
-    """Store a whole vector. Unlike `store`, this takes one of integers too."""
+    """Store a whole vector."""
 
     def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> None:
         at = element_at(context, builder, memory, *values[:2])
@@ -199,13 +216,58 @@ def spread(typing: Typing, memory: NumbaType, value: NumbaType) -> Overload:
 
 @intrinsic
 def keep(typing: Typing, value: NumbaType, count: NumbaType, filler: NumbaType) -> Overload:
-    """The first `count` lanes of a vector, then `filler`."""
+    """The first `count` lanes of a vector, then `filler`, a number or another vector."""
+    is_number = filler != value
 
     def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
-        filled = ir_lanes.splat(builder, values[2], value.count)
+        filled = ir_lanes.splat(builder, values[2], value.count) if is_number else values[2]
         return builder.select(first_lanes(builder, values[1], value.count), values[0], filled)
 
-    return value(value, types.int64, value.dtype), lower
+    return value(value, types.int64, value.dtype if is_number else value), lower
+
+
+def permuted(builder: Builder, value: Value, places: Value) -> Value:
+    """LLVM finds the target's own instruction in this."""
+    result = value
+    for lane in map(I32, range(value.type.count)):
+        picked = builder.extract_element(value, builder.extract_element(places, lane))
+        result = builder.insert_element(result, picked, lane)
+    return result
+
+
+def rearranging(source: Callable[[int, int, int], int]) -> Native:
+    """An intrinsic of a vector and an n from 0 to its size. Each lane gets another's value.
+
+    That is the one of `source(lane, n, size)`.
+    """
+
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
+        vector = signature.args[0]
+        size, every = vector.count, range(vector.count)
+        row = ir.VectorType(ir.IntType(vector.dtype.bitwidth), size)
+        rows = [row([source(lane, n, size) % size for lane in every]) for n in range(size + 1)]
+        name = builder.module.get_unique_name("places")
+        table = cgutils.global_constant(builder, name, ir.ArrayType(row, size + 1)(rows))
+        return permuted(builder, values[0], builder.load(builder.gep(table, [I64(0), values[1]])))
+
+    return intrinsic(lambda typing, value, n: (value(value, types.int64), lower))
+
+
+rotated = rearranging(lambda lane, n, size: lane + n)
+tiled = rearranging(lambda lane, n, size: lane % max(n, 1))  # the first n, over and over
+flipped = rearranging(lambda lane, n, size: n - 1 - lane)  # the first n, last first
+
+
+@intrinsic
+def leading_zeros(typing: Typing, value: NumbaType) -> Overload:
+    """How many lanes of a vector come before the first that is not zero."""
+
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
+        flags = builder.fcmp_unordered("!=", values[0], values[0].type(None))
+        bits = builder.bitcast(flags, ir.IntType(value.count))
+        return builder.zext(builder.cttz(bits, ir.IntType(1)(0)), I64)
+
+    return types.int64(value), lower
 
 
 @intrinsic

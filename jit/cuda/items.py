@@ -21,9 +21,12 @@ from lodtensor.jit.kernel import Kernel
 from lodtensor.jit.sequence import move
 from lodtensor.jit.sizes import Dim
 
-_SHARED_NAMES = "lanes load store store_all spread keep fold_add fold_maximum fold_minimum"
+_SHARED_NAMES = (
+    "lanes load store store_all spread keep fold_add fold_maximum fold_minimum "
+    "leading_zeros rotated tiled flipped prefetch span"
+)
 TWINS = {id(getattr(simd, name)): getattr(vectors, name) for name in _SHARED_NAMES.split()}
-TWINS |= {id(simd): vectors, id(move.copy): vectors.copy}
+TWINS |= {id(simd): vectors, id(move.copy_each): vectors.copy_each}
 
 
 def rebound(function: Native, replace: Callable[[object], object]) -> Native:

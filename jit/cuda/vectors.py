@@ -53,7 +53,34 @@ fold_maximum = fold_minimum = fold_add
 
 
 @helper
-def copy(x: Array, start: int, count: int, out: Array, at: int) -> None:
-    """In place of `jit.sequence.move.copy`, which moves bytes."""
-    for done in range(cuda.threadIdx.x, count, cuda.blockDim.x):
-        out.flat[at + done] = x.flat[start + done]
+def leading_zeros(value: Number) -> int:
+    return 0 if value else 1
+
+
+@helper
+def rotated(value: Number, n: int) -> Number:
+    """A body turns its vectors only by whole rows, and here a vector is at most one."""
+    return value
+
+
+tiled = flipped = rotated
+
+
+@helper
+def prefetch(memory: Array, index: int) -> None:
+    pass
+
+
+@helper
+def span(item: int) -> tuple[int, int]:
+    return item, item + 1
+
+
+@helper
+def copy_each(
+    x: Array, start: int, step: int, ahead: int, count: int, times: int, out: Array, at: int
+) -> None:
+    """In place of `jit.sequence.move.copy_each`, which moves bytes."""
+    for time in range(times):
+        for done in range(cuda.threadIdx.x, count, cuda.blockDim.x):
+            out.flat[at + time * count + done] = x.flat[start + time * step + done]

@@ -1,7 +1,10 @@
 """The two walks that pooling and softmax are made of: folding rows into one, and mapping them.
 
-Rows of width 1 go through the lanes together; wider ones give each column a lane. Either way the
+Each column has a lane, and narrow rows go through the lanes several at a time. Either way the
 order of operations depends only on the sequence's own shape.
+
+Both walks compute a `term(a, b, p, q)` for each element. `rows` is the pair of arrays that a and b
+come from, and `own` the pair for p and q, which have a row for each sequence.
 """
 
 from math import inf
@@ -10,113 +13,201 @@ from lodtensor.jit import math
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
 from lodtensor.jit.cpu import simd
-from lodtensor.jit.cpu.simd import keep, lanes, load, spread, store
+from lodtensor.jit.cpu.simd import keep, lanes, load, prefetch, rotated, spread, store, tiled
 from lodtensor.jit.foreign import Native, Number
+from lodtensor.jit.sequence.move import AHEAD
 
-# Rows are folded a block at a time, which keeps them in cache and a long sum accurate.
+Pair = tuple[Array, Array]
+Vectors = tuple[Number, Number]
+
+# Rows are folded a block at a time, which keeps a long sum accurate.
 BLOCK = 512
-# Each wide row is a stream of its own to the prefetcher, which follows only a few.
-WIDE_BLOCK = 4
+# Each wide row of a block is a stream of its own through the cache.
+WIDE_BLOCK = 8
+# From this many vectors on, a fold has four chains, which fill the pipeline.
+CHAINED = 16
 
 
 @helper
-def fold_four(
-    combine: Native, unit: Number, x: Array, at: int, gap: int, stride: int, steps: int
+def itself(a: Number, b: Number, p: Number, q: Number) -> Number:
+    return a
+
+
+@helper
+def term_at(term: Native, rows: Pair, at: int, count: int, ahead: int, shared: Vectors) -> Number:
+    prefetch(rows[0], at + ahead)
+    return term(load(rows[0], at, count), load(rows[1], at, count), shared[0], shared[1])
+
+
+@helper
+def own_at(own: Pair, at: int, count: int) -> Vectors:
+    return load(own[0], at, count), load(own[1], at, count)
+
+
+@helper
+def own_tiled(own: Pair, seq: int, width: int) -> Vectors:
+    """The narrow rows of a sequence, beside each row in a vector."""
+    if width == 1:
+        return spread(own[0], own[0].flat[seq]), spread(own[1], own[1].flat[seq])
+    p, q = own_at(own, seq * width, width)
+    return tiled(p, width), tiled(q, width)
+
+
+@helper
+def fold_vectors(
+    term: Native,
+    combine: Native,
+    unit: Number,
+    rows: Pair,
+    at: int,
+    stop: int,
+    step: int,
+    shared: Vectors,
 ) -> Number:
-    """Four independent folds of whole vectors, `gap` apart, which fill the pipeline."""
-    a = b = c = d = spread(x, unit)
-    size = lanes(x)
-    for _ in range(steps):
-        a, b = combine(a, load(x, at, size)), combine(b, load(x, at + gap, size))
-        c, d = combine(c, load(x, at + 2 * gap, size)), combine(d, load(x, at + 3 * gap, size))
-        at += stride
-    return a, b, c, d
+    """Fold a range in vectors that begin `step` apart. The lanes past that are of no use."""
+    size, total = lanes(rows[0]), spread(rows[0], unit)
+    ahead = AHEAD * size
+    while stop - at >= CHAINED * size:
+        a = b = c = d = spread(rows[0], unit)
+        end = min(at + 4 * BLOCK * step, stop - 4 * size)
+        while at < end:
+            a = combine(a, term_at(term, rows, at, size, ahead, shared))
+            b = combine(b, term_at(term, rows, at + step, size, ahead, shared))
+            c = combine(c, term_at(term, rows, at + 2 * step, size, ahead, shared))
+            d = combine(d, term_at(term, rows, at + 3 * step, size, ahead, shared))
+            at += 4 * step
+        total = combine(total, combine(combine(a, b), combine(c, d)))
+    while stop - at > size:
+        total = combine(total, term_at(term, rows, at, size, ahead, shared))
+        at += step
+    last = term_at(term, rows, at, stop - at, ahead, shared)
+    return combine(total, keep(last, stop - at, unit))
 
 
 @helper
 def fold_numbers(combine: Native, unit: Number, x: Array, start: int, stop: int) -> Number:
     """A vector whose lanes together fold a range of numbers."""
-    size, total = lanes(x), spread(x, unit)
-    while stop - start >= 4 * size:
-        steps = min(BLOCK, (stop - start) // (4 * size))
-        a, b, c, d = fold_four(combine, unit, x, start, size, 4 * size, steps)
-        total = combine(total, combine(combine(a, b), combine(c, d)))
-        start += steps * 4 * size
-    for at in range(start, stop, size):
-        total = combine(total, keep(load(x, at, stop - at), stop - at, unit))
-    return total
+    return fold_vectors(itself, combine, unit, (x, x), start, stop, lanes(x), (0, 0))
 
 
 @helper
-def merge(combine: Native, is_first: bool, out: Array, at: int, count: int, value: Number) -> None:
-    store(out, at, count, value if is_first else combine(load(out, at, count), value))
+def fold_wide(
+    term: Native,
+    combine: Native,
+    unit: Number,
+    rows: Pair,
+    start: int,
+    stop: int,
+    width: int,
+    own: Pair,
+    out: Array,
+    at: int,
+) -> None:
+    """Fold a range of rows, two vectors across at a time, into the row at index `at` of out."""
+    size, block = lanes(out), start
+    is_short = stop - start <= BLOCK * width
+    height = WIDE_BLOCK if width > 4 * size and is_short else BLOCK
+    ahead = max(AHEAD * size, WIDE_BLOCK * width)
+    while True:
+        end, col = min(block + height * width, stop), 0
+        while col < width:
+            left, place = width - col, block + col
+            near, far = own_at(own, at + col, left), own_at(own, at + col + size, left - size)
+            a = b = spread(out, unit)
+            while place < end:
+                a = combine(a, term_at(term, rows, place, left, ahead, near))
+                b = combine(b, term_at(term, rows, place + size, left - size, ahead, far))
+                place += width
+            if block != start:
+                a = combine(load(out, at + col, left), a)
+                b = combine(load(out, at + col + size, left - size), b)
+            store(out, at + col, left, a)
+            store(out, at + col + size, left - size, b)
+            col += 2 * size
+        if end == stop:
+            return
+        block = end
 
 
 @helper
 def fold_rows(
+    term: Native,
     combine: Native,
     fold: Native,
     unit: Number,
-    x: Array,
-    start: int,
-    rows: int,
-    width: int,
+    first: int,
+    stop: int,
+    offsets: Array,
+    rows: Pair,
+    own: Pair,
     out: Array,
-    at: int,
 ) -> None:
-    """Fold rows from flat index `start` of x into the row at flat index `at` of out."""
-    if width == 1:
-        out.flat[at] = fold(fold_numbers(combine, unit, x, start, start + rows))
-        return
-    size = lanes(x)
-    strips = width - width % (4 * size)
-    height = WIDE_BLOCK if strips > 4 * size and rows <= BLOCK else BLOCK
-    for done in range(0, max(rows, 1), height):
-        block, steps = start + done * width, min(height, rows - done)
-        for col in range(0, strips, 4 * size):
-            a, b, c, d = fold_four(combine, unit, x, block + col, size, width, steps)
-            merge(combine, done == 0, out, at + col, size, a)
-            merge(combine, done == 0, out, at + col + size, size, b)
-            merge(combine, done == 0, out, at + col + 2 * size, size, c)
-            merge(combine, done == 0, out, at + col + 3 * size, size, d)
-        for col in range(strips, width, size):
-            even = odd = spread(x, unit)
-            for row in range(0, steps - 1, 2):
-                even = combine(even, load(x, block + row * width + col, width - col))
-                odd = combine(odd, load(x, block + (row + 1) * width + col, width - col))
-            if steps % 2:
-                even = combine(even, load(x, block + (steps - 1) * width + col, width - col))
-            merge(combine, done == 0, out, at + col, width - col, combine(even, odd))
+    """out[seq] = the fold of the terms of its rows, for the sequences from `first` to `stop`."""
+    width, size = out.shape[1], lanes(out)
+    if width > size:
+        for seq in range(first, stop):
+            start, end = offsets.flat[seq] * width, offsets.flat[seq + 1] * width
+            fold_wide(term, combine, unit, rows, start, end, width, own, out, seq * width)
+    elif width:
+        step = size - size % width
+        for seq in range(first, stop):
+            start, end = offsets.flat[seq] * width, offsets.flat[seq + 1] * width
+            shared = own_tiled(own, seq, width)
+            total = fold_vectors(term, combine, unit, rows, start, end, step, shared)
+            if width == 1:
+                out.flat[seq] = fold(total)
+                continue
+            distance = width
+            while distance < step:
+                total = combine(total, keep(rotated(total, distance), step - distance, unit))
+                distance *= 2
+            store(out, seq * width, width, total)
 
 
 @helper
-def sum_rows(x: Array, start: int, rows: int, width: int, out: Array, at: int) -> None:
-    fold_rows(math.add, simd.fold_add, 0.0, x, start, rows, width, out, at)
+def sum_rows(
+    term: Native, first: int, stop: int, offsets: Array, rows: Pair, own: Pair, out: Array
+) -> None:
+    """It starts from -0.0, so that the sum of one row is that row."""
+    fold_rows(term, math.add, simd.fold_add, -0.0, first, stop, offsets, rows, own, out)
 
 
 @helper
-def max_rows(x: Array, start: int, rows: int, width: int, out: Array, at: int) -> None:
-    fold_rows(math.maximum, simd.fold_maximum, -inf, x, start, rows, width, out, at)
+def max_rows(first: int, stop: int, offsets: Array, x: Array, out: Array) -> None:
+    rows, own = (x, x), (out, out)
+    fold_rows(itself, math.maximum, simd.fold_maximum, -inf, first, stop, offsets, rows, own, out)
 
 
 @helper
-def min_rows(x: Array, start: int, rows: int, width: int, out: Array, at: int) -> None:
-    fold_rows(math.minimum, simd.fold_minimum, inf, x, start, rows, width, out, at)
+def min_rows(first: int, stop: int, offsets: Array, x: Array, out: Array) -> None:
+    rows, own = (x, x), (out, out)
+    fold_rows(itself, math.minimum, simd.fold_minimum, inf, first, stop, offsets, rows, own, out)
 
 
 @helper
 def map_rows(
-    function: Native, seq: int, offsets: Array, a: Array, b: Array, own: Array, out: Array
+    term: Native, first: int, stop: int, offsets: Array, rows: Pair, own: Pair, out: Array
 ) -> None:
-    """out[row] = function(a[row], b[row], own[seq]) for the rows of a sequence."""
-    width, start, stop = out.shape[1], offsets[seq], offsets[seq + 1]
-    if width == 1:
-        for at in range(start, stop, lanes(out)):
-            left = stop - at
-            store(out, at, left, function(load(a, at, left), load(b, at, left), own.flat[seq]))
-        return
-    for row in range(start, stop):
-        for col in range(0, width, lanes(out)):
-            at, left = row * width + col, width - col
-            shared = load(own, seq * width + col, left)
-            store(out, at, left, function(load(a, at, left), load(b, at, left), shared))
+    """out[row] = its term, for the sequences from `first` to `stop`.
+
+    A partial store is slow, so a vector may spill into the rows that are written after it.
+    """
+    width, size = out.shape[1], lanes(out)
+    ahead, limit = AHEAD * size, offsets.flat[stop] * width
+    step = size - size % width if 0 < width <= size else width
+    for seq in range(first, stop):
+        at, end = offsets.flat[seq] * width, offsets.flat[seq + 1] * width
+        if 0 < width <= size:
+            shared = own_tiled(own, seq, width)
+            while at < end:
+                prefetch(out, at + ahead)
+                store(out, at, limit - at, term_at(term, rows, at, limit - at, ahead, shared))
+                at += step
+        while at < end:
+            col = 0
+            while col < width:
+                shared, room = own_at(own, seq * width + col, width - col), limit - at - col
+                prefetch(out, at + col + ahead)
+                store(out, at + col, room, term_at(term, rows, at + col, room, ahead, shared))
+                col += size
+            at += width

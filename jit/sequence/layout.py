@@ -8,8 +8,9 @@ from lodtensor.jit.arrays import Array, on_gpu, thread_count
 from lodtensor.jit.cpu import target
 from lodtensor.jit.sizes import Dim, least, most
 
-# Floats stand for the wide words because they are the common case, and then need no view.
+# The dtypes that are common are words as they are, and need no view. Others take that of their size.
 WORDS = {np.dtype(word).itemsize: np.dtype(word) for word in ("u1", "u2", "f4", "f8")}
+INT64 = np.dtype(np.int64)
 GPU_PARTS = 1024
 
 
@@ -20,8 +21,10 @@ def as_matrix(array: Array) -> Array:
 
 def as_words(array: Array) -> Array:
     """(N, ...) of any dtype -> (N, D) machine words, for kernels that only move them."""
-    word = WORDS[array.itemsize]
-    return as_matrix(array if array.dtype is word else array.view(word))
+    dtype = array.dtype
+    if dtype is not INT64 and dtype is not (word := WORDS[dtype.itemsize]):
+        array = array.view(word)
+    return array if array.ndim == 2 else as_matrix(array)
 
 
 def whole_vectors(count: int, dtype: np.dtype) -> int:

@@ -7,10 +7,11 @@ from lodtensor.jit.arrays import Array
 from lodtensor.jit.cpu.simd import lanes, load, store
 from lodtensor.jit.kernel import Kernel, columnwise
 from lodtensor.jit.sequence.layout import as_matrix, part_count
-from lodtensor.jit.sequence.move import copy, fill_words
+from lodtensor.jit.sequence.move import copy, copy_each, fill_words
 from lodtensor.jit.sizes import Dim, never_negative
 
 CHUNK = 64  # ids in one item
+IDS_AHEAD = 4  # whose row to ask memory for
 # Every thread reads all the ids, which on the CPU pays only if the rows are at least this wide.
 SHARED_WIDTH = 64
 
@@ -23,10 +24,12 @@ def take_rows(chunk: int, ids: Array, table: Array, padding: int, out: Array) ->
             out.flat[row] = table.flat[ids.flat[row]]
         return
     for row in range(start, stop):
-        if ids.flat[row] == padding:
+        own = ids.flat[row]
+        if own == padding:
             fill_words(out, row * width, width, 0)
         else:
-            copy(table, ids.flat[row] * width, width, out, row * width)
+            ahead = (ids.flat[min(row + IDS_AHEAD, len(ids) - 1)] - own) * width
+            copy_each(table, own * width, 0, ahead, width, 1, out, row * width)
 
 
 @columnwise("out")
@@ -63,7 +66,12 @@ def scatter(seq: int, offsets: Array, ids: Array, updates: Array, x: Array, out:
 def gather(seq: int, offsets: Array, ids: Array, x: Array, out: Array) -> None:
     """The places of row `seq` of x that the sequence's ids name."""
     size, width = x.shape[1], out.shape[1]
-    for row in range(offsets[seq], offsets[seq + 1]):
+    start, stop = offsets.flat[seq], offsets.flat[seq + 1]
+    if width == 1:
+        for row in range(start, stop):
+            out.flat[row] = x.flat[seq * size + ids.flat[row]]
+        return
+    for row in range(start, stop):
         copy(x, seq * size + ids.flat[row] * width, width, out, row * width)
 
 

@@ -3,47 +3,113 @@
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
 from lodtensor.jit.cpu.machine import address_of, copy_bytes
-from lodtensor.jit.cpu.simd import lanes, spread, store_all
+from lodtensor.jit.cpu.sharing import Span
+from lodtensor.jit.cpu.simd import (
+    flipped,
+    keep,
+    lanes,
+    load,
+    prefetch,
+    rotated,
+    span,
+    spread,
+    store,
+    store_all,
+    tiled,
+)
+from lodtensor.jit.cpu.target import VECTOR_BYTES
 from lodtensor.jit.foreign import Number
 from lodtensor.jit.kernel import columnwise
 
+# How many vectors ahead to ask for memory. Loops of ragged lengths throw the processor's own
+# prefetcher off, and it then waits for each cache line.
+AHEAD = 48
+LONG = 256  # vectors, from which on the C library's copy is faster
+RUN = 256  # sequences whose lengths are compared at once
+
 
 @helper
-def copy_both_ends(target: int, source: int, size: int, piece: int) -> None:
-    """Copy one to two pieces' worth of bytes. A constant size needs no call and no loop."""
-    copy_bytes(target, source, piece)
-    copy_bytes(target + size - piece, source + size - piece, piece)
+def copy_ends(
+    x: Array,
+    start: int,
+    step: int,
+    ahead: int,
+    count: int,
+    times: int,
+    out: Array,
+    at: int,
+    piece: int,
+) -> None:
+    """`copy_each` for one to two pieces' worth of bytes. A constant size needs no call."""
+    word = VECTOR_BYTES // lanes(x)
+    rest, stop = count * word - piece, at + times * count
+    while at < stop:
+        prefetch(x, start + ahead)
+        prefetch(out, at + AHEAD * lanes(x))
+        target, source = address_of(out) + at * word, address_of(x) + start * word
+        copy_bytes(target, source, piece)
+        copy_bytes(target + rest, source + rest, piece)
+        start, at = start + step, at + count
+
+
+@helper
+def copy_vector(x: Array, start: int, ahead: int, out: Array, at: int) -> None:
+    prefetch(x, start + ahead)
+    prefetch(out, at + AHEAD * lanes(x))
+    store_all(out, at, load(x, start, lanes(x)))
+
+
+@helper
+def copy_each(
+    x: Array, start: int, step: int, ahead: int, count: int, times: int, out: Array, at: int
+) -> None:
+    """Put ranges of `count` words that lie `step` apart in x end to end.
+
+    What lies `ahead` of each is likely to be read soon.
+    """
+    size, stop = lanes(x), at + times * count
+    word = VECTOR_BYTES // size
+    if count == 1:
+        for time in range(times):
+            out.flat[at + time] = x.flat[start + time * step]
+    elif size <= count < LONG * size:
+        while at < stop:
+            copy_vector(x, start, ahead, out, at)
+            done = size - (at & size - 1) if count > 4 * size else size
+            while done < count - size:
+                copy_vector(x, start + done, ahead, out, at + done)
+                done += size
+            copy_vector(x, start + count - size, ahead, out, at + count - size)
+            start, at = start + step, at + count
+    elif count >= size or count * word < 8:
+        while at < stop:
+            copy_bytes(address_of(out) + at * word, address_of(x) + start * word, count * word)
+            start, at = start + step, at + count
+    elif count * word > 32:
+        copy_ends(x, start, step, ahead, count, times, out, at, 32)
+    elif count * word > 16:
+        copy_ends(x, start, step, ahead, count, times, out, at, 16)
+    else:
+        copy_ends(x, start, step, ahead, count, times, out, at, 8)
 
 
 @helper
 def copy(x: Array, start: int, count: int, out: Array, at: int) -> None:
-    if count == 1:
-        out.flat[at] = x.flat[start]
-        return
-    size = count * x.itemsize
-    target, source = address_of(out) + at * x.itemsize, address_of(x) + start * x.itemsize
-    if not 8 <= size <= 128:
-        copy_bytes(target, source, size)
-    elif size > 64:
-        copy_both_ends(target, source, size, 64)
-    elif size > 32:
-        copy_both_ends(target, source, size, 32)
-    elif size > 16:
-        copy_both_ends(target, source, size, 16)
-    else:
-        copy_both_ends(target, source, size, 8)
+    """One of the ranges that a kernel reads from x in order."""
+    copy_each(x, start, 0, AHEAD * lanes(x), count, 1, out, at)
 
 
 @helper
 def fill_words(out: Array, at: int, count: int, word: Number) -> None:
-    size, stop = lanes(out), at + count
+    size, stop, words = lanes(out), at + count, spread(out, word)
+    prefetch(out, at + AHEAD * size)
     if count < size:
-        for place in range(size):  # a constant bound unrolls, with no set-up for a long loop
-            if place < count:
-                out.flat[at + place] = word
+        store(out, at, count, words)
         return
-    words = spread(out, word)
+    store_all(out, at, words)
+    at += size - at % size
     while at < stop - size:
+        prefetch(out, at + AHEAD * size)
         store_all(out, at, words)
         at += size
     store_all(out, stop - size, words)
@@ -51,13 +117,31 @@ def fill_words(out: Array, at: int, count: int, word: Number) -> None:
 
 @helper
 def repeat(x: Array, start: int, count: int, times: int, out: Array, at: int) -> None:
-    if count != 1:
-        for time in range(times):
-            copy(x, start, count, out, at + time * count)
-    elif times == 1:
-        out.flat[at] = x.flat[start]
-    elif times:
+    """Put copies of a range end to end, in as few stores as the cache has lines for them."""
+    size, stop = lanes(x), at + times * count
+    if count == 1:
         fill_words(out, at, times, x.flat[start])
+    elif at < stop and count < size:
+        words, step = tiled(load(x, start, count), count), size - size % count
+        while at < stop:
+            prefetch(out, at + AHEAD * size)
+            store(out, at, stop - at, words)
+            at += step
+    elif at < stop:
+        head, tail = load(x, start, size), load(x, start + count - size, size)
+        store_all(out, at, head)
+        done = size - at % size
+        at += done
+        while at < stop - size:
+            over = done + size - count
+            if over < 0:
+                store_all(out, at, load(x, start + done, size))
+                done += size
+            else:
+                store_all(out, at, rotated(keep(head, over, tail), over))
+                done = over
+            at += size
+        store_all(out, stop - size, tail)
 
 
 @helper
@@ -68,78 +152,161 @@ def fill(filler: Array, start: int, stop: int, out: Array) -> None:
     repeat(filler, 0, filler.size, times, out, start * width)
 
 
+@helper
+def single_rows(offsets: Array, first: int, stop: int) -> int:
+    """Where the sequences from `first` stop having one row each, as a step of many streams has."""
+    while stop - first >= RUN and offsets.flat[first + RUN] - offsets.flat[first] == RUN:
+        empty = 0
+        for seq in range(first, first + RUN):
+            empty |= offsets.flat[seq + 1] - offsets.flat[seq] - 1
+        if empty:
+            break
+        first += RUN
+    return first
+
+
+@helper
+def past_single_rows(
+    seqs: Span, offsets: Array, x: Array, is_pooled: bool, out: Array, is_ragged: bool
+) -> tuple[int, int]:
+    """Copy the `single_rows` at the start of a span, and return the rest of it.
+
+    The flags say whether x has a row for each sequence, and whether out has the offsets.
+    """
+    (first, stop), width = span(seqs), x.shape[1]
+    rest, row = single_rows(offsets, first, stop), offsets.flat[first]
+    start, at = first if is_pooled else row, row if is_ragged else first
+    for done in range(0, (rest - first) * width, lanes(x)):
+        left = (rest - first) * width - done
+        store(out, at * width + done, left, load(x, start * width + done, left))
+    return rest, stop
+
+
 @columnwise("out")
-def copy_ranges(
-    seq: int, offsets: Array, x: Array, sources: Array, out: Array, targets: Array
+def copy_ranges(seq: int, offsets: Array, x: Array, sources: Array, out: Array) -> None:
+    """Fill a sequence of out with the rows of x from `sources[seq]` on."""
+    width, start = x.shape[1], offsets.flat[seq]
+    copy(x, sources.flat[seq] * width, (offsets.flat[seq + 1] - start) * width, out, start * width)
+
+
+@columnwise("out")
+def interleave(
+    seq: int, a_offsets: Array, a: Array, b_offsets: Array, b: Array, targets: Array, out: Array
 ) -> None:
-    """Copy as many rows as the sequence has, from row `sources[seq]` to row `targets[seq]`."""
-    width = x.shape[1]
-    count = offsets[seq + 1] - offsets[seq]
-    copy(x, sources[seq] * width, count * width, out, targets[seq] * width)
+    """Copy a sequence of a to row `targets[seq]`, and that of b behind it."""
+    width = out.shape[1]
+    start, at = a_offsets.flat[seq] * width, targets.flat[seq] * width
+    count = a_offsets.flat[seq + 1] * width - start
+    copy(a, start, count, out, at)
+    start = b_offsets.flat[seq] * width
+    copy(b, start, b_offsets.flat[seq + 1] * width - start, out, at + count)
 
 
-@columnwise("out")
-def surround(
-    seq: int, offsets: Array, x: Array, filler: Array, targets: Array, bounds: Array, out: Array
+@columnwise("x")
+def separate(
+    seq: int, a_offsets: Array, a: Array, b_offsets: Array, b: Array, sources: Array, x: Array
 ) -> None:
-    """Copy a sequence to row `targets[seq]`, and fill what is left of its `bounds`."""
-    width, start = x.shape[1], targets[seq]
-    stop = start + offsets[seq + 1] - offsets[seq]
-    fill(filler, bounds[seq], start, out)
-    copy(x, offsets[seq] * width, (stop - start) * width, out, start * width)
-    fill(filler, stop, bounds[seq + 1], out)
-
-
-@columnwise("out")
-def repeat_rows(seq: int, offsets: Array, x: Array, out: Array) -> None:
-    """Fill a sequence of out with row `seq` of x."""
+    """The inverse of `interleave`."""
     width = x.shape[1]
-    repeat(x, seq * width, width, offsets[seq + 1] - offsets[seq], out, offsets[seq] * width)
+    at, start = a_offsets.flat[seq] * width, sources.flat[seq] * width
+    count = a_offsets.flat[seq + 1] * width - at
+    copy(x, start, count, a, at)
+    at = b_offsets.flat[seq] * width
+    copy(x, start + count, b_offsets.flat[seq + 1] * width - at, b, at)
 
 
 @columnwise("out")
-def repeat_sequences(seq: int, offsets: Array, x: Array, bounds: Array, out: Array) -> None:
-    """Fill the rows within `bounds` with copies of a sequence."""
-    width, length = x.shape[1], offsets[seq + 1] - offsets[seq]
-    if length:
-        times = (bounds[seq + 1] - bounds[seq]) // length
-        repeat(x, offsets[seq] * width, length * width, times, out, bounds[seq] * width)
+def surround(seq: int, offsets: Array, x: Array, starts: Array, bounds: Array, out: Array) -> None:
+    """Fill the rows within `bounds` with zeros, but for a sequence from `starts[seq]` on."""
+    width = x.shape[1]
+    at, count = (bounds[seq] + starts[seq]) * width, (offsets[seq + 1] - offsets[seq]) * width
+    fill_words(out, bounds[seq] * width, starts[seq] * width, 0)
+    copy(x, offsets[seq] * width, count, out, at)
+    fill_words(out, at + count, bounds[seq + 1] * width - at - count, 0)
 
 
 @columnwise("out")
-def take_end(seq: int, offsets: Array, x: Array, last: bool, filler: Array, out: Array) -> None:
+def pad(seq: int, offsets: Array, x: Array, filler: Array, length: int, out: Array) -> None:
+    width, count = x.shape[1], offsets[seq + 1] - offsets[seq]
+    copy(x, offsets[seq] * width, count * width, out, seq * length * width)
+    fill(filler, seq * length + count, (seq + 1) * length, out)
+
+
+@columnwise("out")
+def unpad(seq: int, offsets: Array, x: Array, length: int, out: Array) -> None:
+    width, start = x.shape[1], offsets.flat[seq]
+    count, ahead = (offsets.flat[seq + 1] - start) * width, 2 * length * width
+    copy_each(x, seq * length * width, 0, ahead, count, 1, out, start * width)
+
+
+@columnwise("out")
+def repeat_rows(seqs: Span, offsets: Array, x: Array, out: Array) -> None:
+    """Fill each sequence of out with its row of x."""
+    (first, stop), width = past_single_rows(seqs, offsets, x, True, out, True), x.shape[1]
+    for seq in range(first, stop):
+        start = offsets.flat[seq]
+        repeat(x, seq * width, width, offsets.flat[seq + 1] - start, out, start * width)
+
+
+@columnwise("out")
+def repeat_sequences(
+    seq: int, offsets: Array, x: Array, copies: Array, targets: Array, out: Array
+) -> None:
+    """Copy a sequence to the rows `targets[copies[seq] : copies[seq + 1]]`, which are adjacent."""
+    width, start = x.shape[1], offsets[seq]
+    count, times = (offsets[seq + 1] - start) * width, copies[seq + 1] - copies[seq]
+    at = targets[copies[seq]] * width
+    copy_each(x, start * width, 0, AHEAD * lanes(x), count, times, out, at)
+
+
+@columnwise("out")
+def take_end(seq: int, offsets: Array, x: Array, last: bool, filler: Number, out: Array) -> None:
     """The first or last row of a sequence, or the filler if there is none."""
-    width, start, stop = x.shape[1], offsets[seq], offsets[seq + 1]
+    width, start, stop = x.shape[1], offsets.flat[seq], offsets.flat[seq + 1]
     if start == stop:
-        fill(filler, seq, seq + 1, out)
+        fill_words(out, seq * width, width, filler.flat[0])
     else:
-        copy(x, (stop - 1 if last else start) * width, width, out, seq * width)
+        row = stop - 1 if last else start
+        ahead = (offsets.flat[min(seq + 4, len(out))] - last - row) * width
+        copy_each(x, row * width, 0, ahead, width, 1, out, seq * width)
 
 
 @columnwise("out")
 def put_end(seq: int, offsets: Array, x: Array, last: bool, out: Array) -> None:
     """Zeros, but for row `seq` of x in the first or last row of the sequence."""
-    width, start, stop = x.shape[1], offsets[seq], offsets[seq + 1]
+    width, start, stop = x.shape[1], offsets.flat[seq], offsets.flat[seq + 1]
     if start < stop:
         fill_words(out, (start if last else start + 1) * width, (stop - start - 1) * width, 0)
         copy(x, seq * width, width, out, (stop - 1 if last else start) * width)
 
 
+@helper
+def reverse_words(x: Array, start: int, count: int, out: Array) -> None:
+    size, at = lanes(x), start
+    while count > size:
+        count -= size
+        prefetch(x, at + AHEAD * size)
+        store_all(out, at, flipped(load(x, start + count, size), size))
+        at += size
+    prefetch(x, at + AHEAD * size)
+    store(out, at, count, flipped(load(x, start, count), count))
+
+
 @columnwise("out")
-def reverse(seq: int, offsets: Array, x: Array, out: Array) -> None:
-    width, start, last = x.shape[1], offsets[seq], offsets[seq + 1] - 1
-    if start == last:
-        copy(x, start * width, width, out, start * width)
-    elif width == 1:
-        for t in range(last + 1 - start):
-            out.flat[start + t] = x.flat[last - t]
-    else:
-        for t in range(last + 1 - start):
-            copy(x, (last - t) * width, width, out, (start + t) * width)
+def reverse(seqs: Span, offsets: Array, x: Array, out: Array) -> None:
+    (first, stop), width = past_single_rows(seqs, offsets, x, False, out, True), x.shape[1]
+    for seq in range(first, stop):
+        start, length = offsets.flat[seq], offsets.flat[seq + 1] - offsets.flat[seq]
+        if width == 1:
+            reverse_words(x, start, length, out)
+        else:
+            last, ahead = (start + length - 1) * width, AHEAD * lanes(x)
+            ahead = -ahead if length * width > 4 * ahead else ahead
+            copy_each(x, last, -width, ahead, width, length, out, start * width)
 
 
 @columnwise("out")
 def mask(seq: int, lengths: Array, one: Array, out: Array) -> None:
     """Put ones at the start of a row of zeros."""
     width = out.shape[1]
-    repeat(one, 0, 1, min(lengths[seq], width), out, seq * width)
+    fill_words(out, seq * width, min(lengths[seq], width), one.flat[0])

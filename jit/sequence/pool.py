@@ -3,12 +3,21 @@
 from lodtensor.jit import math
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
-from lodtensor.jit.cpu.simd import fold_add, lanes, load, store
+from lodtensor.jit.cpu.sharing import Span
+from lodtensor.jit.cpu.simd import lanes, leading_zeros, load, prefetch, span, store
 from lodtensor.jit.foreign import Number
 from lodtensor.jit.kernel import Kernel, columnwise
 from lodtensor.jit.lanes import formula
-from lodtensor.jit.sequence.columns import max_rows, min_rows, sum_rows
-from lodtensor.jit.sequence.move import copy, fill_words
+from lodtensor.jit.sequence.columns import (
+    BLOCK,
+    WIDE_BLOCK,
+    fold_wide,
+    itself,
+    max_rows,
+    min_rows,
+    sum_rows,
+)
+from lodtensor.jit.sequence.move import AHEAD, fill_words, past_single_rows
 
 SUM, MEAN, SQRT, MAX, MIN = range(5)
 
@@ -17,46 +26,52 @@ is_extreme = formula(lambda x, extreme: x.equals(x).select(x.equals(extreme), 1)
 
 
 @helper
-def fill_row(out: Array, row: int, value: Number) -> None:
-    fill_words(out, row * out.shape[1], out.shape[1], value)
+def pad_empty(first: int, stop: int, offsets: Array, pad: Number, out: Array) -> None:
+    signs = 0
+    for seq in range(first, stop):
+        signs |= offsets.flat[seq + 1] - offsets.flat[seq] - 1
+    for seq in range(first, stop if signs < 0 else first):
+        if offsets.flat[seq + 1] == offsets.flat[seq]:
+            fill_words(out, seq * out.shape[1], out.shape[1], pad)
 
 
 @helper
-def divide_row(kind: int, length: int, x: Array, row: int, out: Array) -> None:
-    width, count = x.shape[1], x.dtype.type(length)
-    divisor = math.sqrt(count) if kind == SQRT else count
+def divisor_of(kind: int, offsets: Array, seq: int, x: Array) -> Number:
+    count = x.dtype.type(offsets.flat[seq + 1] - offsets.flat[seq])
+    return math.sqrt(count) if kind == SQRT else count
+
+
+@helper
+def divide_rows(kind: int, first: int, stop: int, offsets: Array, x: Array, out: Array) -> None:
+    width = x.shape[1]
     if width == 1:
-        out.flat[row] = x.flat[row] / divisor
+        for seq in range(first, stop):
+            out.flat[seq] = x.flat[seq] / divisor_of(kind, offsets, seq, x)
         return
-    for col in range(0, width, lanes(x)):
-        at = row * width + col
-        store(out, at, width - col, load(x, at, width - col) / divisor)
+    for seq in range(first, stop):
+        divisor = divisor_of(kind, offsets, seq, x)
+        for col in range(0, width, lanes(x)):
+            at = seq * width + col
+            store(out, at, width - col, load(x, at, width - col) / divisor)
 
 
 @columnwise("x")
-def add_up(seq: int, offsets: Array, x: Array, kind: int, pad: float, out: Array) -> None:
-    width, length = x.shape[1], offsets[seq + 1] - offsets[seq]
-    if length == 0:
-        fill_row(out, seq, pad)
-    elif length == 1:
-        copy(x, offsets[seq] * width, width, out, seq * width)
-    else:
-        sum_rows(x, offsets[seq] * width, length, width, out, seq * width)
-        if kind != SUM:
-            divide_row(kind, length, out, seq, out)
+def add_up(seqs: Span, offsets: Array, x: Array, kind: int, pad: float, out: Array) -> None:
+    first, stop = past_single_rows(seqs, offsets, x, False, out, False)
+    sum_rows(itself, first, stop, offsets, (x, x), (out, out), out)
+    if kind != SUM:
+        divide_rows(kind, first, stop, offsets, out, out)
+    pad_empty(first, stop, offsets, pad, out)
 
 
 @columnwise("x")
-def extreme(seq: int, offsets: Array, x: Array, kind: int, pad: float, out: Array) -> None:
-    width, length = x.shape[1], offsets[seq + 1] - offsets[seq]
-    if length == 0:
-        fill_row(out, seq, pad)
-    elif length == 1:
-        copy(x, offsets[seq] * width, width, out, seq * width)
-    elif kind == MAX:
-        max_rows(x, offsets[seq] * width, length, width, out, seq * width)
+def extreme(seqs: Span, offsets: Array, x: Array, kind: int, pad: float, out: Array) -> None:
+    first, stop = past_single_rows(seqs, offsets, x, False, out, False)
+    if kind == MAX:
+        max_rows(first, stop, offsets, x, out)
     else:
-        min_rows(x, offsets[seq] * width, length, width, out, seq * width)
+        min_rows(first, stop, offsets, x, out)
+    pad_empty(first, stop, offsets, pad, out)
 
 
 @Kernel
@@ -74,55 +89,70 @@ def pool_integers(seq: int, offsets: Array, x: Array, kind: int, pad: Number, ou
 
 
 @columnwise("x")
-def divide(seq: int, offsets: Array, x: Array, kind: int, out: Array) -> None:
-    """Divide row `seq` as a pool of this kind divides its sum."""
-    divide_row(kind, offsets[seq + 1] - offsets[seq], x, seq, out)
+def divide(seqs: Span, offsets: Array, x: Array, kind: int, out: Array) -> None:
+    """Divide each row as a pool of this kind divides its sum."""
+    first, stop = span(seqs)
+    divide_rows(kind, first, stop, offsets, x, out)
 
 
 @helper
-def first_extreme(x: Array, start: int, stop: int, extreme: Number) -> int:
+def first_extreme(x: Array, at: int, stop: int, extreme: Number) -> int:
     """Where a range of numbers, which is not empty, first holds its extreme."""
     size = lanes(x)
-    while stop - start > size and not fold_add(is_extreme(load(x, start, size), extreme)):
-        start += size
-    while start < stop - 1 and not is_extreme(x.flat[start], extreme):
-        start += 1
-    return start
+    while True:
+        prefetch(x, at + AHEAD * size)
+        lane = leading_zeros(is_extreme(load(x, at, stop - at), extreme))
+        if lane < size or stop - at <= size:
+            place: int = min(at + lane, stop - 1)
+            return place
+        at += size
 
 
 @columnwise("x")
 def extreme_gradient(
-    seq: int, offsets: Array, d_out: Array, extremes: Array, x: Array, unspent: Array, d_x: Array
+    seqs: Span, offsets: Array, d_out: Array, extremes: Array, x: Array, unspent: Array, d_x: Array
 ) -> None:
     """Hand each column's gradient to the first row that holds its extreme, using it up.
 
-    `unspent` is scratch like d_out, with rows of whole vectors.
+    `unspent` is scratch like d_out.
     """
-    width, start, stop, size = x.shape[1], offsets[seq], offsets[seq + 1], lanes(x)
-    if width == 1:
-        if stop - start == 1:
-            d_x.flat[start] = d_out.flat[seq]
-        elif start < stop:
-            fill_words(d_x, start, stop - start, 0)
-            d_x.flat[first_extreme(x, start, stop, extremes.flat[seq])] = d_out.flat[seq]
-        return
-    own = seq * unspent.shape[1]
-    for col in range(0, width, size):
-        store(unspent, own + col, size, load(d_out, seq * width + col, width - col))
-    for row in range(start, stop):
-        for col in range(0, width, size):
-            # A partial store is slow, so a row may spill into the next, which is written later.
-            at, room = row * width + col, (stop - row) * width - col
-            hit = is_extreme(load(x, at, room), load(extremes, seq * width + col, width - col))
-            gradient = load(unspent, own + col, size)
-            store(d_x, at, room, math.where(hit, gradient, 0.0))
-            store(unspent, own + col, size, math.where(hit, 0.0, gradient))
+    first, last = past_single_rows(seqs, offsets, d_out, True, d_x, True)
+    width, size = x.shape[1], lanes(x)
+    height = WIDE_BLOCK if width > 4 * size else BLOCK
+    ahead, limit = max(AHEAD * size, WIDE_BLOCK * width), offsets.flat[last] * width
+    for seq in range(first, last):
+        start, stop = offsets.flat[seq] * width, offsets.flat[seq + 1] * width
+        if width == 1:
+            if start < stop:
+                fill_words(d_x, start, stop - start, 0)
+                d_x.flat[first_extreme(x, start, stop, extremes.flat[seq])] = d_out.flat[seq]
+            continue
+        block = start
+        while block < stop:
+            # A partial store is slow, so the last columns go first, and spill into the next row.
+            end, col = min(block + height * width, stop), (width - 1) // size * size
+            while col >= 0:
+                own, left, at = seq * width + col, width - col, block + col
+                gradient = load(d_out if block == start else unspent, own, left)
+                wanted = load(extremes, own, left)
+                while at < end:
+                    prefetch(x, at + ahead)
+                    prefetch(d_x, at + ahead)
+                    hit = is_extreme(load(x, at, limit - at), wanted)
+                    store(d_x, at, limit - at, math.where(hit, gradient, 0.0))
+                    gradient, at = math.where(hit, 0.0, gradient), at + width
+                if end < stop:
+                    store(unspent, own, left, gradient)
+                col -= size
+            block = end
 
 
 @columnwise("x")
-def sum_copies(seq: int, offsets: Array, x: Array, bounds: Array, out: Array) -> None:
-    """Add up the copies of a sequence of out that fill the rows of x within `bounds`."""
-    width, length = x.shape[1], offsets[seq + 1] - offsets[seq]
-    if length:
-        times = (bounds[seq + 1] - bounds[seq]) // length
-        sum_rows(x, bounds[seq] * width, times, length * width, out, offsets[seq] * width)
+def sum_copies(
+    seq: int, offsets: Array, x: Array, copies: Array, sources: Array, out: Array
+) -> None:
+    """Add up the copies that `move.repeat_sequences` makes of a sequence of out."""
+    width, both = x.shape[1], (x, x)
+    start, stop = sources[copies[seq]] * width, sources[copies[seq + 1]] * width
+    at, count = offsets[seq] * width, (offsets[seq + 1] - offsets[seq]) * width
+    fold_wide(itself, math.add, 0.0, both, start, stop, count, (out, out), out, at)

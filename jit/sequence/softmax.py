@@ -1,84 +1,153 @@
-"""Softmax and logsumexp down the columns of each sequence. `peaks` and `totals` are scratch."""
+"""Softmax and logsumexp down the columns of each sequence. `peaks` and `totals` are scratch.
+
+Each pass goes over a group of sequences, so that none waits for the pass before it.
+"""
 
 from math import inf
 
 from lodtensor.jit import math
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
-from lodtensor.jit.cpu.simd import fold_add, lanes, load, spread, store
-from lodtensor.jit.foreign import Number
+from lodtensor.jit.cpu.sharing import Span
+from lodtensor.jit.cpu.simd import fold_add, keep, lanes, load, span, spread, store
+from lodtensor.jit.foreign import Native, Number
 from lodtensor.jit.kernel import columnwise
 from lodtensor.jit.lanes import formula
-from lodtensor.jit.sequence.columns import map_rows, max_rows, sum_rows
-from lodtensor.jit.sequence.pool import fill_row
+from lodtensor.jit.sequence.columns import Pair, map_rows, max_rows, sum_rows
+from lodtensor.jit.sequence.move import past_single_rows, single_rows
+from lodtensor.jit.sequence.pool import pad_empty
 
 COST = 4  # of one element, relative to copying it
+GROUP = 2048  # elements, which stay in the first cache between passes
 
 # exp(x - peak), but an infinite peak counts as 1, and a column of -inf as zeros.
-weight = formula(lambda x, _, peak: x.equals(peak).select(peak > -inf, math.exp(x - peak)))
-share = formula(lambda weight, _, total: weight / (total < 1).select(1, total))
+weight_of = formula(lambda x, peak: x.equals(peak).select(peak > -inf, math.exp(x - peak)))
+share_of = formula(lambda weight, total: weight / total.select(total, 1))
+unless_peak = formula(lambda weight: (weight < 1).select(weight, 0))
 # Here the logarithm of a total near 1 would show the rounding of that total.
 is_delicate = formula(lambda peak, total: (abs(peak) < 0.125) * (total < 1.125) * (total > 0))
-unless_peak = formula(lambda weight: (weight < 1).select(weight, 0))
-product = formula(lambda y, d_y, _: y * d_y)
-centred = formula(lambda y, d_y, total: y * (d_y - total))
+# Here the rounding of a logsumexp would show in the weights.
+is_coarse = formula(lambda out, _: (abs(out) < 16).select(0, 1))
 
 
 @helper
-def weigh(seq: int, offsets: Array, x: Array, peaks: Array, totals: Array, out: Array) -> None:
-    width, length = x.shape[1], offsets[seq + 1] - offsets[seq]
-    max_rows(x, offsets[seq] * width, length, width, peaks, seq * width)
-    map_rows(weight, seq, offsets, x, x, peaks, out)
-    sum_rows(out, offsets[seq] * width, length, width, totals, seq * width)
-
-
-@columnwise("x")
-def softmax(seq: int, offsets: Array, x: Array, totals: Array, out: Array) -> None:
-    if x.shape[1] == 1 and offsets[seq + 1] - offsets[seq] == 1:
-        value = x.flat[offsets[seq]]
-        out.flat[offsets[seq]] = value > -inf if value == value else value
-        return
-    weigh(seq, offsets, x, totals, totals, out)
-    map_rows(share, seq, offsets, out, out, totals, out)
+def weight(x: Number, _: Number, peak: Number, __: Number) -> Number:
+    return weight_of(x, peak)
 
 
 @helper
-def sum_beside_peak(weights: Array, start: int, stop: int, col: int) -> Number:
-    width, total = weights.shape[1], spread(weights, 0.0)
-    for row in range(start, stop):
-        total = math.add(total, unless_peak(load(weights, row * width + col, width - col)))
-    return total
+def weight_beside_peak(x: Number, _: Number, peak: Number, __: Number) -> Number:
+    return unless_peak(weight_of(x, peak))
+
+
+@helper
+def share(x: Number, _: Number, peak: Number, total: Number) -> Number:
+    return share_of(weight_of(x, peak), total)
+
+
+@helper
+def scaled_weight(x: Number, _: Number, peak: Number, factor: Number) -> Number:
+    return weight_of(x, peak) * factor
+
+
+@helper
+def product(d_y: Number, y: Number, _: Number, __: Number) -> Number:
+    return y * d_y
+
+
+@helper
+def centred(d_y: Number, y: Number, total: Number, _: Number) -> Number:
+    return y * (d_y - total)
+
+
+@helper
+def group_end(offsets: Array, width: int, first: int, stop: int) -> int:
+    end = first + 1
+    while end < stop and (offsets.flat[end] - offsets.flat[first]) * width < GROUP:
+        end = min(end + 1 + (end - first) // 2, stop)
+    return end
+
+
+@helper
+def holds_anywhere(test: Native, own: Pair, first: int, stop: int) -> bool:
+    width, count = own[0].shape[1], spread(own[0], 0.0)
+    for at in range(first * width, stop * width, lanes(own[0])):
+        left = stop * width - at
+        count += keep(test(load(own[0], at, left), load(own[1], at, left)), left, 0.0)
+    return bool(fold_add(count))
 
 
 @columnwise("x")
-def logsumexp(
-    seq: int, offsets: Array, x: Array, pad: float, totals: Array, weights: Array, out: Array
-) -> None:
-    width, length = x.shape[1], offsets[seq + 1] - offsets[seq]
-    if length == 0:
-        fill_row(out, seq, pad)
-    elif width == 1 and length == 1:
-        out.flat[seq] = x.flat[offsets[seq]]
-    else:
-        weigh(seq, offsets, x, out, totals, weights)
-        for col in range(0, width, lanes(x)):
-            at, left = seq * width + col, width - col
-            peak, total = load(out, at, left), load(totals, at, left)
-            excess, delicate = math.log(total), is_delicate(peak, total)
-            if fold_add(delicate):
-                rest = sum_beside_peak(weights, offsets[seq], offsets[seq + 1], col)
-                excess = math.where(delicate, math.log1p(rest), excess)
-            store(out, at, left, peak + excess)
+def softmax(seqs: Span, offsets: Array, x: Array, peaks: Array, totals: Array, out: Array) -> None:
+    (start, stop), width = span(seqs), x.shape[1]
+    first = single_rows(offsets, start, stop)
+    for at in range(offsets[start] * width, offsets[first] * width, lanes(x)):
+        left = offsets[first] * width - at
+        value = load(x, at, left)
+        store(out, at, left, weight_of(value, value))
+    while first < stop:
+        end = group_end(offsets, width, first, stop)
+        max_rows(first, end, offsets, x, peaks)
+        sum_rows(weight, first, end, offsets, (x, x), (peaks, peaks), totals)
+        map_rows(share, first, end, offsets, (x, x), (peaks, totals), out)
+        first = end
 
 
 @columnwise("y")
 def softmax_gradient(
-    seq: int, offsets: Array, d_y: Array, y: Array, totals: Array, d_x: Array
+    seqs: Span, offsets: Array, d_y: Array, y: Array, totals: Array, d_x: Array
 ) -> None:
-    width, start, length = y.shape[1], offsets[seq], offsets[seq + 1] - offsets[seq]
-    if width == 1 and length == 1:
-        d_x.flat[start] = centred(y.flat[start], d_y.flat[start], y.flat[start] * d_y.flat[start])
-        return
-    map_rows(product, seq, offsets, y, d_y, totals, d_x)
-    sum_rows(d_x, start * width, length, width, totals, seq * width)
-    map_rows(centred, seq, offsets, y, d_y, totals, d_x)
+    (start, stop), width = span(seqs), y.shape[1]
+    first = single_rows(offsets, start, stop)
+    for at in range(offsets[start] * width, offsets[first] * width, lanes(y)):
+        left = offsets[first] * width - at
+        d_value, value = load(d_y, at, left), load(y, at, left)
+        store(d_x, at, left, centred(d_value, value, value * d_value, 0))
+    while first < stop:
+        end = group_end(offsets, width, first, stop)
+        sum_rows(product, first, end, offsets, (d_y, y), (totals, totals), totals)
+        map_rows(centred, first, end, offsets, (d_y, y), (totals, totals), d_x)
+        first = end
+
+
+@columnwise("x")
+def logsumexp(
+    seqs: Span, offsets: Array, x: Array, pad: float, totals: Array, rests: Array, out: Array
+) -> None:
+    (first, stop), width = past_single_rows(seqs, offsets, x, False, out, False), x.shape[1]
+    while first < stop:
+        end = group_end(offsets, width, first, stop)
+        max_rows(first, end, offsets, x, out)
+        sum_rows(weight, first, end, offsets, (x, x), (out, out), totals)
+        has_rests = holds_anywhere(is_delicate, (out, totals), first, end)
+        if has_rests:
+            sum_rows(weight_beside_peak, first, end, offsets, (x, x), (out, out), rests)
+        for at in range(first * width, end * width, lanes(x)):
+            left = end * width - at
+            peak, total = load(out, at, left), load(totals, at, left)
+            excess = math.log(total)
+            if has_rests:
+                exact = math.log1p(load(rests, at, left))
+                excess = math.where(is_delicate(peak, total), exact, excess)
+            store(out, at, left, math.where(excess, peak + excess, peak))
+        pad_empty(first, end, offsets, pad, out)
+        first = end
+
+
+@columnwise("x")
+def logsumexp_gradient(
+    seqs: Span, offsets: Array, d_out: Array, out: Array, x: Array, factors: Array, d_x: Array
+) -> None:
+    """d_out * exp(x - out). Where out is coarse, those weights are made to add up to 1."""
+    (first, stop), width = span(seqs), x.shape[1]
+    while first < stop:
+        end, scales = group_end(offsets, width, first, stop), d_out
+        if holds_anywhere(is_coarse, (out, out), first, end):
+            sum_rows(weight, first, end, offsets, (x, x), (out, out), factors)
+            for at in range(first * width, end * width, lanes(x)):
+                left = end * width - at
+                total = math.where(is_coarse(load(out, at, left), 0), load(factors, at, left), 1)
+                store(factors, at, left, share_of(load(d_out, at, left), total))
+            scales = factors
+        map_rows(scaled_weight, first, end, offsets, (x, x), (out, scales), d_x)
+        first = end

@@ -4,28 +4,27 @@ from lodtensor.jit.arrays import Array
 from lodtensor.jit.cpu.simd import fold_add, keep, lanes, load, spread, store
 from lodtensor.jit.kernel import Kernel, columnwise
 from lodtensor.jit.sequence.columns import BLOCK
-from lodtensor.jit.sequence.move import copy, fill_words, repeat
+from lodtensor.jit.sequence.move import AHEAD, copy, copy_each, fill_words
 
 
 @columnwise("x")
 def unfold(
     seq: int, offsets: Array, shift: int, size: int, x: Array, filler: Array, out: Array
 ) -> None:
-    width, start, stop = x.shape[1], offsets[seq], offsets[seq + 1]
-    for row in range(start, stop):
-        first, at = row + shift, row * size * width
+    width, start, stop = x.shape[1], offsets.flat[seq], offsets.flat[seq + 1]
+    count, row = size * width, start
+    while row < stop:
+        first, at = row + shift, row * count
         if start <= first <= stop - size:
-            copy(x, first * width, size * width, out, at)
+            whole = min(stop - size - first + 1, stop - row)
+            copy_each(x, first * width, width, AHEAD * lanes(x), count, whole, out, at)
+            row += whole
             continue
-        if width == 1:
-            for k in range(size):
-                out.flat[at + k] = x.flat[first + k] if start <= first + k < stop else filler[0, 0]
-            continue
-        before = min(max(start - first, 0), size)
-        end = min(max(stop - first, before), size)
-        repeat(filler, 0, 1, before * width, out, at)
-        copy(x, (first + before) * width, (end - before) * width, out, at + before * width)
-        repeat(filler, 0, 1, (size - end) * width, out, at + end * width)
+        before = min(max(start - first, 0), size) * width
+        end = max(min(stop - first, size) * width, before)
+        fill_words(out, at, count, filler.flat[0])
+        copy(x, first * width + before, end - before, out, at + before)
+        row += 1
 
 
 @columnwise("out")

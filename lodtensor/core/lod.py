@@ -11,18 +11,39 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from lodtensor.jit import arrays, ranges
+from lodtensor.jit.foreign import Argument
+from lodtensor.jit.kernel import Kernel
+from lodtensor.jit.planned import Planned
+from lodtensor.jit.sizes import Dim
 
 Offsets = NDArray[np.int64]
 LoD = tuple[Offsets, ...]
 
 INT64 = np.dtype(np.int64)
+LONGEST = 2**62
 _running_sum = np.add.accumulate
 
 
 def frozen(offsets: Offsets) -> Offsets:
     """Seal offsets that are known to be valid and that nothing else refers to."""
-    offsets.setflags(write=False)
+    if type(offsets) is Planned:
+        offsets.total = offsets.planner.read(offsets[-1])
+        return offsets
+    offsets.setflags(False)
     return offsets[:]  # unlike its owner, a view cannot be made writable again
+
+
+def computed(kernel: Kernel, count: Dim, *arguments: Argument) -> Offsets:
+    """The offsets of `count` sequences from a kernel of `jit.ranges`. A refusal fails a plan."""
+    like = arguments[0]
+    if type(like) is Planned:
+        planned = like.planner.empty((count + 1,), INT64)
+        kernel(1, *arguments, planned)
+        like.planner.require(planned[-1:] != ranges.REFUSED)
+        return frozen(planned)
+    offsets = np.empty(count + 1, INT64)
+    kernel(1, *arguments, offsets)
+    return frozen(offsets)
 
 
 def integers(values: ArrayLike, what: str) -> Offsets:
@@ -37,11 +58,8 @@ def integers(values: ArrayLike, what: str) -> Offsets:
 
 def from_counts(counts: NDArray[np.integer]) -> Offsets:
     """The offsets of sequences whose lengths are known to be valid."""
-    if planner := arrays.planner_of(counts):
-        planned = planner.empty((counts.size + 1,), INT64)
-        ranges.add_up(1, counts, planned)
-        planned.total = planner.read(planned[-1])
-        return planned
+    if type(counts) is Planned:
+        return computed(ranges.add_up, counts.size, counts, LONGEST)
     offsets = np.zeros(len(counts) + 1, INT64)
     _running_sum(counts, 0, INT64, offsets[1:])
     return frozen(offsets)
@@ -99,7 +117,7 @@ def absolute(lod: LoD) -> LoD:
     """Every level as offsets of rows."""
     levels = list(lod)
     for depth in reversed(range(len(lod) - 1)):
-        levels[depth] = frozen(levels[depth + 1][lod[depth]])
+        levels[depth] = frozen(levels[depth + 1].take(lod[depth], 0))
     return tuple(levels)
 
 

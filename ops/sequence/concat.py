@@ -11,6 +11,7 @@ from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
+from lodtensor.jit.kernel import Kernel
 from lodtensor.jit.plan import Dims
 from lodtensor.jit.sequence import move
 from lodtensor.jit.sequence.layout import as_words
@@ -19,20 +20,25 @@ from lodtensor.ops.sequence import checks
 from lodtensor.ops.values import cast, promoted, zeros_like
 
 
-def _starts(bounds: Sequence[Offsets], joined: Offsets) -> list[Offsets]:
-    """Where each input's ranges go, within the `joined` ranges that are the sums of all."""
-    starts = [joined[:-1]]
-    for each in bounds[:-1]:
-        starts.append(lods.lengths_of(each))
-        starts[-1] += starts[-2]
-    return starts
+def _in_pairs(
+    kernel: Kernel, parts: Sequence[Array], bounds: Sequence[Offsets], joined: Offsets, whole: Array
+) -> None:
+    """Move the parts' ranges to or from the `joined` ranges of the whole, two parts at a time."""
+    count, starts, words = joined.shape[0] - 1, joined, as_words(whole)
+    for at in range(0, len(parts), 2):
+        if at:
+            starts = starts[:count] + lods.lengths_of(bounds[at - 2] + bounds[at - 1])
+        first = bounds[at], as_words(parts[at])
+        if at + 1 < len(parts):
+            second = bounds[at + 1], as_words(parts[at + 1])
+        else:
+            second = arrays.zeros(joined, joined.shape), first[1]
+        kernel(count, *first, *second, starts, words)
 
 
 def _interleave(parts: Sequence[Array], bounds: Sequence[Offsets], joined: Offsets) -> Array:
     out = arrays.empty(parts[0], (joined.item(-1), *parts[0].shape[1:]))
-    words = as_words(out)
-    for at, starts in enumerate(_starts(bounds, joined)):
-        move.copy_ranges(len(starts), bounds[at], as_words(parts[at]), bounds[at], words, starts)
+    _in_pairs(move.interleave, parts, bounds, joined, out)
     return out
 
 
@@ -41,6 +47,8 @@ class SequenceConcatOp(Op):
 
     axis: int = 0
     level: int = 0
+
+    is_native = True
 
     def across_rows(self, x: LoDTensor) -> ConcatOp | None:
         """The op that does the job if the axis is one of a row's."""
@@ -74,22 +82,23 @@ class SequenceConcatOp(Op):
         first = inputs[0]
         if across := self.across_rows(first):
             return across.forward(*inputs)
-        levels = first.levels
-        level = self.level % levels
-        outer = first.lod[: level + 1]
-        bounds = [joined := outer[-1]]
+        lod = first.lod
+        level = self.level % len(lod)
+        outer, parts = lod[: level + 1], [first.data]
+        bounds = [joined := lod[level]]
         for at in range(1, len(inputs)):
             other = inputs[at].lod[: level + 1]
             checks.check_paired(outer, other, "sequence_concat", "xs[0]", f"xs[{at}]")
-            bounds.append(other[-1])
-            joined = lods.frozen(joined + other[-1])
-        lod = [*outer[:-1], joined]
-        for depth in range(level + 1, levels):
+            bounds.append(other[level])
+            parts.append(inputs[at].data)
+            joined = lods.frozen(joined + other[level])
+        levels = (*lod[:level], joined)
+        for depth in range(level + 1, len(lod)):
             lengths = _interleave([x.lengths(depth) for x in inputs], bounds, joined)
-            lod.append(lods.from_counts(lengths))
-            bounds = [x.lod[depth][each] for x, each in zip(inputs, bounds, strict=True)]
-            joined = lod[-1][joined]
-        return wrap(_interleave([each.data for each in inputs], bounds, joined), tuple(lod))
+            levels += (lods.from_counts(lengths),)
+            bounds = [x.lod[depth].take(each, 0) for x, each in zip(inputs, bounds, strict=True)]
+            joined = lods.frozen(levels[-1].take(joined, 0))
+        return wrap(_interleave(parts, bounds, joined), levels)
 
     def gradients(
         self, wanted: Sequence[bool], d_out: LoDTensor, out: LoDTensor, *inputs: LoDTensor
@@ -104,18 +113,16 @@ class SequenceConcatGradientOp(Op):
 
     level: int = 0
 
+    is_native = True
+
     def infer(self, joined: LoDTensor, *likes: LoDTensor) -> list[Spec]:
         return [like.spec._replace(dtype=joined.dtype) for like in likes]
 
     def forward(self, joined: LoDTensor, *likes: LoDTensor) -> list[LoDTensor]:
         bounds = [lods.absolute(like.lod)[self.level] for like in likes]
-        places = _starts(bounds, lods.absolute(joined.lod)[self.level])
-        words, parts = as_words(joined.data), []
-        for like, offsets, starts in zip(likes, bounds, places, strict=True):
-            out = arrays.empty(joined.data, like.data.shape)
-            move.copy_ranges(len(starts), offsets, words, starts, as_words(out), offsets)
-            parts.append(wrap(out, like.lod))
-        return parts
+        parts = [arrays.empty(joined.data, like.data.shape) for like in likes]
+        _in_pairs(move.separate, parts, bounds, lods.absolute(joined.lod)[self.level], joined.data)
+        return [wrap(part, like.lod) for part, like in zip(parts, likes, strict=True)]
 
     def reads(self, index: int) -> bool:
         return index == 0
@@ -153,6 +160,8 @@ def sequence_concat(xs: Iterable[TensorLike], axis: int = 0, level: int = 0) -> 
     [array([1, 2]), array([3])]
     """
     parts = list(map(as_tensor, xs))
-    if len({(x.dtype, x.row_shape if axis == 0 else ()) for x in parts}) > 1:
-        parts = _in_one_form(parts)
+    for x in parts[1:]:
+        if x.dtype != parts[0].dtype or (axis == 0 and x.row_shape != parts[0].row_shape):
+            parts = _in_one_form(parts)
+            break
     return common(SequenceConcatOp, operator.index(axis), operator.index(level))(*parts)

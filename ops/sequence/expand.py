@@ -6,7 +6,7 @@ from lodtensor.core import lod as lods
 from lodtensor.core.lod import Offsets
 from lodtensor.core.op import Op, common
 from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, as_tensor, wrap
-from lodtensor.jit import arrays
+from lodtensor.jit import arrays, ranges
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.sequence import move, pool
 from lodtensor.jit.sequence.layout import as_matrix, as_words
@@ -15,11 +15,15 @@ from lodtensor.ops.sequence.pool import sequence_expand_as
 from lodtensor.ops.values import require_floats
 
 
-def _repeat(values: Array, offsets: Offsets, times: Offsets) -> Array:
-    """Each range of values, `times` over."""
-    bounds = lods.from_counts(lods.lengths_of(offsets) * times)
-    out = arrays.empty(values, (bounds.item(-1), *values.shape[1:]))
-    move.repeat_sequences(len(times), offsets, as_words(values), bounds, as_words(out))
+def _repeated(offsets: Offsets, copies: Offsets) -> Offsets:
+    return lods.computed(ranges.repeat, copies.item(-1), offsets, copies)
+
+
+def _repeat(values: Array, offsets: Offsets, copies: Offsets, targets: Offsets) -> Array:
+    """Each range of values, as often as a range of `copies` is long."""
+    out = arrays.empty(values, (targets.item(-1), *values.shape[1:]))
+    count = offsets.shape[0] - 1
+    move.repeat_sequences(count, offsets, as_words(values), copies, targets, as_words(out))
     return out
 
 
@@ -33,18 +37,19 @@ class SequenceExpandOp(Op):
         return Spec((None, *x.shape[1:]), x.dtype, checks.require_ragged(x, "sequence_expand"))
 
     def forward(self, x: LoDTensor, like: LoDTensor) -> LoDTensor:
-        times = like.lengths(self.level)
-        if len(times) != len(x.lod[0]) - 1:
+        bounds, copies = x.lod[0], like.lod[self.level]
+        if not arrays.are_equal(bounds, bounds.size, copies.size):
             raise ValueError(
-                f"sequence_expand: x has {len(x)} sequences, but needs one for each of the "
-                f"{len(times)} at level {self.level} of like. To repeat rows, use "
+                f"sequence_expand: x has {len(bounds) - 1} sequences, but needs one for each of "
+                f"the {len(copies) - 1} at level {self.level} of like. To repeat rows, use "
                 "sequence_expand_as."
             )
-        bounds, lod = x.lod[0], [lods.from_counts(x.lengths(0).repeat(times))]
+        lod = [targets := _repeated(bounds, copies)]
         for offsets in x.lod[1:]:
-            lod.append(lods.from_counts(_repeat(lods.lengths_of(offsets), bounds, times)))
-            bounds = offsets[bounds]
-        return wrap(_repeat(x.data, bounds, times), tuple(lod))
+            lod.append(lods.from_counts(_repeat(lods.lengths_of(offsets), bounds, copies, targets)))
+            bounds = offsets.take(bounds, 0)
+            targets = _repeated(bounds, copies)
+        return wrap(_repeat(x.data, bounds, copies, targets), tuple(lod))
 
     def reads(self, index: int) -> bool:
         return index == 0
@@ -64,10 +69,10 @@ class SequenceExpandGradientOp(Op):
         return x.spec._replace(dtype=require_floats(self, d_out))
 
     def forward(self, d_out: LoDTensor, x: LoDTensor, like: LoDTensor) -> LoDTensor:
-        offsets, times = x.absolute_lod()[0], like.lengths(self.level)
-        bounds = lods.from_counts(lods.lengths_of(offsets) * times)
-        out = arrays.empty(d_out.data, x.data.shape)
-        pool.sum_copies(len(times), offsets, as_matrix(d_out.data), bounds, as_matrix(out))
+        offsets, copies = x.absolute_lod()[0], like.lod[self.level]
+        out, sources = arrays.empty(d_out.data, x.data.shape), d_out.absolute_lod()[0]
+        count = offsets.shape[0] - 1
+        pool.sum_copies(count, offsets, as_matrix(d_out.data), copies, sources, as_matrix(out))
         return wrap(out, x.lod)
 
     def reads(self, index: int) -> bool:

@@ -9,7 +9,7 @@ from lodtensor.core import lod as lods
 from lodtensor.core.op import Op, common
 from lodtensor.core.shapes import as_size, shapes_agree
 from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, as_tensor, wrap
-from lodtensor.jit import arrays
+from lodtensor.jit import arrays, ranges
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.sequence import move
 from lodtensor.jit.sequence.layout import as_words
@@ -35,11 +35,8 @@ def _as_length(length: Dim | None, who: str) -> Dim | None:
 def _padded(x: LoDTensor, filler: Array, length: Dim) -> Array:
     data, offsets = x.data, x.lod[-1]
     count = offsets.shape[0] - 1
-    out, bounds = (
-        arrays.empty(data, (count * length, *data.shape[1:])),
-        arrays.count_up(data, count + 1) * length,
-    )
-    move.surround(count, offsets, as_words(data), as_words(filler), bounds, bounds, as_words(out))
+    out = arrays.empty(data, (count * length, *data.shape[1:]))
+    move.pad(count, offsets, as_words(data), as_words(filler), length, as_words(out))
     return out.reshape(count, length, *data.shape[1:])
 
 
@@ -81,7 +78,7 @@ class SequencePadOp(Op):
         length = checks.longest(lengths) if self.length is None else self.length
         if planner := arrays.planner_of(lengths):
             planner.require(lengths <= length)
-        elif (longest := checks.longest(lengths)) > length:
+        elif self.length is not None and (longest := checks.longest(lengths)) > length:
             raise ValueError(
                 f"sequence_pad: length is {self.length}, but sequence {lengths.argmax()} has "
                 f"{longest} rows. Pass None for the longest, or cut with sequence_slice first."
@@ -124,14 +121,14 @@ class SequenceUnpadOp(Op):
             )
         if lengths.levels:
             lods.require_same(padded.lod, lengths.lod, f"{who}: padded and lengths")
-        reason = "none can exceed the padded length"
-        counts = checks.checked_ids(lengths, length + 1, who, "lengths", reason)
-        offsets = lods.from_counts(arrays.to_host(counts))
-        words = as_words(data.reshape(count * length, *row))
-        out = arrays.empty(data, (offsets.item(-1), *row))
-        move.copy_ranges(
-            count, offsets, words, arrays.count_up(data, count) * length, as_words(out), offsets
-        )
+        counts = arrays.to_host(checks.as_int64(lengths, who, "lengths"))
+        offsets = lods.computed(ranges.add_up, count, counts, length)
+        if (rows := offsets.item(-1)) == ranges.REFUSED:
+            checks.checked_ids(
+                lengths, length + 1, who, "lengths", "none can exceed the padded length"
+            )
+        out, words = arrays.empty(data, (rows, *row)), as_words(data.reshape(count * length, *row))
+        move.unpad(count, offsets, words, length, as_words(out))
         return wrap(out, (*padded.lod, offsets))
 
     def passes_gradient(self, index: int) -> bool:

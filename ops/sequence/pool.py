@@ -9,10 +9,10 @@ from lodtensor.jit.arrays import Array
 from lodtensor.jit.planned import CannotLower
 from lodtensor.jit.planner import Planner
 from lodtensor.jit.sequence import move, pool, softmax
-from lodtensor.jit.sequence.layout import as_matrix, as_words, whole_vectors
+from lodtensor.jit.sequence.layout import as_matrix, as_words
 from lodtensor.ops.levels import rows
 from lodtensor.ops.sequence import checks
-from lodtensor.ops.sequence.softmax import SequenceSoftmaxOp
+from lodtensor.ops.sequence.softmax import SequenceSoftmaxOp, by_columns
 from lodtensor.ops.values import FLOAT32, FLOAT64, require_floats
 
 LINEAR_KINDS = ("sum", "mean", "sqrt", "first", "last")
@@ -78,7 +78,7 @@ class SequencePoolOp(Op):
             kernel(count, offsets, as_matrix(data), CODES[kind], pad, as_matrix(out))
         elif kind == "logsumexp":
             values, results, pad = as_matrix(data), as_matrix(out), float(self.pad_value)
-            scratch = arrays.empty(data, results.shape), arrays.empty(data, values.shape)
+            scratch = arrays.empty(data, results.shape), arrays.empty(data, results.shape)
             work = data.size * softmax.COST
             softmax.logsumexp(count, offsets, values, pad, *scratch, results, work=work)
         else:
@@ -101,7 +101,7 @@ class SequencePoolOp(Op):
         if self.kind in LINEAR_KINDS:
             return common(SequenceExpandAsOp, -1, self.kind)(d_out, x)
         if self.kind == "logsumexp":
-            return common(SequenceSoftmaxOp)(x) * common(SequenceExpandAsOp)(d_out, x)
+            return common(SequenceLogSumExpGradientOp)(d_out, out, x)
         return common(SequenceExtremeGradientOp)(d_out, out, x)
 
 
@@ -115,12 +115,23 @@ class SequenceExtremeGradientOp(Op):
         return x.spec
 
     def forward(self, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> LoDTensor:
-        d_x, extremes = arrays.empty(x.data, x.data.shape), as_matrix(out.data)
-        count, width = extremes.shape
-        unspent = arrays.empty(d_x, (count, 0 if width == 1 else whole_vectors(width, x.dtype)))
-        matrices = as_matrix(d_out.data), extremes, as_matrix(x.data), unspent, as_matrix(d_x)
-        pool.extreme_gradient(count, x.lod[-1], *matrices)
-        return wrap(d_x, x.lod)
+        return by_columns(pool.extreme_gradient, x, [d_out.data, out.data, x.data], 1)
+
+
+class SequenceLogSumExpGradientOp(Op):
+    """d_out times the softmax of x, whose logsumexp is `out`."""
+
+    is_native = True
+
+    def infer(self, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> Spec:
+        require_floats(self, d_out, out, x)
+        return x.spec
+
+    def forward(self, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> LoDTensor:
+        return by_columns(softmax.logsumexp_gradient, x, [d_out.data, out.data, x.data], 1)
+
+    def expand(self, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> LoDTensor:
+        return common(SequenceSoftmaxOp)(x) * common(SequenceExpandAsOp)(d_out, x)
 
 
 class SequenceExpandAsOp(Op):

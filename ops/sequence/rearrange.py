@@ -10,7 +10,7 @@ from lodtensor.core import lod as lods
 from lodtensor.core.lod import Offsets
 from lodtensor.core.op import Op, common
 from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, as_tensor, wrap
-from lodtensor.jit import arrays
+from lodtensor.jit import arrays, ranges
 from lodtensor.jit.plan import Dims
 from lodtensor.jit.sequence import move
 from lodtensor.jit.sequence.layout import as_words
@@ -53,19 +53,17 @@ class SequenceSliceOp(Op):
 
     def forward(self, x: LoDTensor, start: LoDTensor, length: LoDTensor) -> LoDTensor:
         starts, counts = _one_each(start, x, "start"), _one_each(length, x, "length")
-        data, sources = x.data, x.lod[-1][:-1] + starts
-        rest = x.lod[-1][1:] - sources
-        signs = starts | counts | rest | (rest - counts)  # negative if any of them is
-        if len(signs) and signs.item(signs.argmin()) < 0:
-            seq = (signs < 0).argmax()
+        data, count, sources = x.data, counts.shape[0], arrays.empty(counts, counts.shape)
+        offsets = lods.computed(ranges.cut, count, x.lod[-1], starts, counts, sources)
+        if (rows := offsets.item(-1)) == ranges.REFUSED:
+            seq = ((starts < 0) | (counts < 0) | (counts > x.lengths() - starts)).argmax()
             raise IndexError(
                 f"sequence_slice: sequence {seq} has {x.lengths()[seq]} rows, but start is "
                 f"{starts[seq]} and length is {counts[seq]}. Neither may be negative, and "
                 "their sum may be at most sequence_lengths(x)."
             )
-        offsets = lods.from_counts(counts)
-        out = arrays.empty(data, (offsets.item(-1), *data.shape[1:]))
-        move.copy_ranges(len(counts), offsets, as_words(data), sources, as_words(out), offsets)
+        out = arrays.empty(data, (rows, *data.shape[1:]))
+        move.copy_ranges(count, offsets, as_words(data), sources, as_words(out))
         return wrap(out, (*x.lod[:-1], offsets))
 
     def passes_gradient(self, index: int) -> bool:
@@ -86,10 +84,9 @@ class SequenceSliceGradientOp(Op):
         return x.spec._replace(dtype=d_out.dtype)
 
     def forward(self, d_out: LoDTensor, x: LoDTensor, start: LoDTensor) -> LoDTensor:
-        words, bounds = as_words(d_out.data), x.lod[-1]
-        out, zero = arrays.empty(d_out.data, x.data.shape), arrays.zeros(words, (1, 1))
-        targets = bounds[:-1] + _one_each(start, x, "start")
-        move.surround(len(targets), d_out.lod[-1], words, zero, targets, bounds, as_words(out))
+        out, starts = arrays.empty(d_out.data, x.data.shape), _one_each(start, x, "start")
+        words = as_words(d_out.data)
+        move.surround(starts.shape[0], d_out.lod[-1], words, starts, x.lod[-1], as_words(out))
         return wrap(out, x.lod)
 
     def reads(self, index: int) -> bool:

@@ -1,10 +1,13 @@
 """Softmax over the rows of each sequence."""
 
+from collections.abc import Sequence
+
 from lodtensor.core import lod as lods
 from lodtensor.core.op import Op, common
 from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, wrap
 from lodtensor.jit import arrays
+from lodtensor.jit.arrays import Array
 from lodtensor.jit.kernel import Kernel
 from lodtensor.jit.planner import Planner
 from lodtensor.jit.sequence import softmax
@@ -14,12 +17,13 @@ from lodtensor.ops.sequence import checks
 from lodtensor.ops.values import require_floats
 
 
-def _by_columns(kernel: Kernel, x: LoDTensor, *others: LoDTensor) -> LoDTensor:
-    data, offsets = as_matrix(x.data), x.lod[-1]
-    count, work = offsets.shape[0] - 1, data.size * softmax.COST
-    out, totals = arrays.empty(data, x.data.shape), arrays.empty(data, (count, data.shape[1]))
-    matrices = [as_matrix(each.data) for each in others]
-    kernel(count, offsets, data, *matrices, totals, as_matrix(out), work=work)
+def by_columns(kernel: Kernel, x: LoDTensor, inputs: Sequence[Array], scratches: int) -> LoDTensor:
+    """A result like x, from a kernel whose scratch arrays have a row for each sequence."""
+    data, offsets = x.data, x.lod[-1]
+    count, out = offsets.shape[0] - 1, arrays.empty(data, data.shape)
+    matrix = as_matrix(out)
+    scratch = [arrays.empty(data, (count, matrix.shape[1])) for _ in range(scratches)]
+    kernel(count, offsets, *map(as_matrix, inputs), *scratch, matrix, work=data.size * softmax.COST)
     return wrap(out, x.lod)
 
 
@@ -32,7 +36,7 @@ class SequenceSoftmaxOp(Op):
         return x.spec
 
     def forward(self, x: LoDTensor) -> LoDTensor:
-        return _by_columns(softmax.softmax, x)
+        return by_columns(softmax.softmax, x, [x.data], 2)
 
     def lower_positions(self, planner: Planner, *inputs: LoDTensor) -> LoDTensor:
         x = inputs[0].data
@@ -57,7 +61,7 @@ class SequenceSoftmaxGradientOp(Op):
 
     def forward(self, d_out: LoDTensor, out: LoDTensor) -> LoDTensor:
         lods.require_same(d_out.lod, out.lod, "SequenceSoftmaxGradientOp")
-        return _by_columns(softmax.softmax_gradient, d_out, out)
+        return by_columns(softmax.softmax_gradient, out, [d_out.data, out.data], 1)
 
     def lower_positions(self, planner: Planner, *inputs: LoDTensor) -> LoDTensor:
         d_out, out = (each.data for each in inputs)

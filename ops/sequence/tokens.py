@@ -7,7 +7,7 @@ import numpy as np
 from lodtensor.core import lod as lods
 from lodtensor.core.op import Op, common
 from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, as_tensor, wrap
-from lodtensor.jit import arrays
+from lodtensor.jit import arrays, ranges
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.kernel import Kernel
 from lodtensor.jit.sequence import move, tokens
@@ -20,9 +20,9 @@ def _filtered(kernel: Kernel, who: str, ids: LoDTensor, *arguments: Array | int)
     flat, before = checks.as_int64(ids, who, "ids"), ids.lod[-1]
     kept, counts = arrays.empty(flat, flat.shape), arrays.empty(flat, (len(before) - 1,))
     kernel(len(counts), before, flat, *arguments, kept, counts)
-    offsets = lods.from_counts(arrays.to_host(counts))
+    offsets = lods.computed(ranges.add_up, len(counts), arrays.to_host(counts), lods.LONGEST)
     out = arrays.empty(flat, (offsets.item(-1),))
-    move.copy_ranges(len(counts), offsets, as_words(kept), before, as_words(out), offsets)
+    move.copy_ranges(len(counts), offsets, as_words(kept), before, as_words(out))
     if ids.dtype != out.dtype:
         out = out.astype(checks.require_ids(ids, who, "ids"))
     return wrap(out, (*ids.lod[:-1], offsets))
