@@ -38,7 +38,7 @@ class Geometry(NamedTuple):
 
     @property
     def is_depthwise(self) -> bool:
-        return self.depth == 1 < self.groups
+        return self.depth == 1 and (self.groups > 1 or self.width == 1)
 
     @property
     def terms(self) -> int:

@@ -146,7 +146,9 @@ class Lanes:
         return self._call("fma", factor, term)
 
     def converted(self, bits: int) -> Lanes:
-        """As floats of the other precision."""
+        """As floats of so many bits."""
+        if bits == self.info.bits:
+            return self
         kind = ir.DoubleType() if bits == 64 else ir.FloatType()
         if isinstance(self.value.type, ir.VectorType):
             kind = ir.VectorType(kind, self.value.type.count)

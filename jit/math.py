@@ -89,6 +89,13 @@ def exp(x: Lanes) -> Lanes:
     return scale.fma(rest, scale) * negative.select(2.0**-64, 2.0**64)
 
 
+def fading_exp(x: Lanes) -> Lanes:
+    """`exp` where x is known not to be positive, in fewer steps."""
+    limit = -(x.info.maxexp + 56) * math.log(2)
+    scale, rest = split_exp((x < limit).select(limit, x), 64)
+    return scale.fma(rest, scale) * 2.0**-64
+
+
 @formula
 def expm1(x: Lanes) -> Lanes:
     scale, rest = split_exp(clamp(x, -80, 80))

@@ -13,7 +13,6 @@ from lodtensor.jit.math import add
 from lodtensor.jit.planned import Planned
 from lodtensor.jit.sequence import pool
 
-CODES = {"sum": pool.SUM, "max": pool.MAX, "min": pool.MIN}
 CHUNK = 1024  # a longer sum is one of partial sums, which keeps it as accurate as NumPy's
 
 
@@ -48,8 +47,7 @@ def _in_chunks(kind: str, x: Array, count: int, terms: int, is_last: bool) -> Ar
     if kind == "sum" and not is_last:  # the width may count sequences
         add_columns(len(out), offsets, x, out)
     else:
-        kernel = pool.add_up if kind == "sum" else pool.extreme
-        kernel(len(out), offsets, x, CODES[kind], 0.0, out)
+        pool.FOLDS[kind](len(out), offsets, x, 0.0, out)
     return out if terms <= CHUNK else _in_chunks(kind, out, count, len(out) // count, is_last)
 
 
@@ -82,7 +80,7 @@ def reduce(kind: str, x: Array, axes: tuple[int, ...]) -> Array:
         return _planned(kind, x, axes)
     if kind.startswith("arg"):
         return _method(x, kind)(axes[0], keepdims=True)
-    if type(x) is np.ndarray and x.dtype.char in "efd" and x.size and kind in CODES:
+    if type(x) is np.ndarray and x.dtype.char in "efd" and x.size and kind in pool.FOLDS:
         if x.dtype.char == "e":
             return reduce(kind, x.astype(np.float32), axes).astype(x.dtype)
         first, last = axes[0] % x.ndim, axes[-1] % x.ndim + 1

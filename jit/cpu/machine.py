@@ -89,6 +89,17 @@ def copy_bytes(typing: Typing, target: NumbaType, source: NumbaType, count: Numb
 
 
 @intrinsic
+def opaque(typing: Typing, number: NumbaType) -> Overload:
+    """A number, hidden from LLVM. A loop with such a step is not unrolled."""
+
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
+        nothing = ir.InlineAsm(ir.FunctionType(I64, [I64]), "", "=r,0")
+        return builder.call(nothing, values, attrs=["readnone", "nounwind"])
+
+    return on_words(1, types.int64), lower
+
+
+@intrinsic
 def call(typing: Typing, function: NumbaType, arguments: NumbaType) -> Overload:
     """Call the function at an address with a tuple of integers."""
 

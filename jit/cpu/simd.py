@@ -227,7 +227,10 @@ def keep(typing: Typing, value: NumbaType, count: NumbaType, filler: NumbaType) 
 
 
 def permuted(builder: Builder, value: Value, places: Value) -> Value:
-    """LLVM finds the target's own instruction in this."""
+    """Lane i of an LLVM vector of integers gets lane `places[i]`."""
+    if value.type.element == I32 and "avx2" in target.FEATURES:
+        name = "avx512.permvar.si.512" if value.type.count == 16 else "avx2.permd"
+        return call_llvm(builder, f"llvm.x86.{name}", value.type, value, places)
     result = value
     for lane in map(I32, range(value.type.count)):
         picked = builder.extract_element(value, builder.extract_element(places, lane))
@@ -242,13 +245,19 @@ def rearranging(source: Callable[[int, int, int], int]) -> Native:
     """
 
     def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
-        vector = signature.args[0]
-        size, every = vector.count, range(vector.count)
-        row = ir.VectorType(ir.IntType(vector.dtype.bitwidth), size)
-        rows = [row([source(lane, n, size) % size for lane in every]) for n in range(size + 1)]
+        size, bits = signature.args[0].count, signature.args[0].dtype.bitwidth
+        halves = 2 if bits == 64 else 1
+        row = ir.VectorType(ir.IntType(bits // halves), size * halves)
+        every = [divmod(place, halves) for place in range(row.count)]
+        rows = [
+            row([source(lane, n, size) % size * halves + half for lane, half in every])
+            for n in range(size + 1)
+        ]
         name = builder.module.get_unique_name("places")
         table = cgutils.global_constant(builder, name, ir.ArrayType(row, size + 1)(rows))
-        return permuted(builder, values[0], builder.load(builder.gep(table, [I64(0), values[1]])))
+        places = builder.load(builder.gep(table, [I64(0), values[1]]))
+        result = permuted(builder, builder.bitcast(values[0], row), places)
+        return builder.bitcast(result, values[0].type)
 
     return intrinsic(lambda typing, value, n: (value(value, types.int64), lower))
 
@@ -256,6 +265,7 @@ def rearranging(source: Callable[[int, int, int], int]) -> Native:
 rotated = rearranging(lambda lane, n, size: lane + n)
 tiled = rearranging(lambda lane, n, size: lane % max(n, 1))  # the first n, over and over
 flipped = rearranging(lambda lane, n, size: n - 1 - lane)  # the first n, last first
+windows = rearranging(lambda lane, n, size: sum(divmod(lane, max(n, 1))))  # n from each lane on
 
 
 @intrinsic
@@ -268,6 +278,32 @@ def leading_zeros(typing: Typing, value: NumbaType) -> Overload:
         return builder.zext(builder.cttz(bits, ir.IntType(1)(0)), I64)
 
     return types.int64(value), lower
+
+
+@intrinsic
+def differing(typing: Typing, a: NumbaType, b: NumbaType) -> Overload:
+    """A bit for each lane in which two vectors of int64 differ."""
+
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
+        flags = builder.icmp_signed("!=", *values)
+        return builder.zext(builder.bitcast(flags, ir.IntType(a.count)), I64)
+
+    return types.int64(a, a), lower
+
+
+@intrinsic
+def chosen(typing: Typing, value: NumbaType, bits: NumbaType) -> Overload:
+    """A vector that begins with the lanes whose bits are set, and how many those are."""
+    result = types.Tuple([value, types.int64])
+
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
+        vector, bits = values[0].type, builder.trunc(values[1], ir.IntType(value.count))
+        mask = builder.bitcast(bits, ir.VectorType(ir.IntType(1), value.count))
+        name = f"llvm.experimental.vector.compress.{mangled(vector)}"
+        packed = call_llvm(builder, name, vector, values[0], mask, values[0])
+        return context.make_tuple(builder, result, [packed, builder.ctpop(builder.zext(bits, I64))])
+
+    return result(value, types.int64), lower
 
 
 @intrinsic

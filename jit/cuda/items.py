@@ -23,7 +23,7 @@ from lodtensor.jit.sizes import Dim
 
 _SHARED_NAMES = (
     "lanes load store store_all spread keep fold_add fold_maximum fold_minimum "
-    "leading_zeros rotated tiled flipped prefetch span"
+    "leading_zeros rotated tiled flipped windows differing chosen prefetch span"
 )
 TWINS = {id(getattr(simd, name)): getattr(vectors, name) for name in _SHARED_NAMES.split()}
 TWINS |= {id(simd): vectors, id(move.copy_each): vectors.copy_each}

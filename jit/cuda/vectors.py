@@ -63,7 +63,17 @@ def rotated(value: Number, n: int) -> Number:
     return value
 
 
-tiled = flipped = rotated
+tiled = flipped = windows = rotated
+
+
+@helper
+def differing(a: Number, b: Number) -> int:
+    return 1 if a != b else 0
+
+
+@helper
+def chosen(value: Number, bits: int) -> tuple[Number, int]:
+    return value, bits & 1
 
 
 @helper

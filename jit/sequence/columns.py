@@ -34,6 +34,13 @@ def itself(a: Number, b: Number, p: Number, q: Number) -> Number:
 
 
 @helper
+def ahead_of(x: Array, width: int) -> int:
+    """How far ahead to ask for memory, which must be past the block."""
+    distance: int = max(AHEAD * lanes(x), WIDE_BLOCK * width)
+    return distance
+
+
+@helper
 def term_at(term: Native, rows: Pair, at: int, count: int, ahead: int, shared: Vectors) -> Number:
     prefetch(rows[0], at + ahead)
     return term(load(rows[0], at, count), load(rows[1], at, count), shared[0], shared[1])
@@ -107,7 +114,7 @@ def fold_wide(
     size, block = lanes(out), start
     is_short = stop - start <= BLOCK * width
     height = WIDE_BLOCK if width > 4 * size and is_short else BLOCK
-    ahead = max(AHEAD * size, WIDE_BLOCK * width)
+    ahead = ahead_of(out, width)
     while True:
         end, col = min(block + height * width, stop), 0
         while col < width:
@@ -190,24 +197,25 @@ def map_rows(
 ) -> None:
     """out[row] = its term, for the sequences from `first` to `stop`.
 
-    A partial store is slow, so a vector may spill into the rows that are written after it.
+    A partial store is slow, so the last columns go first, and spill into rows that come later.
     """
     width, size = out.shape[1], lanes(out)
-    ahead, limit = AHEAD * size, offsets.flat[stop] * width
-    step = size - size % width if 0 < width <= size else width
+    step, limit = size - size % max(width, 1) if width < size else width, offsets.flat[stop] * width
+    ahead, last_col = ahead_of(out, width), (width - 1) // size * size
+    height = WIDE_BLOCK if width > 4 * size else BLOCK * (size // max(width, 1) or 1)
     for seq in range(first, stop):
-        at, end = offsets.flat[seq] * width, offsets.flat[seq + 1] * width
-        if 0 < width <= size:
-            shared = own_tiled(own, seq, width)
-            while at < end:
-                prefetch(out, at + ahead)
-                store(out, at, limit - at, term_at(term, rows, at, limit - at, ahead, shared))
-                at += step
-        while at < end:
-            col = 0
-            while col < width:
-                shared, room = own_at(own, seq * width + col, width - col), limit - at - col
-                prefetch(out, at + col + ahead)
-                store(out, at + col, room, term_at(term, rows, at + col, room, ahead, shared))
-                col += size
-            at += width
+        block, after = offsets.flat[seq] * width, offsets.flat[seq + 1] * width
+        while block < after:
+            end, col = min(block + height * width, after), last_col
+            while col >= 0:
+                at = block + col
+                if width < size:
+                    shared = own_tiled(own, seq, width)
+                else:
+                    shared = own_at(own, seq * width + col, width - col)
+                while at < end:
+                    prefetch(out, at + ahead)
+                    store(out, at, limit - at, term_at(term, rows, at, limit - at, ahead, shared))
+                    at += step
+                col -= size
+            block = end

@@ -4,7 +4,7 @@ A label of L ids has 2L + 1 states: its ids, with blanks around and between them
 holds state s at MARGIN + s, with -inf on both sides, so that a step reads its neighbours freely.
 """
 
-from math import inf
+from math import inf, log
 
 from lodtensor.jit import math
 from lodtensor.jit.arrays import Array
@@ -14,19 +14,34 @@ from lodtensor.jit.foreign import Number
 from lodtensor.jit.kernel import Kernel
 from lodtensor.jit.lanes import Lanes, formula
 from lodtensor.jit.sequence.columns import fold_numbers
+from lodtensor.jit.sequence.move import fill_words
 
 MARGIN = 2
-SKIPS, LATER, NOW, SHARES = range(4)  # the rows of a part's scratch
-SCRATCH_ROWS = 4
+SKIPS, LATER, NOW, SHARES, EMITTED = range(5)  # the rows of a part's scratch; the last has two
+SCRATCH_ROWS = 6
 PEAK, LOG_TOTAL = range(2)  # what normalises a frame's logits
 
 
-@formula
-def log_add(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
+def _log1p(x: Lanes) -> Lanes:
+    """For x from 0 to 2, as 2 atanh(s) of 1 + x or of its half."""
+    is_large = x > 0.5
+    s = (x - is_large) / (x + 2 + is_large)
+    series = [2 / (2 * n + 1) for n in range(5 if x.info.bits == 32 else 12)]
+    return math.polynomial(s * s, series).fma(s, is_large * log(2))
+
+
+def _log_add(a: Lanes, b: Lanes, c: Lanes, bits: int) -> Lanes:
+    """What the two smaller terms add to the largest is computed in floats of so many bits."""
     high, low = (a > b).select(a, b), (a > b).select(b, a)
     peak, middle = (c > high).select(c, high), (c > high).select(high, c)
     shift = peak.equals(-inf).select(0, peak)
-    return peak + math.log(math.exp(low - shift) + math.exp(middle - shift) + 1)
+    lower, upper = (math.fading_exp((x - shift).converted(bits)) for x in (low, middle))
+    return peak + _log1p(lower + upper).converted(64)
+
+
+log_add = formula(lambda a, b, c: _log_add(a, b, c, 64))
+# This rounds no more than normalising a frame of float32 logits does.
+quick_log_add = formula(lambda a, b, c: _log_add(a, b, c, 32))
 
 
 @helper
@@ -42,53 +57,54 @@ def normalise(logits: Array, norm: Array) -> None:
 
 
 @helper
-def clear(scores: Array, start: int, stop: int) -> None:
-    for at in range(start, stop):
-        scores.flat[at] = -inf
-
-
-@helper
-def advance(before: Array, skips: Array, states: int, step: int, now: Array) -> None:
+def advanced(before: Array, skips: Array, at: int, step: int, logits: Array) -> Number:
     """Stay, move on, or skip a blank. `step` is -1 to look at earlier states, 1 at later ones."""
     size = lanes(before)
-    for at in range(MARGIN, MARGIN + states, size):
-        skip = load(before, at + 2 * step, size) + load(skips, at + 1 + step, size)
-        store(now, at, size, log_add(load(before, at, size), load(before, at + step, size), skip))
-    clear(now, 0, MARGIN)
-    clear(now, MARGIN + states, MARGIN + states + MARGIN + size)
+    skip = load(before, at + 2 * step, size) + load(skips, at + 1 + step, size)
+    stay, move = load(before, at, size), load(before, at + step, size)
+    return quick_log_add(stay, move, skip) if logits.itemsize == 4 else log_add(stay, move, skip)
 
 
 @helper
-def emit(logits: Array, norm: Array, label: Array, blank: int, scores: Array) -> None:
-    """Add to each state the log-probability of its class."""
-    peak, log_total = norm[PEAK], norm[LOG_TOTAL]
-    of_blank = (logits[blank] - peak) - log_total
-    scores.flat[MARGIN] += of_blank
-    for at in range(len(label)):
-        scores.flat[MARGIN + 2 * at + 1] += (logits.flat[label[at]] - peak) - log_total
-        scores.flat[MARGIN + 2 * at + 2] += of_blank
+def emit(logits: Array, norms: Array, t: int, label: Array, blank: int, scratch: Array) -> None:
+    """Note the log-probability of each state's class in frame t, if there is one.
+
+    That is done a frame early, since a vector cannot be read at once from single stores.
+    """
+    if not 0 <= t < len(logits):
+        return
+    peak, log_total, frame = norms[t, PEAK], norms[t, LOG_TOTAL], t * logits.shape[1]
+    at, state = (EMITTED + t % 2) * scratch.shape[1] + MARGIN, 0
+    scratch.flat[at] = of_blank = (logits.flat[frame + blank] - peak) - log_total
+    while state < len(label):
+        scratch.flat[at + 1] = (logits.flat[frame + label.flat[state]] - peak) - log_total
+        scratch.flat[at + 2] = of_blank
+        at, state = at + 2, state + 1
 
 
 @helper
 def forward(
-    logits: Array, label: Array, blank: int, norms: Array, scores: Array, skips: Array
+    logits: Array, label: Array, blank: int, norms: Array, scores: Array, scratch: Array
 ) -> Number:
     """The label's log-probability. `scores[t % len(scores)]` gets the states after t frames."""
-    states = 2 * len(label) + 1
-    reach = states + 2 * MARGIN + lanes(skips)
-    clear(skips, 0, reach)
+    states, size, skips, now = 2 * len(label) + 1, lanes(scores), scratch[SKIPS], scores[0]
+    for row in range(SCRATCH_ROWS):
+        fill_words(scratch[row], 0, states + 2 * MARGIN + size, -inf)
+    fill_words(now, 0, states + 2 * MARGIN + size, -inf)
     for at in range(1, len(label)):
         if label[at] != label[at - 1]:
             skips[MARGIN + 2 * at + 1] = 0
-    now = scores[0]
-    clear(now, 0, reach)
-    now[MARGIN] = 0
+    now[MARGIN] = place = 0
     for t in range(len(logits)):  # on their own, frames overlap in the pipeline
         normalise(logits[t], norms[t])
+    emit(logits, norms, 0, label, blank, scratch)
     for t in range(len(logits)):
-        before, now = now, scores[(t + 1) % len(scores)]
-        advance(before, skips, states, -1, now)
-        emit(logits[t], norms[t], label, blank, now)
+        emit(logits, norms, t + 1, label, blank, scratch)
+        place = place + 1 if place + 1 < len(scores) else 0
+        before, now, emitted = now, scores[place], scratch[EMITTED + t % 2]
+        now[0] = now[1] = -inf
+        for at in range(MARGIN, MARGIN + states, size):
+            store(now, at, size, advanced(before, skips, at, -1, logits) + load(emitted, at, size))
     return log_add(now[MARGIN + states - 1], now[MARGIN + states - 2], -inf)
 
 
@@ -107,8 +123,8 @@ def loss(
 ) -> None:
     for seq in range(part, len(out), len(scratch)):
         rows = slice(offsets[seq], offsets[seq + 1])
-        label, skips = labels[label_offsets[seq] : label_offsets[seq + 1]], scratch[part, SKIPS]
-        out[seq] = 0 - forward(logits[rows], label, blank, norms[rows], scores[part], skips)
+        label = labels[label_offsets[seq] : label_offsets[seq + 1]]
+        out[seq] = 0 - forward(logits[rows], label, blank, norms[rows], scores[part], scratch[part])
 
 
 @Kernel
@@ -127,32 +143,34 @@ def loss_gradient(
 ) -> None:
     """Each frame's softmax, less the share of the label's paths that go through each class."""
     classes, size, real = logits.shape[1], lanes(scores), logits.dtype.type
-    skips, shares = scratch[part, SKIPS], scratch[part, SHARES]
+    own = scratch[part]
+    skips, shares = own[SKIPS], own[SHARES]
     for seq in range(part, len(d_loss), len(scratch)):
         start, stop, scale = offsets[seq], offsets[seq + 1], d_loss[seq]
+        frames, own_norms = logits[start:stop], norms[start:stop]
         label = labels[label_offsets[seq] : label_offsets[seq + 1]]
-        total = forward(logits[start:stop], label, blank, norms[start:stop], scores[part], skips)
+        total = forward(frames, label, blank, own_norms, scores[part], own)
         if total == -inf:
-            for at in range(start * classes, stop * classes):
-                d_logits.flat[at] = 0
+            fill_words(d_logits, start * classes, (stop - start) * classes, 0)
             continue
-        states, later, now = 2 * len(label) + 1, scratch[part, LATER], scratch[part, NOW]
-        clear(later, 0, states + 2 * MARGIN + size)
+        states, later, now = 2 * len(label) + 1, own[LATER], own[NOW]
         later[MARGIN + states - 1] = 0
-        for row in range(stop - 1, start - 1, -1):
-            advance(later, skips, states, 1, now)
-            arrived = scores[part, row - start + 1]
-            for at in range(MARGIN, MARGIN + states, size):
-                paths = load(arrived, at, size) + load(now, at, size)
-                store(shares, at, size, math.exp(paths - total) * scale)
+        for row in range(start, stop):
             peak, factor = real(norms[row, PEAK]), real(math.exp(-norms[row, LOG_TOTAL]) * scale)
             for col in range(0, classes, lanes(logits)):
                 at, left = row * classes + col, classes - col
                 store(d_logits, at, left, math.exp(load(logits, at, left) - peak) * factor)
-            of_blank = shares[MARGIN]
-            for at in range(len(label)):
-                d_logits[row, label[at]] -= shares[MARGIN + 2 * at + 1]
-                of_blank += shares[MARGIN + 2 * at + 2]
-            d_logits[row, blank] -= of_blank
-            emit(logits[row], norms[row], label, blank, now)
+        for t in range(stop - start - 1, -1, -1):
+            arrived, emitted = scores[part, t + 1], own[EMITTED + t % 2]
+            emit(frames, own_norms, t - 1, label, blank, own)
+            for at in range(MARGIN, MARGIN + states, size):
+                rest = advanced(later, skips, at, 1, logits)
+                store(now, at, size, rest + load(emitted, at, size))
+                store(shares, at, size, math.exp(load(arrived, at, size) + rest - total) * scale)
+            of_blank, frame, state = shares[MARGIN], (start + t) * classes, 0
+            while state < len(label):
+                d_logits.flat[frame + label.flat[state]] -= shares.flat[MARGIN + 2 * state + 1]
+                of_blank += shares.flat[MARGIN + 2 * state + 2]
+                state += 1
+            d_logits.flat[frame + blank] -= of_blank
             later, now = now, later

@@ -1,5 +1,6 @@
 """The views of an array that kernels take, so that few signatures serve all ranks and dtypes."""
 
+import functools
 import math
 
 import numpy as np
@@ -25,6 +26,16 @@ def as_words(array: Array) -> Array:
     if dtype is not INT64 and dtype is not (word := WORDS[dtype.itemsize]):
         array = array.view(word)
     return array if array.ndim == 2 else as_matrix(array)
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _word(value: float, sign: float, dtype: np.dtype) -> Array:
+    return as_words(np.array([[value]], dtype))
+
+
+def word_of(value: float, dtype: np.dtype) -> Array:
+    """A number of a dtype as a (1, 1) array of words, which must not be changed."""
+    return _word(value, math.copysign(1, value), dtype)  # as keys, 0.0 and -0.0 would be equal
 
 
 def whole_vectors(count: int, dtype: np.dtype) -> int:

@@ -7,11 +7,10 @@ from lodtensor.jit.arrays import Array
 from lodtensor.jit.cpu.simd import lanes, load, store
 from lodtensor.jit.kernel import Kernel, columnwise
 from lodtensor.jit.sequence.layout import as_matrix, part_count
-from lodtensor.jit.sequence.move import copy, copy_each, fill_words
+from lodtensor.jit.sequence.move import ROWS_AHEAD, copy, copy_each, fill_words
 from lodtensor.jit.sizes import Dim, never_negative
 
 CHUNK = 64  # ids in one item
-IDS_AHEAD = 4  # whose row to ask memory for
 # Every thread reads all the ids, which on the CPU pays only if the rows are at least this wide.
 SHARED_WIDTH = 64
 
@@ -28,7 +27,7 @@ def take_rows(chunk: int, ids: Array, table: Array, padding: int, out: Array) ->
         if own == padding:
             fill_words(out, row * width, width, 0)
         else:
-            ahead = (ids.flat[min(row + IDS_AHEAD, len(ids) - 1)] - own) * width
+            ahead = (ids.flat[min(row + ROWS_AHEAD, len(ids) - 1)] - own) * width
             copy_each(table, own * width, 0, ahead, width, 1, out, row * width)
 
 

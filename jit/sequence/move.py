@@ -2,7 +2,7 @@
 
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
-from lodtensor.jit.cpu.machine import address_of, copy_bytes
+from lodtensor.jit.cpu.machine import address_of, copy_bytes, opaque
 from lodtensor.jit.cpu.sharing import Span
 from lodtensor.jit.cpu.simd import (
     flipped,
@@ -23,9 +23,11 @@ from lodtensor.jit.kernel import columnwise
 
 # How many vectors ahead to ask for memory. Loops of ragged lengths throw the processor's own
 # prefetcher off, and it then waits for each cache line.
-AHEAD = 48
+AHEAD = 64
+ROWS_AHEAD = 4  # likewise, of rows that are picked from here and there
 LONG = 256  # vectors, from which on the C library's copy is faster
 RUN = 256  # sequences whose lengths are compared at once
+GROUP = 2048  # elements, which stay in the first cache between passes
 
 
 @helper
@@ -70,15 +72,16 @@ def copy_each(
     size, stop = lanes(x), at + times * count
     word = VECTOR_BYTES // size
     if count == 1:
-        for time in range(times):
-            out.flat[at + time] = x.flat[start + time * step]
+        while at < stop:
+            out.flat[at] = x.flat[start]
+            start, at = start + step, at + 1
     elif size <= count < LONG * size:
         while at < stop:
             copy_vector(x, start, ahead, out, at)
-            done = size - (at & size - 1) if count > 4 * size else size
+            done = size
             while done < count - size:
                 copy_vector(x, start + done, ahead, out, at + done)
-                done += size
+                done += opaque(size)  # for a few turns, unrolling costs more than it saves
             copy_vector(x, start + count - size, ahead, out, at + count - size)
             start, at = start + step, at + count
     elif count >= size or count * word < 8:
@@ -153,13 +156,22 @@ def fill(filler: Array, start: int, stop: int, out: Array) -> None:
 
 
 @helper
+def group_end(offsets: Array, width: int, first: int, stop: int) -> int:
+    """Where the sequences from `first` on have about a `GROUP` of elements."""
+    end = first + 1
+    while end < stop and (offsets.flat[end] - offsets.flat[first]) * width < GROUP:
+        end = min(end + 1 + (end - first) // 2, stop)
+    return end
+
+
+@helper
 def single_rows(offsets: Array, first: int, stop: int) -> int:
     """Where the sequences from `first` stop having one row each, as a step of many streams has."""
     while stop - first >= RUN and offsets.flat[first + RUN] - offsets.flat[first] == RUN:
-        empty = 0
+        lead, differences = offsets.flat[first] - first, 0
         for seq in range(first, first + RUN):
-            empty |= offsets.flat[seq + 1] - offsets.flat[seq] - 1
-        if empty:
+            differences |= offsets.flat[seq] - seq ^ lead
+        if differences:
             break
         first += RUN
     return first
@@ -260,24 +272,33 @@ def repeat_sequences(
 
 
 @columnwise("out")
-def take_end(seq: int, offsets: Array, x: Array, last: bool, filler: Number, out: Array) -> None:
-    """The first or last row of a sequence, or the filler if there is none."""
-    width, start, stop = x.shape[1], offsets.flat[seq], offsets.flat[seq + 1]
-    if start == stop:
-        fill_words(out, seq * width, width, filler.flat[0])
-    else:
-        row = stop - 1 if last else start
-        ahead = (offsets.flat[min(seq + 4, len(out))] - last - row) * width
-        copy_each(x, row * width, 0, ahead, width, 1, out, seq * width)
+def take_end(seqs: Span, offsets: Array, x: Array, last: int, filler: Array, out: Array) -> None:
+    """The first or last row of each sequence, or the filler if there is none."""
+    (first, stop), width = span(seqs), x.shape[1]
+    if width == 1:
+        for seq in range(first, stop):
+            is_empty = offsets.flat[seq] == offsets.flat[seq + 1]
+            out.flat[seq] = filler.flat[0] if is_empty else x.flat[offsets.flat[seq + last] - last]
+        return
+    for seq in range(first, stop):
+        if offsets.flat[seq] == offsets.flat[seq + 1]:
+            fill_words(out, seq * width, width, filler.flat[0])
+        else:
+            row, later = offsets.flat[seq + last], offsets.flat[min(seq + last + ROWS_AHEAD, stop)]
+            copy_each(x, (row - last) * width, 0, (later - row) * width, width, 1, out, seq * width)
 
 
 @columnwise("out")
-def put_end(seq: int, offsets: Array, x: Array, last: bool, out: Array) -> None:
-    """Zeros, but for row `seq` of x in the first or last row of the sequence."""
-    width, start, stop = x.shape[1], offsets.flat[seq], offsets.flat[seq + 1]
-    if start < stop:
-        fill_words(out, (start if last else start + 1) * width, (stop - start - 1) * width, 0)
-        copy(x, seq * width, width, out, (stop - 1 if last else start) * width)
+def put_end(seqs: Span, offsets: Array, x: Array, last: int, out: Array) -> None:
+    """Zeros, but for row `seq` of x in the first or last row of each sequence."""
+    (first, stop), width = span(seqs), x.shape[1]
+    while first < stop:
+        start, end = offsets.flat[first], group_end(offsets, width, first, stop)
+        fill_words(out, start * width, (offsets.flat[end] - start) * width, 0)
+        for seq in range(first, end):
+            if offsets.flat[seq] < offsets.flat[seq + 1]:
+                copy(x, seq * width, width, out, (offsets.flat[seq + last] - last) * width)
+        first = end
 
 
 @helper

@@ -11,6 +11,7 @@ from lodtensor.jit.lanes import formula
 from lodtensor.jit.sequence.columns import (
     BLOCK,
     WIDE_BLOCK,
+    ahead_of,
     fold_wide,
     itself,
     max_rows,
@@ -19,7 +20,7 @@ from lodtensor.jit.sequence.columns import (
 )
 from lodtensor.jit.sequence.move import AHEAD, fill_words, past_single_rows
 
-SUM, MEAN, SQRT, MAX, MIN = range(5)
+SUM, MAX, MIN = range(3)
 
 # A NaN in x is what made the extreme NaN.
 is_extreme = formula(lambda x, extreme: x.equals(x).select(x.equals(extreme), 1))
@@ -35,43 +36,28 @@ def pad_empty(first: int, stop: int, offsets: Array, pad: Number, out: Array) ->
             fill_words(out, seq * out.shape[1], out.shape[1], pad)
 
 
-@helper
-def divisor_of(kind: int, offsets: Array, seq: int, x: Array) -> Number:
-    count = x.dtype.type(offsets.flat[seq + 1] - offsets.flat[seq])
-    return math.sqrt(count) if kind == SQRT else count
-
-
-@helper
-def divide_rows(kind: int, first: int, stop: int, offsets: Array, x: Array, out: Array) -> None:
-    width = x.shape[1]
-    if width == 1:
-        for seq in range(first, stop):
-            out.flat[seq] = x.flat[seq] / divisor_of(kind, offsets, seq, x)
-        return
-    for seq in range(first, stop):
-        divisor = divisor_of(kind, offsets, seq, x)
-        for col in range(0, width, lanes(x)):
-            at = seq * width + col
-            store(out, at, width - col, load(x, at, width - col) / divisor)
-
-
 @columnwise("x")
-def add_up(seqs: Span, offsets: Array, x: Array, kind: int, pad: float, out: Array) -> None:
+def add_up(seqs: Span, offsets: Array, x: Array, pad: float, out: Array) -> None:
     first, stop = past_single_rows(seqs, offsets, x, False, out, False)
     sum_rows(itself, first, stop, offsets, (x, x), (out, out), out)
-    if kind != SUM:
-        divide_rows(kind, first, stop, offsets, out, out)
     pad_empty(first, stop, offsets, pad, out)
 
 
 @columnwise("x")
-def extreme(seqs: Span, offsets: Array, x: Array, kind: int, pad: float, out: Array) -> None:
+def largest(seqs: Span, offsets: Array, x: Array, pad: float, out: Array) -> None:
     first, stop = past_single_rows(seqs, offsets, x, False, out, False)
-    if kind == MAX:
-        max_rows(first, stop, offsets, x, out)
-    else:
-        min_rows(first, stop, offsets, x, out)
+    max_rows(first, stop, offsets, x, out)
     pad_empty(first, stop, offsets, pad, out)
+
+
+@columnwise("x")
+def smallest(seqs: Span, offsets: Array, x: Array, pad: float, out: Array) -> None:
+    first, stop = past_single_rows(seqs, offsets, x, False, out, False)
+    min_rows(first, stop, offsets, x, out)
+    pad_empty(first, stop, offsets, pad, out)
+
+
+FOLDS = {"sum": add_up, "max": largest, "min": smallest}
 
 
 @Kernel
@@ -88,11 +74,25 @@ def pool_integers(seq: int, offsets: Array, x: Array, kind: int, pad: Number, ou
                 out[seq, col] = value
 
 
+@helper
+def divisor_of(offsets: Array, seq: int, by_root: bool, x: Array) -> Number:
+    count = x.dtype.type(max(offsets.flat[seq + 1] - offsets.flat[seq], 1))
+    return math.sqrt(count) if by_root else count
+
+
 @columnwise("x")
-def divide(seqs: Span, offsets: Array, x: Array, kind: int, out: Array) -> None:
-    """Divide each row as a pool of this kind divides its sum."""
-    first, stop = span(seqs)
-    divide_rows(kind, first, stop, offsets, x, out)
+def divide(seqs: Span, offsets: Array, x: Array, by_root: bool, out: Array) -> None:
+    """Divide each row by the length of its sequence or by the root of that, unless it is empty."""
+    (first, stop), width = span(seqs), x.shape[1]
+    if width == 1:
+        for seq in range(first, stop):
+            out.flat[seq] = x.flat[seq] / divisor_of(offsets, seq, by_root, x)
+        return
+    for seq in range(first, stop):
+        divisor, at, end = divisor_of(offsets, seq, by_root, x), seq * width, (seq + 1) * width
+        while at < end:
+            store(out, at, end - at, load(x, at, end - at) / divisor)
+            at += lanes(x)
 
 
 @helper
@@ -119,7 +119,7 @@ def extreme_gradient(
     first, last = past_single_rows(seqs, offsets, d_out, True, d_x, True)
     width, size = x.shape[1], lanes(x)
     height = WIDE_BLOCK if width > 4 * size else BLOCK
-    ahead, limit = max(AHEAD * size, WIDE_BLOCK * width), offsets.flat[last] * width
+    ahead, limit = ahead_of(x, width), offsets.flat[last] * width
     for seq in range(first, last):
         start, stop = offsets.flat[seq] * width, offsets.flat[seq + 1] * width
         if width == 1:

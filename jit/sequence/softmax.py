@@ -14,14 +14,13 @@ from lodtensor.jit.foreign import Native, Number
 from lodtensor.jit.kernel import columnwise
 from lodtensor.jit.lanes import formula
 from lodtensor.jit.sequence.columns import Pair, map_rows, max_rows, sum_rows
-from lodtensor.jit.sequence.move import past_single_rows, single_rows
+from lodtensor.jit.sequence.move import group_end, past_single_rows, single_rows
 from lodtensor.jit.sequence.pool import pad_empty
 
 COST = 4  # of one element, relative to copying it
-GROUP = 2048  # elements, which stay in the first cache between passes
 
 # exp(x - peak), but an infinite peak counts as 1, and a column of -inf as zeros.
-weight_of = formula(lambda x, peak: x.equals(peak).select(peak > -inf, math.exp(x - peak)))
+weight_of = formula(lambda x, peak: x.equals(peak).select(peak > -inf, math.fading_exp(x - peak)))
 share_of = formula(lambda weight, total: weight / total.select(total, 1))
 unless_peak = formula(lambda weight: (weight < 1).select(weight, 0))
 # Here the logarithm of a total near 1 would show the rounding of that total.
@@ -58,14 +57,6 @@ def product(d_y: Number, y: Number, _: Number, __: Number) -> Number:
 @helper
 def centred(d_y: Number, y: Number, total: Number, _: Number) -> Number:
     return y * (d_y - total)
-
-
-@helper
-def group_end(offsets: Array, width: int, first: int, stop: int) -> int:
-    end = first + 1
-    while end < stop and (offsets.flat[end] - offsets.flat[first]) * width < GROUP:
-        end = min(end + 1 + (end - first) // 2, stop)
-    return end
 
 
 @helper

@@ -5,20 +5,16 @@ A filter packs what it keeps at the start of the sequence's own place in `kept`,
 
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
+from lodtensor.jit.cpu.simd import chosen, differing, keep, lanes, load, rotated, spread, store
+from lodtensor.jit.foreign import Number
 from lodtensor.jit.kernel import Kernel
 
-FEW = 4  # up to this many tokens, comparing with each beats a binary search
+FEW = 32  # up to this many tokens, comparing with each beats a binary search
 
 
 @helper
 def contains(ordered: Array, token: int) -> bool:
     low, size = 0, len(ordered)
-    if size <= FEW:
-        found = False
-        for at in range(FEW):
-            if at < size:
-                found |= ordered.flat[at] == token
-        return found
     while size > 1:
         half = size >> 1
         low += half * (ordered.flat[low + half] <= token)
@@ -27,12 +23,30 @@ def contains(ordered: Array, token: int) -> bool:
     return is_found
 
 
+@helper
+def append(tokens: Number, bits: int, left: int, kept: Array, at: int) -> int:
+    """Store those of the `left` tokens whose bits are set, and return where they end."""
+    tokens, count = chosen(tokens, bits & (1 << min(left, lanes(kept))) - 1)
+    store(kept, at, left, tokens)
+    end: int = at + count
+    return end
+
+
 @Kernel
 def erase(seq: int, offsets: Array, ids: Array, ordered: Array, kept: Array, counts: Array) -> None:
-    at = offsets[seq]
-    for row in range(offsets[seq], offsets[seq + 1]):
-        kept.flat[at] = token = ids.flat[row]
-        at += not contains(ordered, token)
+    at = row = offsets[seq]
+    stop = offsets[seq + 1]
+    while row < stop:
+        tokens, bits, turn = load(ids, row, stop - row), -1, 0
+        if len(ordered) <= FEW:
+            while turn < len(ordered) and bits:
+                bits &= differing(tokens, spread(ids, ordered.flat[turn]))
+                turn += 1
+        else:
+            for lane in range(min(lanes(ids), stop - row)):
+                bits ^= contains(ordered, ids.flat[row + lane]) << lane
+        at = append(tokens, bits, stop - row, kept, at)
+        row += lanes(ids)
     counts[seq] = at - offsets[seq]
 
 
@@ -40,11 +54,15 @@ def erase(seq: int, offsets: Array, ids: Array, ordered: Array, kept: Array, cou
 def collapse(
     seq: int, offsets: Array, ids: Array, blank: int, merge: bool, kept: Array, counts: Array
 ) -> None:
-    at, previous = offsets[seq], blank
-    for row in range(offsets[seq], offsets[seq + 1]):
-        kept.flat[at] = token = ids.flat[row]
-        at += (token != blank) & (token != previous)
-        previous = token if merge else blank
+    at = row = offsets[seq]
+    stop, size, previous = offsets[seq + 1], lanes(ids), spread(ids, blank)
+    while row < stop:
+        tokens = load(ids, row, stop - row)
+        bits, later = differing(tokens, spread(ids, blank)), rotated(tokens, size - 1)
+        if merge:
+            bits &= differing(tokens, keep(previous, 1, later))
+        at = append(tokens, bits, stop - row, kept, at)
+        row, previous = row + size, later
     counts[seq] = at - offsets[seq]
 
 

@@ -1,10 +1,26 @@
 """Windows that slide along each sequence."""
 
 from lodtensor.jit.arrays import Array
-from lodtensor.jit.cpu.simd import fold_add, keep, lanes, load, spread, store
+from lodtensor.jit.cache import helper
+from lodtensor.jit.cpu.simd import fold_add, keep, lanes, load, prefetch, spread, store, windows
+from lodtensor.jit.foreign import Number
 from lodtensor.jit.kernel import Kernel, columnwise
 from lodtensor.jit.sequence.columns import BLOCK
 from lodtensor.jit.sequence.move import AHEAD, copy, copy_each, fill_words
+
+
+@helper
+def unfold_words(
+    x: Array, first: int, stop: int, size: int, filler: Number, out: Array, at: int, end: int
+) -> None:
+    """Fill a range of out with the windows from `first` on, as many at a time as a vector holds."""
+    count = lanes(x) // size
+    while at < end:
+        prefetch(out, at + AHEAD * lanes(x))
+        left = max(stop - first, 0)
+        words = keep(load(x, first, left), left, filler) if left else spread(x, filler)
+        store(out, at, end - at, windows(words, size))
+        first, at = first + count, at + count * size
 
 
 @columnwise("x")
@@ -15,6 +31,9 @@ def unfold(
     count, row = size * width, start
     while row < stop:
         first, at = row + shift, row * count
+        if width == 1 and size <= lanes(x) and start <= first:
+            unfold_words(x, first, stop, size, filler.flat[0], out, at, stop * size)
+            return
         if start <= first <= stop - size:
             whole = min(stop - size - first + 1, stop - row)
             copy_each(x, first * width, width, AHEAD * lanes(x), count, whole, out, at)
@@ -28,7 +47,7 @@ def unfold(
 
 
 @columnwise("out")
-def fold(seq: int, offsets: Array, shift: int, size: int, windows: Array, out: Array) -> None:
+def fold(seq: int, offsets: Array, shift: int, size: int, x: Array, out: Array) -> None:
     """The transpose of `unfold`: a row is place k of the window of row - shift - k."""
     width, start, stop = out.shape[1], offsets[seq], offsets[seq + 1]
     for row in range(start, stop):
@@ -36,13 +55,13 @@ def fold(seq: int, offsets: Array, shift: int, size: int, windows: Array, out: A
         if width == 1:
             number = out.dtype.type(0)
             for k in range(low, high):
-                number += windows.flat[(row - shift - k) * size + k]
+                number += x.flat[(row - shift - k) * size + k]
             out.flat[row] = number
             continue
         for col in range(0, width, lanes(out)):
             total = spread(out, 0.0)
             for k in range(low, high):
-                total += load(windows, ((row - shift - k) * size + k) * width + col, width - col)
+                total += load(x, ((row - shift - k) * size + k) * width + col, width - col)
             store(out, row * width + col, width - col, total)
 
 

@@ -12,7 +12,7 @@ from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, as_tensor, wrap
 from lodtensor.jit import arrays, ranges
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.sequence import move
-from lodtensor.jit.sequence.layout import as_words
+from lodtensor.jit.sequence.layout import as_words, word_of
 from lodtensor.jit.sizes import Dim, may_hold
 from lodtensor.ops.sequence import checks
 from lodtensor.ops.values import cast, constant
@@ -149,7 +149,7 @@ class SequenceUnpadGradientOp(Op):
         return padded.spec._replace(dtype=d_out.dtype)
 
     def forward(self, d_out: LoDTensor, padded: LoDTensor) -> LoDTensor:
-        zero = arrays.zeros(d_out.data, (1, 1))
+        zero = word_of(0, d_out.dtype)
         return wrap(_padded(d_out, zero, padded.data.shape[1]), padded.lod)
 
     def reads(self, index: int) -> bool:
@@ -171,7 +171,7 @@ class SequenceMaskOp(Op):
         flat = checks.checked_ids(lengths, 2**63, "sequence_mask", "lengths", reason)
         length = checks.longest(flat) if self.length is None else self.length
         out = arrays.zeros(flat, (flat.shape[0], length), self.dtype)
-        move.mask(flat.shape[0], flat, as_words(np.array([[1]], self.dtype)), as_words(out))
+        move.mask(flat.shape[0], flat, word_of(1, out.dtype), as_words(out))
         return wrap(out.reshape(*lengths.data.shape, length), lengths.lod)
 
     def passes_gradient(self, index: int) -> bool:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from lodtensor.core.lod import Offsets
 from lodtensor.core.op import Op, common
 from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, as_tensor, wrap
 from lodtensor.jit import arrays
@@ -9,7 +10,7 @@ from lodtensor.jit.arrays import Array
 from lodtensor.jit.planned import CannotLower
 from lodtensor.jit.planner import Planner
 from lodtensor.jit.sequence import move, pool, softmax
-from lodtensor.jit.sequence.layout import as_matrix, as_words
+from lodtensor.jit.sequence.layout import as_matrix, as_words, word_of
 from lodtensor.ops.levels import rows
 from lodtensor.ops.sequence import checks
 from lodtensor.ops.sequence.softmax import SequenceSoftmaxOp, by_columns
@@ -18,8 +19,8 @@ from lodtensor.ops.values import FLOAT32, FLOAT64, require_floats
 LINEAR_KINDS = ("sum", "mean", "sqrt", "first", "last")
 KINDS = (*LINEAR_KINDS, "max", "min", "logsumexp")
 FLOAT_KINDS = ("mean", "sqrt", "logsumexp")
-CODES = {"sum": pool.SUM, "mean": pool.MEAN, "sqrt": pool.SQRT, "max": pool.MAX, "min": pool.MIN}
-
+CODES = {"sum": pool.SUM, "max": pool.MAX, "min": pool.MIN}
+FOLDS = pool.FOLDS | {"mean": pool.add_up, "sqrt": pool.add_up}
 
 COMBINE = {"sum": "add", "mean": "add", "sqrt": "add", "max": "maximum", "min": "minimum"}
 
@@ -36,6 +37,13 @@ def _weighted(planner: Planner, x: Array, kind: str, ragged: Array) -> Array:
         return x
     length = _length(planner, ragged, x)
     return x / (length if kind == "mean" else np.sqrt(length))
+
+
+def _divided(x: Array, offsets: Offsets, kind: str) -> Array:
+    """Each row, divided as a pool of this kind divides its sum."""
+    out = arrays.empty(x, x.shape)
+    pool.divide(x.shape[0], offsets, as_matrix(x), kind == "sqrt", as_matrix(out))
+    return out
 
 
 class SequencePoolOp(Op):
@@ -55,7 +63,7 @@ class SequencePoolOp(Op):
             raise ValueError(f"sequence_pool: kind is {self.kind!r}, but must be one of {KINDS}.")
         dtype = x.dtype
         if dtype is not FLOAT32 and dtype is not FLOAT64:
-            if self.kind in FLOAT_KINDS or (dtype.kind == "f" and self.kind in CODES):
+            if self.kind in FLOAT_KINDS or (dtype.kind == "f" and self.kind in FOLDS):
                 require_floats("sequence_pool", x)
             dtype = self.result_type(dtype)
             checks.require_holds(dtype, self.pad_value, "sequence_pool")
@@ -67,25 +75,22 @@ class SequencePoolOp(Op):
     def forward(self, x: LoDTensor) -> LoDTensor:
         kind, data, lod = self.kind, x.data, x.lod
         offsets = lod[-1]
-        count = offsets.shape[0] - 1
-        out = arrays.empty(data, (count, *data.shape[1:]), self.result_type(data.dtype))
-        if kind in CODES:
-            if data.dtype.kind == "f":
-                kernel = pool.extreme if kind in ("max", "min") else pool.add_up
-                pad = float(self.pad_value)
-            else:
-                kernel, pad = pool.pool_integers, out.dtype.type(self.pad_value)
-            kernel(count, offsets, as_matrix(data), CODES[kind], pad, as_matrix(out))
+        count, dtype, pad = offsets.shape[0] - 1, data.dtype, self.pad_value
+        out = arrays.empty(data, (count, *data.shape[1:]), self.result_type(dtype))
+        if kind == "last" or kind == "first":
+            last, filler = int(kind == "last"), word_of(pad, dtype)
+            move.take_end(count, offsets, as_words(data), last, filler, as_words(out))
+            return wrap(out, lod[:-1])
+        values, results = as_matrix(data), as_matrix(out)
+        if dtype.kind != "f":
+            pool.pool_integers(count, offsets, values, CODES[kind], out.dtype.type(pad), results)
         elif kind == "logsumexp":
-            values, results, pad = as_matrix(data), as_matrix(out), float(self.pad_value)
             scratch = arrays.empty(data, results.shape), arrays.empty(data, results.shape)
             work = data.size * softmax.COST
-            softmax.logsumexp(count, offsets, values, pad, *scratch, results, work=work)
+            softmax.logsumexp(count, offsets, values, float(pad), *scratch, results, work=work)
         else:
-            filler = arrays.empty(data, (1, 1))
-            filler[0, 0] = self.pad_value
-            is_last = kind == "last"
-            move.take_end(count, offsets, as_words(data), is_last, as_words(filler), as_words(out))
+            FOLDS[kind](count, offsets, values, float(pad), results)
+            out = _divided(out, offsets, kind) if kind in FLOAT_KINDS else out
         return wrap(out, lod[:-1])
 
     def lower_positions(self, planner: Planner, *inputs: LoDTensor) -> LoDTensor:
@@ -165,13 +170,11 @@ class SequenceExpandAsOp(Op):
         kind, data, offsets = self.kind, x.data, lod[-1]
         out = arrays.empty(data, (offsets.item(-1), *data.shape[1:]))
         if kind in FLOAT_KINDS:
-            whole = as_matrix(data)
-            data = arrays.empty(whole, whole.shape)
-            pool.divide(data.shape[0], offsets, whole, CODES[kind], data)
-        if kind in CODES:
+            data = _divided(data, offsets, kind)
+        if kind in FOLDS:
             move.repeat_rows(data.shape[0], offsets, as_words(data), as_words(out))
         else:
-            move.put_end(data.shape[0], offsets, as_words(data), kind == "last", as_words(out))
+            move.put_end(data.shape[0], offsets, as_words(data), int(kind == "last"), as_words(out))
         return wrap(out, lod)
 
     def lower_positions(self, planner: Planner, *inputs: LoDTensor) -> LoDTensor:

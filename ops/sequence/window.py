@@ -3,14 +3,12 @@
 import math
 import operator
 
-import numpy as np
-
 from lodtensor.core.op import Op, common
 from lodtensor.core.shapes import shapes_agree
 from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.sequence import window
-from lodtensor.jit.sequence.layout import as_matrix, as_words, part_count
+from lodtensor.jit.sequence.layout import as_matrix, as_words, part_count, word_of
 from lodtensor.ops.sequence import checks
 from lodtensor.ops.values import require_floats
 
@@ -34,7 +32,7 @@ class SequenceEnumerateOp(Op):
     def forward(self, x: LoDTensor) -> LoDTensor:
         data, offsets = x.data, x.lod[-1]
         out = arrays.empty(data, (data.shape[0], self.size, *data.shape[1:]))
-        words = map(as_words, (data, np.array([[self.pad_value]], data.dtype), out))
+        words = as_words(data), word_of(self.pad_value, data.dtype), as_words(out)
         window.unfold(offsets.shape[0] - 1, offsets, self.start, self.size, *words)
         return wrap(out, x.lod)
 
@@ -126,7 +124,10 @@ def sequence_enumerate(x: TensorLike, size: int, pad_value: float = 0, start: in
     [[1, 2], [2, 0], [3, 0]]
     """
     pad_value = checks.as_number(pad_value, "sequence_enumerate", "pad_value")
-    return SequenceEnumerateOp(operator.index(size), pad_value, operator.index(start))(as_tensor(x))
+    attributes = operator.index(size), pad_value, operator.index(start)
+    is_usual = type(pad_value) is int  # as keys, 0.0 and -0.0 would be equal
+    op = common(SequenceEnumerateOp, *attributes) if is_usual else SequenceEnumerateOp(*attributes)
+    return op(as_tensor(x))
 
 
 def row_conv(x: TensorLike, weight: TensorLike) -> LoDTensor:
