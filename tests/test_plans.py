@@ -217,3 +217,43 @@ def test_sizes_that_only_the_data_tell(rng):
 
     for lengths in ([2, 3], [0]):
         assert plans(scores, ragged(rng, lengths, 6))
+
+
+def summary(x):
+    while x.levels:
+        x = lt.sequence_pool(x, "max")
+    return lt.sum(lt.tanh(x), axis=0)
+
+
+REGROUPED = {
+    "concat": lambda x, at: lt.sequence_concat([x, x * 2]),
+    "concat of three": lambda x, at: lt.sequence_concat([x, -x, lt.sequence_reverse(x)], level=-1),
+    "list": lambda x, at: x[at],
+    "one": lambda x, at: x[-2],
+    "window": lambda x, at: x[1:-1],
+    "strided": lambda x, at: x[::-2],
+    "picked, then joined": lambda x, at: lt.sequence_concat([x[1:], x[:-1]]),
+}
+
+
+@pytest.mark.parametrize("name", REGROUPED)
+@pytest.mark.parametrize("levels", [1, 2])
+def test_sequences_are_joined_and_picked_within_one_run(name, levels, rng):
+    def loss(x, at):
+        return lt.sum(summary(REGROUPED[name](x, at)))
+
+    both, at = lt.value_and_grad(loss), lt.LoDTensor([2, -1, 0, 2])
+    fast = lt.compile(both)
+    for outer in ([2, 0, 3, 1], [1, 4, 2, 2, 1, 3]):
+        cuts = outer if levels == 1 else [outer, rng.integers(1, 5, sum(outer))]
+        x = ragged(rng, cuts, 3)
+        executable = optimised_for(fast, x, at).executable
+        assert [type(step).__name__ for step in executable.steps] == ["Run", "HandOverOp"]
+        assert_trees_close(list(executable.attempt([x, at])), list(both(x, at)))
+        assert_trees_close(lt.compile(REGROUPED[name])(x, at), REGROUPED[name](x, at))
+
+
+@pytest.mark.parametrize("key", [4, -5, np.array([0, 4]), np.array([-5])])
+def test_a_plan_refuses_to_pick_a_sequence_that_is_not_there(key, rng):
+    with pytest.raises(IndexError, match="out of range for 4 sequences"):
+        lt.compile(lambda x: summary(x[key]))(ragged(rng, [2, 0, 3, 1], 3))

@@ -5,6 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
@@ -399,6 +400,105 @@ def test_a_result_does_not_depend_on_neighbours_or_threads(rng, threads):
         alone = everything(x[seq : seq + 1], ids[seq : seq + 1], weight)
         for one, whole in zip(alone, together, strict=True):
             assert_array_equal(one.data, whole[seq : seq + 1].data)
+
+
+# Around the sizes of vectors, of pairs and blocks of them, and of a copy that is left to libc.
+LENGTHS = [1, 0, 2, 3, 7, 8, 9, 16, 17, 0, 33, 64, 129, 257, 530, 1]
+WIDTHS = [1, 2, 3, 5, 8, 9, 16, 17, 20, 33, 65, 130]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("width", WIDTHS)
+def test_folds_and_their_gradients_at_every_width(width, dtype, rng):
+    x = ragged(rng, LENGTHS, width, dtype=dtype)
+    seqs = [torch.from_numpy(seq).double().requires_grad_() for seq in x.to_sequences()]
+    references = {
+        "sum": lambda t: t.sum(0, keepdim=True),
+        "mean": lambda t: t.mean(0, keepdim=True),
+        "max": lambda t: t.amax(0, keepdim=True),
+        "min": lambda t: t.amin(0, keepdim=True),
+        "last": lambda t: t[-1:],
+        "logsumexp": lambda t: t.logsumexp(0, keepdim=True),
+    }
+    cases = [(functools.partial(lt.sequence_pool, kind=k), f, 1) for k, f in references.items()]
+    for ours, theirs, empty_rows in [*cases, (lt.sequence_softmax, lambda t: t.softmax(0), 0)]:
+        out, pullback = lt.vjp(ours, x)
+        expected = torch.cat(
+            [theirs(t) if len(t) else t.new_zeros(empty_rows, width) for t in seqs]
+        )
+        d_out = rng.normal(size=expected.shape).astype(dtype)
+        d_x = torch.autograd.grad(expected, [t for t in seqs if len(t)], torch.from_numpy(d_out))
+        tolerance = 1e-4 if dtype is np.float32 else 1e-12
+        assert_allclose(out.data, expected.detach(), tolerance, tolerance)
+        found = pullback(lt.LoDTensor(d_out, out.lod))[0].data
+        assert_allclose(found, torch.cat(d_x), tolerance, tolerance)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.int64])
+@pytest.mark.parametrize("width", WIDTHS)
+def test_moves_at_every_width(width, dtype, rng):
+    x = lt.LoDTensor.from_lengths(
+        rng.integers(1, 250, (sum(LENGTHS), width)).astype(dtype), LENGTHS
+    )
+    seqs, row, counts = x.to_sequences(), x.data[5], np.array(LENGTHS)
+    twice = lt.LoDTensor.from_lengths(np.zeros(2 * len(seqs)), [2] * len(seqs))
+    padded = lt.sequence_pad(x, row)
+    for out, expected in [
+        (lt.sequence_reverse(x), [seq[::-1] for seq in seqs]),
+        (
+            lt.sequence_concat([x, x[::-1], x]),
+            itertools.chain(*zip(seqs, seqs[::-1], seqs, strict=True)),
+        ),
+        (lt.sequence_expand(x, twice), [seq for seq in seqs for _ in range(2)]),
+        (lt.sequence_expand_as(x.data[: len(seqs)], x), [x.data[: len(seqs)].repeat(counts, 0)]),
+        (
+            lt.sequence_slice(x, counts // 3, counts // 2),
+            [s[len(s) // 3 :][: len(s) // 2] for s in seqs],
+        ),
+        (padded, [[[*seq, *[row] * (max(LENGTHS) - len(seq))]] for seq in seqs]),
+        (lt.sequence_unpad(padded, counts), seqs),
+        (lt.sequence_pool(x, "first", 7), [seq[:1] if len(seq) else [[7] * width] for seq in seqs]),
+        (
+            lt.sequence_enumerate(x, 3, 7, -1),
+            [windows(s, 3, -1, [7] * width) for s in seqs if len(s)],
+        ),
+        (
+            lt.sequence_enumerate(x, 2, 7, 1),
+            [windows(s, 2, 1, [7] * width) for s in seqs if len(s)],
+        ),
+    ]:
+        assert_array_equal(out.data, np.concatenate(list(expected)))
+
+
+@pytest.mark.parametrize("count", [3, 40])
+def test_filters_of_long_sequences(count, rng):
+    ids = lt.LoDTensor.from_lengths(rng.integers(0, 3 * count, sum(LENGTHS)), LENGTHS)
+    erased = rng.permutation(3 * count)[:count]
+    expected = each_sequence(lambda row: [i for i in row if i not in erased], ids)
+    assert_matches(lt.sequence_erase(ids, erased), expected)
+    path = ids // count
+    expected = each_sequence(lambda row: [i for i, _ in itertools.groupby(row) if i], path)
+    assert_matches(lt.ctc_align(path), expected)
+
+
+@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize("spoiled", [None, 100, 255, 300])
+def test_a_run_of_single_rows_gives_the_bits_of_each_alone(width, spoiled, rng):
+    counts = np.ones(600, np.int64)
+    if spoiled:
+        counts[spoiled : spoiled + 2] = 0, 2
+    x = ragged(rng, counts, width, dtype=np.float32)
+    x.data[:5, 0] = -0.0, INF, -INF, 0.1, 0.0
+    behind = lt.LoDTensor.from_lengths(np.concatenate([x.data[5:7], x.data]), [2, *counts])
+    pools = [functools.partial(lt.sequence_pool, kind=kind) for kind in POOLS]
+    for op in [*pools, lt.sequence_softmax, lt.sequence_reverse]:
+        for function in (op, lt.grad(lambda x, op=op: lt.sum(op(x) * 3))):
+            assert function(x).data.tobytes() == function(behind)[1:].data.tobytes()
+
+
+def test_the_gradient_of_logsumexp_has_a_gradient(rng):
+    slope = lt.grad(lambda x: lt.sum(lt.sequence_pool(x, "logsumexp") ** 2))
+    check_gradient(slope, ragged(rng, [3, 0, 2], 2))
 
 
 X, IDS = of([np.ones((2, 3)), np.ones((1, 3))]), of([[0, 1], [2]])

@@ -28,6 +28,12 @@ fma = formula(lambda a, b, c: a.fma(b, c))
 larger = formula(lambda a, b: (a > b).select(a, b))
 
 
+@Kernel
+def widen(row: int, transitions: Array, moves: Array) -> None:
+    for to in range(moves.shape[1]):
+        moves[row, to] = transitions[row, to] if to < transitions.shape[1] else -inf
+
+
 @columnwise("factors")
 def exponentiate(_: int, moves: Array, ceilings: Array, factors: Array) -> None:
     (tags, span), size = factors.shape, lanes(factors)

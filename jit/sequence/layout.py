@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from lodtensor.jit.arrays import Array, on_gpu, thread_count
+from lodtensor.jit.arrays import Array, on_gpu, planner_of, thread_count
 from lodtensor.jit.cpu import target
 from lodtensor.jit.sizes import Dim, least, most
 
@@ -40,9 +40,11 @@ def word_of(value: float, dtype: np.dtype) -> Array:
 
 def whole_vectors(count: int, dtype: np.dtype) -> int:
     """A count of elements, rounded up to fill vectors."""
-    return (count + target.lanes(dtype) - 1) // target.lanes(dtype) * target.lanes(dtype)
+    size = target.lanes(dtype)
+    return (count + size - 1) // size * size
 
 
 def part_count(items: Dim, beside: Array) -> Dim:
     """Into how many parts to split items, where each part needs scratch memory of its own."""
-    return most(1, least(items, GPU_PARTS if on_gpu(beside) else thread_count(beside)))
+    parts = GPU_PARTS if on_gpu(beside) else thread_count(beside)
+    return most(1, least(items, parts)) if planner_of(beside) else max(1, min(items, parts))

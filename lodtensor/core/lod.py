@@ -148,7 +148,7 @@ def same(a: LoD, b: LoD) -> bool:
 def _are_equal(x: Offsets, y: Offsets) -> bool:
     """A plan goes on as if they were, and checks when it runs."""
     if x is y or not (planner := arrays.planner_of(x)):
-        return x is y or np.array_equal(x, y)
+        return x is y or (x.size == y.size and not np.count_nonzero(x != y))
     planner.check(x.size - y.size)
     planner.check(x.item(-1) - y.item(-1))
     planner.require_same(planner.array(x), planner.array(y))
@@ -174,10 +174,15 @@ def require_same(a: LoD, b: LoD, who: str) -> None:
     raise ValueError(f"{who}: ragged operands must have the same LoD, but {difference}.")
 
 
-def window(lod: LoD, start: int, stop: int) -> tuple[LoD, slice]:
+def window(lod: LoD, start: Dim, stop: Dim) -> tuple[LoD, slice]:
     """The LoD and the rows of the outermost sequences from `start` to `stop`."""
     levels = []
     for offsets in lod:
         levels.append(frozen(offsets[start : stop + 1] - offsets[start]))
-        start, stop = int(offsets[start]), int(offsets[stop])
+        start = (
+            offsets.planner.read(offsets[start])
+            if type(offsets) is Planned
+            else int(offsets[start])
+        )
+        stop = start + levels[-1].item(-1)
     return tuple(levels), slice(start, stop)

@@ -9,11 +9,12 @@ from lodtensor.core.lod import LoD
 from lodtensor.core.tensor import LoDTensor, Shape, Spec, TensorLike, as_tensor
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
+from lodtensor.jit.planned import Planned
 from lodtensor.jit.scans import longest as longest
 from lodtensor.jit.sizes import Size
 from lodtensor.ops.values import FLOAT32, FLOAT64, as_floats, constant
 
-INT64 = np.dtype(np.int64)
+INT64, UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
 
 
 def as_float(x: TensorLike) -> LoDTensor:
@@ -130,10 +131,10 @@ def as_int64(ids: LoDTensor, who: str, name: str) -> Array:
 def checked_ids(ids: LoDTensor, limit: int, who: str, name: str, reason: str) -> Array:
     """The ids as a flat int64 array, if all are below `limit` and none is negative."""
     flat = as_int64(ids, who, name)
-    if planner := arrays.planner_of(flat):
-        planner.require((flat >= 0) & (flat <= limit - 1))
+    if type(flat) is Planned:
+        flat.planner.require((flat >= 0) & (flat <= limit - 1))
     # Read as unsigned, a negative id is larger than any other.
-    elif flat.size and not 0 <= int(flat[at := flat.view(np.uint64).argmax()]) < limit:
+    elif flat.size and not 0 <= int(flat[at := flat.view(UINT64).argmax()]) < limit:
         raise IndexError(
             f"{who}: {name} holds {int(ids.data.ravel()[at])} at position {int(at)}, but must "
             f"be in [0, {limit}), because {reason}."

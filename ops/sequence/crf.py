@@ -36,7 +36,7 @@ def _require_scores(who: str, emissions: LoDTensor, transitions: LoDTensor) -> n
 def _moves(transitions: Array) -> Array:
     height, tags = transitions.shape
     moves = arrays.empty(transitions, (height, whole_vectors(tags, FLOAT64)), FLOAT64)
-    moves[:, :tags], moves[:, tags:] = transitions, -np.inf
+    crf.widen(height, transitions, moves)
     return moves
 
 

@@ -2,11 +2,14 @@
 
 import operator
 
+import numpy as np
+
 from lodtensor.core import lod as lods
 from lodtensor.core.op import Op, common
 from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
+from lodtensor.jit.cpu import target
 from lodtensor.jit.sequence import ctc
 from lodtensor.jit.sequence.layout import part_count, whole_vectors
 from lodtensor.jit.sizes import Dim
@@ -26,16 +29,18 @@ def _forward_operands(
     if not 0 <= blank < classes:
         raise IndexError(f"ctc_loss: blank is {blank}, but must be a class in [0, {classes}).")
     ids = checks.checked_ids(labels, classes, "ctc_loss", "labels", "those are the classes")
-    if len(ids) and (is_blank := ids == blank)[at := is_blank.argmax()]:
+    if np.count_nonzero(ids - blank if blank else ids) < len(ids):
+        at = (ids == blank).argmax()
         raise ValueError(
             f"ctc_loss: labels holds the blank, {blank}, at position {int(at)}, but may hold only "
             "other classes. Number them around the blank, or pass another blank=."
         )
     states = 2 * checks.longest(lods.lengths_of(labels.lod[-1])) + 1
-    span = whole_vectors(states + 2 * ctc.MARGIN, FLOAT64) + whole_vectors(1, FLOAT64)
+    span = whole_vectors(states + 2 * ctc.MARGIN + target.lanes(FLOAT64), FLOAT64)
     parts = part_count(len(offsets) - 1, data)
-    shapes = (len(data), 2), (parts, steps, span), (parts, ctc.SCRATCH_ROWS, span)
-    totals, scores, scratch = (arrays.empty(data, shape, FLOAT64) for shape in shapes)
+    totals = arrays.empty(data, (len(data), 2), FLOAT64)
+    scores = arrays.empty(totals, (parts, steps, span))
+    scratch = arrays.empty(totals, (parts, ctc.SCRATCH_ROWS, span))
     work = len(data) * (states * COST + classes)
     return (parts, offsets, data, labels.lod[-1], ids, blank, totals, scores, scratch), work
 
