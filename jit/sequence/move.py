@@ -137,7 +137,7 @@ def repeat(x: Array, start: int, count: int, times: int, out: Array, at: int) ->
         at += done
         while at < stop - size:
             over = done + size - count
-            if over < 0:
+            if over <= 0:
                 store_all(out, at, load(x, start + done, size))
                 done += size
             else:

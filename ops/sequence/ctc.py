@@ -2,8 +2,6 @@
 
 import operator
 
-import numpy as np
-
 from lodtensor.core import lod as lods
 from lodtensor.core.op import Op, common
 from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, as_tensor, wrap
@@ -29,8 +27,7 @@ def _forward_operands(
     if not 0 <= blank < classes:
         raise IndexError(f"ctc_loss: blank is {blank}, but must be a class in [0, {classes}).")
     ids = checks.checked_ids(labels, classes, "ctc_loss", "labels", "those are the classes")
-    if np.count_nonzero(ids - blank if blank else ids) < len(ids):
-        at = (ids == blank).argmax()
+    if len(ids) and (is_blank := ids == blank)[at := is_blank.argmax()]:
         raise ValueError(
             f"ctc_loss: labels holds the blank, {blank}, at position {int(at)}, but may hold only "
             "other classes. Number them around the blank, or pass another blank=."
