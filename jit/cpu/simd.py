@@ -131,6 +131,18 @@ def load(typing: Typing, memory: NumbaType, index: NumbaType, count: NumbaType) 
 
 
 @intrinsic
+def load_where(typing: Typing, memory: NumbaType, index: NumbaType, flags: NumbaType) -> Overload:
+    """The lanes from `index` whose flags are not zero. The others are zero, and are not touched."""
+    vector = vector_of(memory)
+
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
+        at, kind = element_at(context, builder, memory, *values[:2]), values[2].type
+        return read(builder, at, kind, builder.fcmp_unordered("!=", values[2], kind(None)))
+
+    return vector(memory, types.int64, vector), lower
+
+
+@intrinsic
 def store(
     typing: Typing, memory: NumbaType, index: NumbaType, count: NumbaType, value: NumbaType
 ) -> Overload:
@@ -212,6 +224,14 @@ def spread(typing: Typing, memory: NumbaType, value: NumbaType) -> Overload:
         return ir_lanes.splat(builder, values[1], vector.count)
 
     return vector(memory, vector.dtype), lower
+
+
+@intrinsic
+def lane_numbers(typing: Typing, memory: NumbaType) -> Overload:
+    """0, 1, 2... in a vector of `memory`'s type."""
+    vector = vector_of(memory)
+    numbers = list(range(vector.count))
+    return vector(memory), lambda context, *_: context.get_value_type(vector)(numbers)
 
 
 @intrinsic

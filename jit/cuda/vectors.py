@@ -24,6 +24,11 @@ def load(memory: Array, index: int, count: int) -> Number:
 
 
 @helper
+def load_where(memory: Array, index: int, flag: Number) -> Number:
+    return memory.flat[index + cuda.threadIdx.x] if flag else memory.dtype.type(0)
+
+
+@helper
 def store(memory: Array, index: int, count: int, value: Number) -> None:
     if cuda.threadIdx.x < count:
         store_all(memory, index, value)
@@ -37,6 +42,11 @@ def store_all(memory: Array, index: int, value: Number) -> None:
 @helper
 def spread(memory: Array, value: Number) -> Number:
     return memory.dtype.type(value)
+
+
+@helper
+def lane_numbers(memory: Array) -> Number:
+    return memory.dtype.type(cuda.threadIdx.x)
 
 
 @helper

@@ -13,7 +13,18 @@ from lodtensor.jit import math
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
 from lodtensor.jit.cpu import simd
-from lodtensor.jit.cpu.simd import keep, lanes, load, prefetch, rotated, spread, store, tiled
+from lodtensor.jit.cpu.simd import (
+    keep,
+    lane_numbers,
+    lanes,
+    load,
+    load_where,
+    prefetch,
+    rotated,
+    spread,
+    store,
+    tiled,
+)
 from lodtensor.jit.foreign import Native, Number
 from lodtensor.jit.sequence.move import AHEAD
 
@@ -25,7 +36,7 @@ BLOCK = 512
 # Each wide row of a block is a stream of its own through the cache.
 WIDE_BLOCK = 8
 # From this many vectors on, a fold has four chains, which fill the pipeline.
-CHAINED = 16
+CHAINED = 32
 
 
 @helper
@@ -35,9 +46,9 @@ def itself(a: Number, b: Number, p: Number, q: Number) -> Number:
 
 @helper
 def ahead_of(x: Array, width: int) -> int:
-    """How far ahead to ask for memory, which must be past the block."""
-    distance: int = max(AHEAD * lanes(x), WIDE_BLOCK * width)
-    return distance
+    """How far ahead to ask for memory: past the block, unless its rows are streams of their own."""
+    near: int = AHEAD * lanes(x)
+    return near if width > 2 * near else max(near, WIDE_BLOCK * width)
 
 
 @helper
@@ -61,7 +72,21 @@ def own_tiled(own: Pair, seq: int, width: int) -> Vectors:
 
 
 @helper
-def fold_vectors(
+def term_within(
+    term: Native, unit: Number, rows: Pair, at: int, lead: int, left: Number, shared: Vectors
+) -> Number:
+    """The terms from `at + lead` on, as far as `left` from `at`. No branch depends on that."""
+    a, b = rows
+    prefetch(a, at + lead + AHEAD * lanes(a))
+    flags = math.less(lane_numbers(a) + spread(a, lead), left)
+    terms = term(
+        load_where(a, at + lead, flags), load_where(b, at + lead, flags), shared[0], shared[1]
+    )
+    return math.where(flags, terms, unit)
+
+
+@helper
+def fold_bulk(
     term: Native,
     combine: Native,
     unit: Number,
@@ -70,12 +95,12 @@ def fold_vectors(
     stop: int,
     step: int,
     shared: Vectors,
-) -> Number:
-    """Fold a range in vectors that begin `step` apart. The lanes past that are of no use."""
-    size, total = lanes(rows[0]), spread(rows[0], unit)
-    ahead = AHEAD * size
-    while stop - at >= CHAINED * size:
-        a = b = c = d = spread(rows[0], unit)
+) -> tuple[Number, int]:
+    """Fold most of a long range, in vectors that begin `step` apart. Says where the rest begins."""
+    x = rows[0]
+    size, total, ahead = lanes(x), spread(x, unit), AHEAD * lanes(x)
+    while stop - at > CHAINED * size:
+        a = b = c = d = spread(x, unit)
         end = min(at + 4 * BLOCK * step, stop - 4 * size)
         while at < end:
             a = combine(a, term_at(term, rows, at, size, ahead, shared))
@@ -84,17 +109,53 @@ def fold_vectors(
             d = combine(d, term_at(term, rows, at + 3 * step, size, ahead, shared))
             at += 4 * step
         total = combine(total, combine(combine(a, b), combine(c, d)))
+    return total, at
+
+
+@helper
+def fold_column(
+    term: Native, combine: Native, unit: Number, rows: Pair, start: int, stop: int, shared: Vectors
+) -> Number:
+    """A vector whose lanes together fold a range of rows of width 1."""
+    size = lanes(rows[0])
+    total, at = fold_bulk(term, combine, unit, rows, start, stop, size, shared)
     while stop - at > size:
-        total = combine(total, term_at(term, rows, at, size, ahead, shared))
-        at += step
-    last = term_at(term, rows, at, stop - at, ahead, shared)
+        total = combine(total, term_at(term, rows, at, size, AHEAD * size, shared))
+        at += size
+    last = term_at(term, rows, at, stop - at, AHEAD * size, shared)
     return combine(total, keep(last, stop - at, unit))
 
 
 @helper
 def fold_numbers(combine: Native, unit: Number, x: Array, start: int, stop: int) -> Number:
-    """A vector whose lanes together fold a range of numbers."""
-    return fold_vectors(itself, combine, unit, (x, x), start, stop, lanes(x), (0, 0))
+    return fold_column(itself, combine, unit, (x, x), start, stop, (0, 0))
+
+
+@helper
+def fold_narrow(
+    term: Native,
+    combine: Native,
+    unit: Number,
+    rows: Pair,
+    start: int,
+    stop: int,
+    width: int,
+    step: int,
+    shared: Vectors,
+) -> Number:
+    """A vector that begins with the fold of a range of rows, which fit into `step` lanes."""
+    total, at = fold_bulk(term, combine, unit, rows, start, stop, step, shared)
+    while at < stop:  # the fewer the turns, the more often the last is predicted
+        left = spread(rows[0], stop - at)
+        a = term_within(term, unit, rows, at, 0, left, shared)
+        b = term_within(term, unit, rows, at, step, left, shared)
+        c = term_within(term, unit, rows, at, 2 * step, left, shared)
+        d = term_within(term, unit, rows, at, 3 * step, left, shared)
+        total, at = combine(total, combine(combine(a, b), combine(c, d))), at + 4 * step
+    while width < step:
+        total = combine(total, keep(rotated(total, width), step - width, unit))
+        width *= 2
+    return total
 
 
 @helper
@@ -155,20 +216,17 @@ def fold_rows(
         for seq in range(first, stop):
             start, end = offsets.flat[seq] * width, offsets.flat[seq + 1] * width
             fold_wide(term, combine, unit, rows, start, end, width, own, out, seq * width)
-    elif width:
+    elif width > 1:
         step = size - size % width
         for seq in range(first, stop):
             start, end = offsets.flat[seq] * width, offsets.flat[seq + 1] * width
             shared = own_tiled(own, seq, width)
-            total = fold_vectors(term, combine, unit, rows, start, end, step, shared)
-            if width == 1:
-                out.flat[seq] = fold(total)
-                continue
-            distance = width
-            while distance < step:
-                total = combine(total, keep(rotated(total, distance), step - distance, unit))
-                distance *= 2
+            total = fold_narrow(term, combine, unit, rows, start, end, width, step, shared)
             store(out, seq * width, width, total)
+    elif width:
+        for seq in range(first, stop):
+            start, end, shared = offsets.flat[seq], offsets.flat[seq + 1], own_tiled(own, seq, 1)
+            out.flat[seq] = fold(fold_column(term, combine, unit, rows, start, end, shared))
 
 
 @helper

@@ -40,8 +40,9 @@ def _log_add(a: Lanes, b: Lanes, c: Lanes, bits: int) -> Lanes:
 
 
 log_add = formula(lambda a, b, c: _log_add(a, b, c, 64))
-# This rounds no more than normalising a frame of float32 logits does.
+# These round no more than normalising a frame of float32 logits does.
 quick_log_add = formula(lambda a, b, c: _log_add(a, b, c, 32))
+quick_exp = formula(lambda x: math.exp(x.converted(32)).converted(64))
 
 
 @helper
@@ -166,7 +167,9 @@ def loss_gradient(
             for at in range(MARGIN, MARGIN + states, size):
                 rest = advanced(later, skips, at, 1, logits)
                 store(now, at, size, rest + load(emitted, at, size))
-                store(shares, at, size, math.exp(load(arrived, at, size) + rest - total) * scale)
+                paths = load(arrived, at, size) + rest - total
+                share = quick_exp(paths) if logits.itemsize == 4 else math.exp(paths)
+                store(shares, at, size, share * scale)
             of_blank, frame, state = shares[MARGIN], (start + t) * classes, 0
             while state < len(label):
                 d_logits.flat[frame + label.flat[state]] -= shares.flat[MARGIN + 2 * state + 1]

@@ -9,7 +9,7 @@ from lodtensor.jit.arrays import Array, on_gpu, planner_of, thread_count
 from lodtensor.jit.cpu import target
 from lodtensor.jit.sizes import Dim, least, most
 
-# The dtypes that are common are words as they are, and need no view. Others take that of their size.
+# Common dtypes are words as they are, and need no view. Others take the word of their size.
 WORDS = {np.dtype(word).itemsize: np.dtype(word) for word in ("u1", "u2", "f4", "f8")}
 INT64 = np.dtype(np.int64)
 GPU_PARTS = 1024

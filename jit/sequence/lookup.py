@@ -4,7 +4,7 @@ import numpy as np
 
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
-from lodtensor.jit.cpu.simd import lanes, load, store
+from lodtensor.jit.cpu.simd import lanes, load, prefetch, store
 from lodtensor.jit.kernel import Kernel, columnwise
 from lodtensor.jit.sequence.layout import as_matrix, part_count
 from lodtensor.jit.sequence.move import ROWS_AHEAD, copy, copy_each, fill_words
@@ -42,8 +42,10 @@ def add_rows(part: int, parts: int, ids: Array, values: Array, out: Array) -> No
         if width == 1:
             out.flat[ids[row]] += values.flat[row]
             continue
+        own, later = ids[row] * width, ids[min(row + ROWS_AHEAD, len(ids) - 1)] * width
         for col in range(0, width, lanes(out)):
-            at, left = ids[row] * width + col, width - col
+            at, left = own + col, width - col
+            prefetch(out, later + col)
             store(out, at, left, load(out, at, left) + load(values, row * width + col, left))
 
 

@@ -28,6 +28,7 @@ ROWS_AHEAD = 4  # likewise, of rows that are picked from here and there
 LONG = 256  # vectors, from which on the C library's copy is faster
 RUN = 256  # sequences whose lengths are compared at once
 GROUP = 2048  # elements, which stay in the first cache between passes
+POOLED, RAGGED = range(2)  # whether an array has a row for each sequence, or all their rows
 
 
 @helper
@@ -179,18 +180,13 @@ def single_rows(offsets: Array, first: int, stop: int) -> int:
 
 @helper
 def past_single_rows(
-    seqs: Span, offsets: Array, x: Array, is_pooled: bool, out: Array, is_ragged: bool
+    seqs: Span, offsets: Array, x: Array, x_form: int, out: Array, out_form: int
 ) -> tuple[int, int]:
-    """Copy the `single_rows` at the start of a span, and return the rest of it.
-
-    The flags say whether x has a row for each sequence, and whether out has the offsets.
-    """
+    """Copy the `single_rows` at the start of a span, and return the rest of it."""
     (first, stop), width = span(seqs), x.shape[1]
     rest, row = single_rows(offsets, first, stop), offsets.flat[first]
-    start, at = first if is_pooled else row, row if is_ragged else first
-    for done in range(0, (rest - first) * width, lanes(x)):
-        left = (rest - first) * width - done
-        store(out, at * width + done, left, load(x, start * width + done, left))
+    start, at = row if x_form == RAGGED else first, row if out_form == RAGGED else first
+    copy(x, start * width, (rest - first) * width, out, at * width)
     return rest, stop
 
 
@@ -254,7 +250,7 @@ def unpad(seq: int, offsets: Array, x: Array, length: int, out: Array) -> None:
 @columnwise("out")
 def repeat_rows(seqs: Span, offsets: Array, x: Array, out: Array) -> None:
     """Fill each sequence of out with its row of x."""
-    (first, stop), width = past_single_rows(seqs, offsets, x, True, out, True), x.shape[1]
+    (first, stop), width = past_single_rows(seqs, offsets, x, POOLED, out, RAGGED), x.shape[1]
     for seq in range(first, stop):
         start = offsets.flat[seq]
         repeat(x, seq * width, width, offsets.flat[seq + 1] - start, out, start * width)
@@ -315,7 +311,7 @@ def reverse_words(x: Array, start: int, count: int, out: Array) -> None:
 
 @columnwise("out")
 def reverse(seqs: Span, offsets: Array, x: Array, out: Array) -> None:
-    (first, stop), width = past_single_rows(seqs, offsets, x, False, out, True), x.shape[1]
+    (first, stop), width = past_single_rows(seqs, offsets, x, RAGGED, out, RAGGED), x.shape[1]
     for seq in range(first, stop):
         start, length = offsets.flat[seq], offsets.flat[seq + 1] - offsets.flat[seq]
         if width == 1:

@@ -18,7 +18,7 @@ from lodtensor.jit.sequence.columns import (
     min_rows,
     sum_rows,
 )
-from lodtensor.jit.sequence.move import AHEAD, fill_words, past_single_rows
+from lodtensor.jit.sequence.move import AHEAD, POOLED, RAGGED, fill_words, past_single_rows
 
 SUM, MAX, MIN = range(3)
 
@@ -38,21 +38,21 @@ def pad_empty(first: int, stop: int, offsets: Array, pad: Number, out: Array) ->
 
 @columnwise("x")
 def add_up(seqs: Span, offsets: Array, x: Array, pad: float, out: Array) -> None:
-    first, stop = past_single_rows(seqs, offsets, x, False, out, False)
+    first, stop = past_single_rows(seqs, offsets, x, RAGGED, out, POOLED)
     sum_rows(itself, first, stop, offsets, (x, x), (out, out), out)
     pad_empty(first, stop, offsets, pad, out)
 
 
 @columnwise("x")
 def largest(seqs: Span, offsets: Array, x: Array, pad: float, out: Array) -> None:
-    first, stop = past_single_rows(seqs, offsets, x, False, out, False)
+    first, stop = past_single_rows(seqs, offsets, x, RAGGED, out, POOLED)
     max_rows(first, stop, offsets, x, out)
     pad_empty(first, stop, offsets, pad, out)
 
 
 @columnwise("x")
 def smallest(seqs: Span, offsets: Array, x: Array, pad: float, out: Array) -> None:
-    first, stop = past_single_rows(seqs, offsets, x, False, out, False)
+    first, stop = past_single_rows(seqs, offsets, x, RAGGED, out, POOLED)
     min_rows(first, stop, offsets, x, out)
     pad_empty(first, stop, offsets, pad, out)
 
@@ -116,7 +116,7 @@ def extreme_gradient(
 
     `unspent` is scratch like d_out.
     """
-    first, last = past_single_rows(seqs, offsets, d_out, True, d_x, True)
+    first, last = past_single_rows(seqs, offsets, d_out, POOLED, d_x, RAGGED)
     width, size = x.shape[1], lanes(x)
     height = WIDE_BLOCK if width > 4 * size else BLOCK
     ahead, limit = ahead_of(x, width), offsets.flat[last] * width

@@ -14,7 +14,7 @@ from lodtensor.jit.foreign import Native, Number
 from lodtensor.jit.kernel import columnwise
 from lodtensor.jit.lanes import formula
 from lodtensor.jit.sequence.columns import Pair, map_rows, max_rows, sum_rows
-from lodtensor.jit.sequence.move import group_end, past_single_rows, single_rows
+from lodtensor.jit.sequence.move import POOLED, RAGGED, group_end, past_single_rows, single_rows
 from lodtensor.jit.sequence.pool import pad_empty
 
 COST = 4  # of one element, relative to copying it
@@ -105,7 +105,7 @@ def softmax_gradient(
 def logsumexp(
     seqs: Span, offsets: Array, x: Array, pad: float, totals: Array, rests: Array, out: Array
 ) -> None:
-    (first, stop), width = past_single_rows(seqs, offsets, x, False, out, False), x.shape[1]
+    (first, stop), width = past_single_rows(seqs, offsets, x, RAGGED, out, POOLED), x.shape[1]
     while first < stop:
         end = group_end(offsets, width, first, stop)
         max_rows(first, end, offsets, x, out)

@@ -33,18 +33,19 @@ def append(tokens: Number, bits: int, left: int, kept: Array, at: int) -> int:
 
 
 @Kernel
-def erase(seq: int, offsets: Array, ids: Array, ordered: Array, kept: Array, counts: Array) -> None:
+def erase(seq: int, offsets: Array, ids: Array, erased: Array, kept: Array, counts: Array) -> None:
+    """More than a `FEW` erased tokens must be in order."""
     at = row = offsets[seq]
     stop = offsets[seq + 1]
     while row < stop:
         tokens, bits, turn = load(ids, row, stop - row), -1, 0
-        if len(ordered) <= FEW:
-            while turn < len(ordered) and bits:
-                bits &= differing(tokens, spread(ids, ordered.flat[turn]))
+        if len(erased) <= FEW:
+            while turn < len(erased) and bits:
+                bits &= differing(tokens, spread(ids, erased.flat[turn]))
                 turn += 1
         else:
             for lane in range(min(lanes(ids), stop - row)):
-                bits ^= contains(ordered, ids.flat[row + lane]) << lane
+                bits ^= contains(erased, ids.flat[row + lane]) << lane
         at = append(tokens, bits, stop - row, kept, at)
         row += lanes(ids)
     counts[seq] = at - offsets[seq]

@@ -2,7 +2,18 @@
 
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
-from lodtensor.jit.cpu.simd import fold_add, keep, lanes, load, prefetch, spread, store, windows
+from lodtensor.jit.cpu.sharing import Span
+from lodtensor.jit.cpu.simd import (
+    fold_add,
+    keep,
+    lanes,
+    load,
+    prefetch,
+    span,
+    spread,
+    store,
+    windows,
+)
 from lodtensor.jit.foreign import Number
 from lodtensor.jit.kernel import Kernel, columnwise
 from lodtensor.jit.sequence.columns import BLOCK
@@ -11,39 +22,51 @@ from lodtensor.jit.sequence.move import AHEAD, copy, copy_each, fill_words
 
 @helper
 def unfold_words(
-    x: Array, first: int, stop: int, size: int, filler: Number, out: Array, at: int, end: int
+    x: Array,
+    first: int,
+    stop: int,
+    size: int,
+    filler: Number,
+    out: Array,
+    at: int,
+    end: int,
+    limit: int,
 ) -> None:
-    """Fill a range of out with the windows from `first` on, as many at a time as a vector holds."""
+    """Fill out from `at` to `end` with the windows from `first` on, spilling up to `limit`."""
     count = lanes(x) // size
     while at < end:
         prefetch(out, at + AHEAD * lanes(x))
-        left = max(stop - first, 0)
-        words = keep(load(x, first, left), left, filler) if left else spread(x, filler)
-        store(out, at, end - at, windows(words, size))
+        words = spread(x, filler)
+        if first < stop:
+            words = keep(load(x, first, x.size - first), stop - first, filler)
+        store(out, at, limit - at, windows(words, size))
         first, at = first + count, at + count * size
 
 
 @columnwise("x")
 def unfold(
-    seq: int, offsets: Array, shift: int, size: int, x: Array, filler: Array, out: Array
+    seqs: Span, offsets: Array, shift: int, size: int, x: Array, filler: Array, out: Array
 ) -> None:
-    width, start, stop = x.shape[1], offsets.flat[seq], offsets.flat[seq + 1]
-    count, row = size * width, start
-    while row < stop:
-        first, at = row + shift, row * count
-        if width == 1 and size <= lanes(x) and start <= first:
-            unfold_words(x, first, stop, size, filler.flat[0], out, at, stop * size)
-            return
-        if start <= first <= stop - size:
-            whole = min(stop - size - first + 1, stop - row)
-            copy_each(x, first * width, width, AHEAD * lanes(x), count, whole, out, at)
-            row += whole
-            continue
-        before = min(max(start - first, 0), size) * width
-        end = max(min(stop - first, size) * width, before)
-        fill_words(out, at, count, filler.flat[0])
-        copy(x, first * width + before, end - before, out, at + before)
-        row += 1
+    (low, high), width = span(seqs), x.shape[1]
+    count, word = size * width, filler.flat[0]
+    for seq in range(low, high):
+        start, stop = offsets.flat[seq], offsets.flat[seq + 1]
+        row = start
+        while row < stop:
+            first, at = row + shift, row * count
+            if width == 1 and size <= lanes(x) and start <= first:
+                unfold_words(x, first, stop, size, word, out, at, stop * size, offsets[high] * size)
+                row = stop
+            elif start <= first <= stop - size:
+                whole = min(stop - size - first + 1, stop - row)
+                copy_each(x, first * width, width, AHEAD * lanes(x), count, whole, out, at)
+                row += whole
+            else:
+                before = min(max(start - first, 0), size) * width
+                end = max(min(stop - first, size) * width, before)
+                fill_words(out, at, count, word)
+                copy(x, first * width + before, end - before, out, at + before)
+                row += 1
 
 
 @columnwise("out")
@@ -127,11 +150,14 @@ def row_conv(seq: int, offsets: Array, step: int, x: Array, weight: Array, out: 
             out.flat[row] = number
             continue
         for col in range(0, width, lanes(x)):
-            total, left = spread(x, 0.0), width - col
-            for k in range(taps):
-                value = load(x, (row + k * step) * width + col, left)
-                total += value * load(weight, k * width + col, left)
-            store(out, row * width + col, left, total)
+            total, left, at = spread(x, 0.0), width - col, row * width + col
+            prefetch(x, at + len(weight) * width + AHEAD * lanes(x))
+            prefetch(out, at + AHEAD * lanes(x))
+            place, own = at, col
+            while own < taps * width:
+                total += load(x, place, left) * load(weight, own, left)
+                place, own = place + step * width, own + width
+            store(out, at, left, total)
 
 
 @columnwise("late")

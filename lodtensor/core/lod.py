@@ -29,7 +29,7 @@ def frozen(offsets: Offsets) -> Offsets:
     if type(offsets) is Planned:
         offsets.total = offsets.planner.read(offsets[-1])
         return offsets
-    offsets.setflags(False)
+    offsets.setflags(write=False)
     return offsets[:]  # unlike its owner, a view cannot be made writable again
 
 

@@ -36,9 +36,11 @@ class SequenceEraseOp(Op):
         return checks.per_row(ids, (), checks.require_tokens(ids, "sequence_erase", "ids"))
 
     def forward(self, ids: LoDTensor, erased: LoDTensor) -> LoDTensor:
-        ordered = checks.as_int64(erased, "sequence_erase", "tokens").copy()
-        ordered.sort()
-        return _filtered(tokens.erase, "sequence_erase", ids, ordered)
+        flat = checks.as_int64(erased, "sequence_erase", "tokens")
+        if len(flat) > tokens.FEW:
+            flat = flat.copy()
+            flat.sort()
+        return _filtered(tokens.erase, "sequence_erase", ids, flat)
 
     def is_weight(self, index: int) -> bool:
         return index == 1
