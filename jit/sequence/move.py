@@ -25,10 +25,17 @@ from lodtensor.jit.kernel import columnwise
 # prefetcher off, and it then waits for each cache line.
 AHEAD = 64
 ROWS_AHEAD = 4  # likewise, of rows that are picked from here and there
-LONG = 256  # vectors, from which on the C library's copy is faster
+LONG = 256  # vectors, from which on the processor and the C library do better by themselves
 RUN = 256  # sequences whose lengths are compared at once
 GROUP = 2048  # elements, which stay in the first cache between passes
 POOLED, RAGGED = range(2)  # whether an array has a row for each sequence, or all their rows
+
+
+@helper
+def turn_of(times: int) -> int:
+    """The 1 to count down by. For a few turns, an unrolled loop costs more than it saves."""
+    turn: int = 1 if times == 1 else opaque(1)
+    return turn
 
 
 @helper
@@ -45,14 +52,14 @@ def copy_ends(
 ) -> None:
     """`copy_each` for one to two pieces' worth of bytes. A constant size needs no call."""
     word = VECTOR_BYTES // lanes(x)
-    rest, stop = count * word - piece, at + times * count
-    while at < stop:
+    rest, turn = count * word - piece, turn_of(times)
+    while times > 0:
         prefetch(x, start + ahead)
         prefetch(out, at + AHEAD * lanes(x))
         target, source = address_of(out) + at * word, address_of(x) + start * word
         copy_bytes(target, source, piece)
         copy_bytes(target + rest, source + rest, piece)
-        start, at = start + step, at + count
+        start, at, times = start + step, at + count, times - turn
 
 
 @helper
@@ -70,25 +77,25 @@ def copy_each(
 
     What lies `ahead` of each is likely to be read soon.
     """
-    size, stop = lanes(x), at + times * count
+    size, turn = lanes(x), turn_of(times)
     word = VECTOR_BYTES // size
     if count == 1:
-        while at < stop:
+        while times > 0:
             out.flat[at] = x.flat[start]
-            start, at = start + step, at + 1
+            start, at, times = start + step, at + 1, times - turn
     elif size <= count < LONG * size:
-        while at < stop:
+        while times > 0:
             copy_vector(x, start, ahead, out, at)
             done = size
             while done < count - size:
                 copy_vector(x, start + done, ahead, out, at + done)
-                done += opaque(size)  # for a few turns, unrolling costs more than it saves
+                done += opaque(size)
             copy_vector(x, start + count - size, ahead, out, at + count - size)
-            start, at = start + step, at + count
+            start, at, times = start + step, at + count, times - turn
     elif count >= size or count * word < 8:
-        while at < stop:
+        while times > 0 and count:
             copy_bytes(address_of(out) + at * word, address_of(x) + start * word, count * word)
-            start, at = start + step, at + count
+            start, at, times = start + step, at + count, times - turn
     elif count * word > 32:
         copy_ends(x, start, step, ahead, count, times, out, at, 32)
     elif count * word > 16:
@@ -113,7 +120,8 @@ def fill_words(out: Array, at: int, count: int, word: Number) -> None:
     store_all(out, at, words)
     at += size - at % size
     while at < stop - size:
-        prefetch(out, at + AHEAD * size)
+        if count < LONG * size:
+            prefetch(out, at + AHEAD * size)
         store_all(out, at, words)
         at += size
     store_all(out, stop - size, words)
@@ -299,10 +307,11 @@ def put_end(seqs: Span, offsets: Array, x: Array, last: int, out: Array) -> None
 
 @helper
 def reverse_words(x: Array, start: int, count: int, out: Array) -> None:
-    size, at = lanes(x), start
+    size, at, is_short = lanes(x), start, count < AHEAD * lanes(x)
     while count > size:
         count -= size
-        prefetch(x, at + AHEAD * size)
+        if is_short:
+            prefetch(x, at + AHEAD * size)
         store_all(out, at, flipped(load(x, start + count, size), size))
         at += size
     prefetch(x, at + AHEAD * size)

@@ -26,19 +26,18 @@ def unfold_words(
     first: int,
     stop: int,
     size: int,
+    count: int,
     filler: Number,
     out: Array,
     at: int,
     end: int,
     limit: int,
 ) -> None:
-    """Fill out from `at` to `end` with the windows from `first` on, spilling up to `limit`."""
-    count = lanes(x) // size
+    """Fill out from `at` to `end` with windows, `count` at a time, spilling up to `limit`."""
     while at < end:
         prefetch(out, at + AHEAD * lanes(x))
-        words = spread(x, filler)
-        if first < stop:
-            words = keep(load(x, first, x.size - first), stop - first, filler)
+        first = min(first, stop)
+        words = keep(load(x, first, x.size - first), stop - first, filler)
         store(out, at, limit - at, windows(words, size))
         first, at = first + count, at + count * size
 
@@ -48,14 +47,15 @@ def unfold(
     seqs: Span, offsets: Array, shift: int, size: int, x: Array, filler: Array, out: Array
 ) -> None:
     (low, high), width = span(seqs), x.shape[1]
-    count, word = size * width, filler.flat[0]
+    count, word, limit = size * width, filler.flat[0], offsets[high] * size
+    abreast = lanes(x) // size if width == 1 and size < lanes(x) else 0
     for seq in range(low, high):
         start, stop = offsets.flat[seq], offsets.flat[seq + 1]
         row = start
         while row < stop:
             first, at = row + shift, row * count
-            if width == 1 and size <= lanes(x) and start <= first:
-                unfold_words(x, first, stop, size, word, out, at, stop * size, offsets[high] * size)
+            if abreast and start <= first:
+                unfold_words(x, first, stop, size, abreast, word, out, at, stop * size, limit)
                 row = stop
             elif start <= first <= stop - size:
                 whole = min(stop - size - first + 1, stop - row)
