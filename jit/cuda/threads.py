@@ -1,7 +1,7 @@
 """The shape of a block, and what its threads need that plain numba code cannot say."""
 
 from llvmlite import ir
-from numba import cuda, types
+from numba import cuda, int64, types, uint64
 
 from lodtensor.jit.cache import helper
 from lodtensor.jit.cpu.machine import I32, intrinsic
@@ -77,6 +77,17 @@ def store_four(typing: Typing, memory: NumbaType, index: NumbaType, four: NumbaT
 
 
 @intrinsic
+def prefetch(typing: Typing, memory: NumbaType, index: NumbaType) -> Overload:
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
+        import os
+        place = builder.ptrtoint(element_at(context, builder, memory, *values), ir.IntType(64))
+        code = "prefetch.L1 [$0];" if "p" in os.environ["X"] else "{.reg .b32 x; ld.volatile.b32 x, [$0];}" if 0 else "{.reg .b32 x; .reg .pred p; ld.global.ca.b32 x, [$0]; setp.eq.b32 p, x, 0x7fc12345; @p pmevent 1;}"
+        builder.asm(ir.FunctionType(ir.VoidType(), [place.type]), code, "l", [place], side_effect=True)
+
+    return types.void(memory, types.int64), lower
+
+
+@intrinsic
 def sync_cluster(typing: Typing) -> Overload:
     """CUDA's barrier for the blocks of a cluster, which also makes their writes visible."""
 
@@ -96,6 +107,13 @@ def afresh(typing: Typing, value: NumbaType) -> Overload:
         return builder.asm(kind, "mov.b32 $0, $1;", "=r,r", values, side_effect=True)
 
     return types.int32(types.int32), lower
+
+
+@helper
+def split(index: int, extent: int) -> tuple[int, int]:
+    """`divmod`, without the work that negative numbers would need."""
+    times = int64(uint64(index) // uint64(extent))
+    return times, index - times * extent
 
 
 @helper

@@ -41,6 +41,8 @@ def gpu(is_simulated, request):
             assembly.check(kernel, *configuration)
             simulator.launch(kernel, *configuration)
 
+        patch.setattr("lodtensor.jit.cuda.scratch.THREADS", simulator.SMALL[0])
+        patch.setattr("lodtensor.jit.cuda.scratch.WARP", simulator.SMALL[1])
         patch.setattr(GpuKernel, "__call__", launch)
         patch.setattr(GpuKernel, "widest_grid", property(simulator.widest_grid))
         yield
@@ -56,6 +58,12 @@ def simulated(is_simulated):
     stand_in.reads.clear()
     stand_in.writes.clear()
     return stand_in
+
+
+@pytest.fixture
+def on_a_card(is_simulated):
+    if is_simulated:
+        pytest.skip("too slow for the simulator")
 
 
 @pytest.fixture
