@@ -131,6 +131,18 @@ def load(typing: Typing, memory: NumbaType, index: NumbaType, count: NumbaType) 
 
 
 @intrinsic
+def load_where(typing: Typing, memory: NumbaType, index: NumbaType, flags: NumbaType) -> Overload:
+    """The lanes from `index` whose flags are not zero. The others are zero, and are not touched."""
+    vector = vector_of(memory)
+
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
+        at, kind = element_at(context, builder, memory, *values[:2]), values[2].type
+        return read(builder, at, kind, builder.fcmp_unordered("!=", values[2], kind(None)))
+
+    return vector(memory, types.int64, vector), lower
+
+
+@intrinsic
 def store(
     typing: Typing, memory: NumbaType, index: NumbaType, count: NumbaType, value: NumbaType
 ) -> Overload:
@@ -144,8 +156,25 @@ def store(
 
 
 @intrinsic
+def prefetch(typing: Typing, memory: NumbaType, index: NumbaType) -> Overload:
+    """Ask for an element's cache line. The index may be out of range."""
+
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> None:
+        at = builder.bitcast(element_at(context, builder, memory, *values), I8.as_pointer())
+        call_llvm(builder, "llvm.prefetch.p0", VOID, at, I32(0), I32(3), I32(1))
+
+    return types.void(memory, types.int64), lower
+
+
+@intrinsic
+def span(typing: Typing, items: NumbaType) -> Overload:
+    """The first of the items that a kernel's body is given at once, and the one after the last."""
+    return items(items), lambda _, __, ___, values: values[0]
+
+
+@intrinsic
 def store_all(typing: Typing, memory: NumbaType, index: NumbaType, value: NumbaType) -> Overload:
-    """Store a whole vector. Unlike `store`, this takes one of integers too."""
+    """Store a whole vector."""
 
     def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> None:
         at = element_at(context, builder, memory, *values[:2])
@@ -198,14 +227,103 @@ def spread(typing: Typing, memory: NumbaType, value: NumbaType) -> Overload:
 
 
 @intrinsic
+def lane_numbers(typing: Typing, memory: NumbaType) -> Overload:
+    """0, 1, 2... in a vector of `memory`'s type."""
+    vector = vector_of(memory)
+    numbers = list(range(vector.count))
+    return vector(memory), lambda context, *_: context.get_value_type(vector)(numbers)
+
+
+@intrinsic
 def keep(typing: Typing, value: NumbaType, count: NumbaType, filler: NumbaType) -> Overload:
-    """The first `count` lanes of a vector, then `filler`."""
+    """The first `count` lanes of a vector, then `filler`, a number or another vector."""
+    is_number = filler != value
 
     def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
-        filled = ir_lanes.splat(builder, values[2], value.count)
+        filled = ir_lanes.splat(builder, values[2], value.count) if is_number else values[2]
         return builder.select(first_lanes(builder, values[1], value.count), values[0], filled)
 
-    return value(value, types.int64, value.dtype), lower
+    return value(value, types.int64, value.dtype if is_number else value), lower
+
+
+def permuted(builder: Builder, value: Value, places: Value) -> Value:
+    """Lane i of an LLVM vector of integers gets lane `places[i]`."""
+    if value.type.element == I32 and "avx2" in target.FEATURES:
+        name = "avx512.permvar.si.512" if value.type.count == 16 else "avx2.permd"
+        return call_llvm(builder, f"llvm.x86.{name}", value.type, value, places)
+    result = value
+    for lane in map(I32, range(value.type.count)):
+        picked = builder.extract_element(value, builder.extract_element(places, lane))
+        result = builder.insert_element(result, picked, lane)
+    return result
+
+
+def rearranging(source: Callable[[int, int, int], int]) -> Native:
+    """An intrinsic of a vector and an n from 0 to its size. Each lane gets another's value.
+
+    That is the one of `source(lane, n, size)`.
+    """
+
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
+        size, bits = signature.args[0].count, signature.args[0].dtype.bitwidth
+        halves = 2 if bits == 64 else 1
+        row = ir.VectorType(ir.IntType(bits // halves), size * halves)
+        every = [divmod(place, halves) for place in range(row.count)]
+        rows = [
+            row([source(lane, n, size) % size * halves + half for lane, half in every])
+            for n in range(size + 1)
+        ]
+        name = builder.module.get_unique_name("places")
+        table = cgutils.global_constant(builder, name, ir.ArrayType(row, size + 1)(rows))
+        places = builder.load(builder.gep(table, [I64(0), values[1]]))
+        result = permuted(builder, builder.bitcast(values[0], row), places)
+        return builder.bitcast(result, values[0].type)
+
+    return intrinsic(lambda typing, value, n: (value(value, types.int64), lower))
+
+
+rotated = rearranging(lambda lane, n, size: lane + n)
+tiled = rearranging(lambda lane, n, size: lane % max(n, 1))  # the first n, over and over
+flipped = rearranging(lambda lane, n, size: n - 1 - lane)  # the first n, last first
+windows = rearranging(lambda lane, n, size: sum(divmod(lane, max(n, 1))))  # n from each lane on
+
+
+@intrinsic
+def leading_zeros(typing: Typing, value: NumbaType) -> Overload:
+    """How many lanes of a vector come before the first that is not zero."""
+
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
+        flags = builder.fcmp_unordered("!=", values[0], values[0].type(None))
+        bits = builder.bitcast(flags, ir.IntType(value.count))
+        return builder.zext(builder.cttz(bits, ir.IntType(1)(0)), I64)
+
+    return types.int64(value), lower
+
+
+@intrinsic
+def differing(typing: Typing, a: NumbaType, b: NumbaType) -> Overload:
+    """A bit for each lane in which two vectors of int64 differ."""
+
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
+        flags = builder.icmp_signed("!=", *values)
+        return builder.zext(builder.bitcast(flags, ir.IntType(a.count)), I64)
+
+    return types.int64(a, a), lower
+
+
+@intrinsic
+def chosen(typing: Typing, value: NumbaType, bits: NumbaType) -> Overload:
+    """A vector that begins with the lanes whose bits are set, and how many those are."""
+    result = types.Tuple([value, types.int64])
+
+    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
+        vector, bits = values[0].type, builder.trunc(values[1], ir.IntType(value.count))
+        mask = builder.bitcast(bits, ir.VectorType(ir.IntType(1), value.count))
+        name = f"llvm.experimental.vector.compress.{mangled(vector)}"
+        packed = call_llvm(builder, name, vector, values[0], mask, values[0])
+        return context.make_tuple(builder, result, [packed, builder.ctpop(builder.zext(bits, I64))])
+
+    return result(value, types.int64), lower
 
 
 @intrinsic

@@ -24,6 +24,11 @@ def load(memory: Array, index: int, count: int) -> Number:
 
 
 @helper
+def load_where(memory: Array, index: int, flag: Number) -> Number:
+    return memory.flat[index + cuda.threadIdx.x] if flag else memory.dtype.type(0)
+
+
+@helper
 def store(memory: Array, index: int, count: int, value: Number) -> None:
     if cuda.threadIdx.x < count:
         store_all(memory, index, value)
@@ -40,6 +45,11 @@ def spread(memory: Array, value: Number) -> Number:
 
 
 @helper
+def lane_numbers(memory: Array) -> Number:
+    return memory.dtype.type(cuda.threadIdx.x)
+
+
+@helper
 def keep(value: Number, count: int, filler: Number) -> Number:
     return value
 
@@ -53,7 +63,44 @@ fold_maximum = fold_minimum = fold_add
 
 
 @helper
-def copy(x: Array, start: int, count: int, out: Array, at: int) -> None:
-    """In place of `jit.sequence.move.copy`, which moves bytes."""
-    for done in range(cuda.threadIdx.x, count, cuda.blockDim.x):
-        out.flat[at + done] = x.flat[start + done]
+def leading_zeros(value: Number) -> int:
+    return 0 if value else 1
+
+
+@helper
+def rotated(value: Number, n: int) -> Number:
+    """A body turns its vectors only by whole rows, and here a vector is at most one."""
+    return value
+
+
+tiled = flipped = windows = rotated
+
+
+@helper
+def differing(a: Number, b: Number) -> int:
+    return 1 if a != b else 0
+
+
+@helper
+def chosen(value: Number, bits: int) -> tuple[Number, int]:
+    return value, bits & 1
+
+
+@helper
+def prefetch(memory: Array, index: int) -> None:
+    pass
+
+
+@helper
+def span(item: int) -> tuple[int, int]:
+    return item, item + 1
+
+
+@helper
+def copy_each(
+    x: Array, start: int, step: int, ahead: int, count: int, times: int, out: Array, at: int
+) -> None:
+    """In place of `jit.sequence.move.copy_each`, which moves bytes."""
+    for time in range(times):
+        for done in range(cuda.threadIdx.x, count, cuda.blockDim.x):
+            out.flat[at + time * count + done] = x.flat[start + time * step + done]

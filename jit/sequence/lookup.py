@@ -4,10 +4,10 @@ import numpy as np
 
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
-from lodtensor.jit.cpu.simd import lanes, load, store
+from lodtensor.jit.cpu.simd import lanes, load, prefetch, store
 from lodtensor.jit.kernel import Kernel, columnwise
 from lodtensor.jit.sequence.layout import as_matrix, part_count
-from lodtensor.jit.sequence.move import copy, fill_words
+from lodtensor.jit.sequence.move import ROWS_AHEAD, copy, copy_each, fill_words
 from lodtensor.jit.sizes import Dim, never_negative
 
 CHUNK = 64  # ids in one item
@@ -23,10 +23,12 @@ def take_rows(chunk: int, ids: Array, table: Array, padding: int, out: Array) ->
             out.flat[row] = table.flat[ids.flat[row]]
         return
     for row in range(start, stop):
-        if ids.flat[row] == padding:
+        own = ids.flat[row]
+        if own == padding:
             fill_words(out, row * width, width, 0)
         else:
-            copy(table, ids.flat[row] * width, width, out, row * width)
+            ahead = (ids.flat[min(row + ROWS_AHEAD, len(ids) - 1)] - own) * width
+            copy_each(table, own * width, 0, ahead, width, 1, out, row * width)
 
 
 @columnwise("out")
@@ -40,8 +42,10 @@ def add_rows(part: int, parts: int, ids: Array, values: Array, out: Array) -> No
         if width == 1:
             out.flat[ids[row]] += values.flat[row]
             continue
+        own, later = ids[row] * width, ids[min(row + ROWS_AHEAD, len(ids) - 1)] * width
         for col in range(0, width, lanes(out)):
-            at, left = ids[row] * width + col, width - col
+            at, left = own + col, width - col
+            prefetch(out, later + col)
             store(out, at, left, load(out, at, left) + load(values, row * width + col, left))
 
 
@@ -63,7 +67,12 @@ def scatter(seq: int, offsets: Array, ids: Array, updates: Array, x: Array, out:
 def gather(seq: int, offsets: Array, ids: Array, x: Array, out: Array) -> None:
     """The places of row `seq` of x that the sequence's ids name."""
     size, width = x.shape[1], out.shape[1]
-    for row in range(offsets[seq], offsets[seq + 1]):
+    start, stop = offsets.flat[seq], offsets.flat[seq + 1]
+    if width == 1:
+        for row in range(start, stop):
+            out.flat[row] = x.flat[seq * size + ids.flat[row]]
+        return
+    for row in range(start, stop):
         copy(x, seq * size + ids.flat[row] * width, width, out, row * width)
 
 

@@ -1,35 +1,76 @@
 """Windows that slide along each sequence."""
 
 from lodtensor.jit.arrays import Array
-from lodtensor.jit.cpu.simd import fold_add, keep, lanes, load, spread, store
+from lodtensor.jit.cache import helper
+from lodtensor.jit.cpu.sharing import Span
+from lodtensor.jit.cpu.simd import (
+    fold_add,
+    keep,
+    lanes,
+    load,
+    prefetch,
+    span,
+    spread,
+    store,
+    windows,
+)
+from lodtensor.jit.foreign import Number
 from lodtensor.jit.kernel import Kernel, columnwise
 from lodtensor.jit.sequence.columns import BLOCK
-from lodtensor.jit.sequence.move import copy, fill_words, repeat
+from lodtensor.jit.sequence.move import AHEAD, copy, copy_each, fill_words
+
+
+@helper
+def unfold_words(
+    x: Array,
+    first: int,
+    stop: int,
+    size: int,
+    count: int,
+    filler: Number,
+    out: Array,
+    at: int,
+    end: int,
+    limit: int,
+) -> None:
+    """Fill out from `at` to `end` with windows, `count` at a time, spilling up to `limit`."""
+    while at < end:
+        prefetch(out, at + AHEAD * lanes(x))
+        first = min(first, stop)
+        words = keep(load(x, first, x.size - first), stop - first, filler)
+        store(out, at, limit - at, windows(words, size))
+        first, at = first + count, at + count * size
 
 
 @columnwise("x")
 def unfold(
-    seq: int, offsets: Array, shift: int, size: int, x: Array, filler: Array, out: Array
+    seqs: Span, offsets: Array, shift: int, size: int, x: Array, filler: Array, out: Array
 ) -> None:
-    width, start, stop = x.shape[1], offsets[seq], offsets[seq + 1]
-    for row in range(start, stop):
-        first, at = row + shift, row * size * width
-        if start <= first <= stop - size:
-            copy(x, first * width, size * width, out, at)
-            continue
-        if width == 1:
-            for k in range(size):
-                out.flat[at + k] = x.flat[first + k] if start <= first + k < stop else filler[0, 0]
-            continue
-        before = min(max(start - first, 0), size)
-        end = min(max(stop - first, before), size)
-        repeat(filler, 0, 1, before * width, out, at)
-        copy(x, (first + before) * width, (end - before) * width, out, at + before * width)
-        repeat(filler, 0, 1, (size - end) * width, out, at + end * width)
+    (low, high), width = span(seqs), x.shape[1]
+    count, word, limit = size * width, filler.flat[0], offsets[high] * size
+    abreast = lanes(x) // size if width == 1 and size < lanes(x) else 0
+    for seq in range(low, high):
+        start, stop = offsets.flat[seq], offsets.flat[seq + 1]
+        row = start
+        while row < stop:
+            first, at = row + shift, row * count
+            if abreast and start <= first:
+                unfold_words(x, first, stop, size, abreast, word, out, at, stop * size, limit)
+                row = stop
+            elif start <= first <= stop - size:
+                whole = min(stop - size - first + 1, stop - row)
+                copy_each(x, first * width, width, AHEAD * lanes(x), count, whole, out, at)
+                row += whole
+            else:
+                before = min(max(start - first, 0), size) * width
+                end = max(min(stop - first, size) * width, before)
+                fill_words(out, at, count, word)
+                copy(x, first * width + before, end - before, out, at + before)
+                row += 1
 
 
 @columnwise("out")
-def fold(seq: int, offsets: Array, shift: int, size: int, windows: Array, out: Array) -> None:
+def fold(seq: int, offsets: Array, shift: int, size: int, x: Array, out: Array) -> None:
     """The transpose of `unfold`: a row is place k of the window of row - shift - k."""
     width, start, stop = out.shape[1], offsets[seq], offsets[seq + 1]
     for row in range(start, stop):
@@ -37,13 +78,13 @@ def fold(seq: int, offsets: Array, shift: int, size: int, windows: Array, out: A
         if width == 1:
             number = out.dtype.type(0)
             for k in range(low, high):
-                number += windows.flat[(row - shift - k) * size + k]
+                number += x.flat[(row - shift - k) * size + k]
             out.flat[row] = number
             continue
         for col in range(0, width, lanes(out)):
             total = spread(out, 0.0)
             for k in range(low, high):
-                total += load(windows, ((row - shift - k) * size + k) * width + col, width - col)
+                total += load(x, ((row - shift - k) * size + k) * width + col, width - col)
             store(out, row * width + col, width - col, total)
 
 
@@ -109,11 +150,14 @@ def row_conv(seq: int, offsets: Array, step: int, x: Array, weight: Array, out: 
             out.flat[row] = number
             continue
         for col in range(0, width, lanes(x)):
-            total, left = spread(x, 0.0), width - col
-            for k in range(taps):
-                value = load(x, (row + k * step) * width + col, left)
-                total += value * load(weight, k * width + col, left)
-            store(out, row * width + col, left, total)
+            total, left, at = spread(x, 0.0), width - col, row * width + col
+            prefetch(x, at + len(weight) * width + AHEAD * lanes(x))
+            prefetch(out, at + AHEAD * lanes(x))
+            place, own = at, col
+            while own < taps * width:
+                total += load(x, place, left) * load(weight, own, left)
+                place, own = place + step * width, own + width
+            store(out, at, left, total)
 
 
 @columnwise("late")

@@ -7,6 +7,7 @@ from lodtensor.core.op import Op, common
 from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, as_tensor, wrap
 from lodtensor.jit import arrays
 from lodtensor.jit.arrays import Array
+from lodtensor.jit.cpu import target
 from lodtensor.jit.sequence import ctc
 from lodtensor.jit.sequence.layout import part_count, whole_vectors
 from lodtensor.jit.sizes import Dim
@@ -32,10 +33,11 @@ def _forward_operands(
             "other classes. Number them around the blank, or pass another blank=."
         )
     states = 2 * checks.longest(lods.lengths_of(labels.lod[-1])) + 1
-    span = whole_vectors(states + 2 * ctc.MARGIN, FLOAT64) + whole_vectors(1, FLOAT64)
+    span = whole_vectors(states + 2 * ctc.MARGIN + target.lanes(FLOAT64), FLOAT64)
     parts = part_count(len(offsets) - 1, data)
-    shapes = (len(data), 2), (parts, steps, span), (parts, ctc.SCRATCH_ROWS, span)
-    totals, scores, scratch = (arrays.empty(data, shape, FLOAT64) for shape in shapes)
+    totals = arrays.empty(data, (len(data), 2), FLOAT64)
+    scores = arrays.empty(totals, (parts, steps, span))
+    scratch = arrays.empty(totals, (parts, ctc.SCRATCH_ROWS, span))
     work = len(data) * (states * COST + classes)
     return (parts, offsets, data, labels.lod[-1], ids, blank, totals, scores, scratch), work
 

@@ -7,7 +7,7 @@ import numpy as np
 from lodtensor.core import lod as lods
 from lodtensor.core.op import Op, common
 from lodtensor.core.tensor import LoDTensor, Spec, TensorLike, as_tensor, wrap
-from lodtensor.jit import arrays
+from lodtensor.jit import arrays, ranges
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.kernel import Kernel
 from lodtensor.jit.sequence import move, tokens
@@ -20,9 +20,9 @@ def _filtered(kernel: Kernel, who: str, ids: LoDTensor, *arguments: Array | int)
     flat, before = checks.as_int64(ids, who, "ids"), ids.lod[-1]
     kept, counts = arrays.empty(flat, flat.shape), arrays.empty(flat, (len(before) - 1,))
     kernel(len(counts), before, flat, *arguments, kept, counts)
-    offsets = lods.from_counts(arrays.to_host(counts))
+    offsets = lods.computed(ranges.add_up, len(counts), arrays.to_host(counts), lods.LONGEST)
     out = arrays.empty(flat, (offsets.item(-1),))
-    move.copy_ranges(len(counts), offsets, as_words(kept), before, as_words(out), offsets)
+    move.copy_ranges(len(counts), offsets, as_words(kept), before, as_words(out))
     if ids.dtype != out.dtype:
         out = out.astype(checks.require_ids(ids, who, "ids"))
     return wrap(out, (*ids.lod[:-1], offsets))
@@ -36,9 +36,11 @@ class SequenceEraseOp(Op):
         return checks.per_row(ids, (), checks.require_tokens(ids, "sequence_erase", "ids"))
 
     def forward(self, ids: LoDTensor, erased: LoDTensor) -> LoDTensor:
-        ordered = checks.as_int64(erased, "sequence_erase", "tokens").copy()
-        ordered.sort()
-        return _filtered(tokens.erase, "sequence_erase", ids, ordered)
+        flat = checks.as_int64(erased, "sequence_erase", "tokens")
+        if len(flat) > tokens.FEW:
+            flat = flat.copy()
+            flat.sort()
+        return _filtered(tokens.erase, "sequence_erase", ids, flat)
 
     def is_weight(self, index: int) -> bool:
         return index == 1
