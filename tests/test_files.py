@@ -238,3 +238,13 @@ def test_a_damaged_description_gives_an_error_or_a_result(name, where, value, tm
         return
     with contextlib.suppress(ValueError, TypeError, IndexError):
         assert name == "tree" or loaded.run({"words": WORDS}) is not None
+
+
+@pytest.mark.parametrize("shape", [(6,), (6, 2)])
+def test_a_loaded_parameter_changes_only_by_an_update(shape, tmp_path):
+    lt.save(tmp_path / "table", lt.parameter(np.zeros(shape)))
+    table = lt.load(tmp_path / "table")
+    with pytest.raises(ValueError, match="WRITEABLE"):
+        table.data.setflags(write=True)
+    table.assign_rows(np.array([1]), np.ones(shape)[:1])
+    assert table.data.reshape(6, -1)[:, 0].tolist() == [0, 1, 0, 0, 0, 0]

@@ -90,7 +90,8 @@ class Parameter(LoDTensor, metaclass=_WithStandIns):
 
     def adopt(self, array: Array) -> None:
         """Take over a new array with no copy. Earlier results keep the old one."""
-        array = array if array.flags.owndata else array.copy()
+        is_sealed = getattr(array.base, "readonly", False)  # as a memoryview can be
+        array = array if array.flags.owndata or is_sealed else array.copy()
         arrays.set_writable(array, False)
         self.outline = array.shape, array.dtype
         self._hold(array[...])  # unlike its owner, a view cannot be made writable again
@@ -106,7 +107,8 @@ class Parameter(LoDTensor, metaclass=_WithStandIns):
         # Two references are ours and the argument's; more are views that somebody still holds.
         in_use = max(sys.getrefcount(self._data), sys.getrefcount(self._data.base)) > 2
         is_piece = getattr(self._data.base, "shape", None) != self._data.shape
-        array = self._data.copy() if in_use or is_piece else cast(Array, self._data.base)
+        array = cast(Array, self._data.base)
+        array = self._data.copy() if in_use or is_piece or not array.flags.owndata else array
         view, new = array[...], next(_versions)
         arrays.set_writable(view, False)
         try:

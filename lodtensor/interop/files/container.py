@@ -13,9 +13,10 @@ import numpy as np
 
 from lodtensor.core.parameter import Parameter
 from lodtensor.core.quantized import Quantized
-from lodtensor.core.tensor import LoDTensor, TensorLike, as_tensor
+from lodtensor.core.tensor import LoDTensor, TensorLike, as_array, as_tensor
 from lodtensor.interop.extras import require
 from lodtensor.jit.arrays import Array
+from lodtensor.jit.checksum import crc32
 
 VERSION = 2
 READERS = {"tree": "lt.load", "model": "lt.load_model"}
@@ -47,7 +48,7 @@ def _checksum(metadata: dict[str, str], arrays: dict[str, Array]) -> str:
     outlines = [(key, arrays[key].dtype.name, arrays[key].shape) for key in sorted(arrays)]
     total = zlib.crc32(json.dumps([texts, outlines]).encode())
     for key in sorted(arrays):
-        total = zlib.crc32(np.ascontiguousarray(arrays[key]).data, total)
+        total = crc32(arrays[key], total)
     return f"{total:08x}"
 
 
@@ -149,7 +150,7 @@ class Reader:
     def _parameter(self, description: dict[str, Json]) -> Parameter:
         data = self.arrays[key := description["key"]]
         if "int8_axes" not in description:
-            return Parameter(data)
+            return Parameter.owning(np.asarray(as_array(data).data.toreadonly()))
         if (axes := description["int8_axes"]) is None:
             return Quantized(data, None)
         return Quantized(data * self.arrays[f"{key}:scales"], tuple(axes))
