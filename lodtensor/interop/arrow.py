@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from lodtensor.core.lod import Offsets
+from lodtensor.core.lod import Offsets, lengths_of
 from lodtensor.core.tensor import LoDTensor
 from lodtensor.interop.extras import require
 from lodtensor.jit.arrays import Array
@@ -67,11 +67,17 @@ def _from_array(pa: ModuleType, array: ArrowArray) -> LoDTensor:
         elif len(shape) > 1:
             raise TypeError("from_arrow: lists of varying length cannot lie in fixed-size ones.")
         else:
-            lengths.append(array.value_lengths().to_numpy())
-            shape = [int(lengths[-1].sum())]
+            lengths.append(_lengths(pa, array))
         array, depth = array.flatten(), depth + 1
+        shape = shape if shape[1:] else [len(array)]
     data = _numbers(pa, array).reshape(shape).transpose(order)
     return LoDTensor.from_lengths(data, lengths) if lengths else LoDTensor(data)
+
+
+def _lengths(pa: ModuleType, array: ArrowArray) -> Offsets:
+    if isinstance(array, pa.ListViewArray | pa.LargeListViewArray):
+        return np.asarray(array.sizes.to_numpy())
+    return lengths_of(array.offsets.to_numpy()) if len(array) else np.empty(0, np.int64)
 
 
 def _numbers(pa: ModuleType, array: ArrowArray) -> Array:

@@ -15,8 +15,10 @@ def from_awkward(array: Any, levels: int | None = None) -> LoDTensor:
     With `levels`, lists below that many are rows and must have equal lengths.
     """
     ak = require("awkward", "awkward")
-    layout, lod = ak.to_layout(ak.to_packed(array)), []
+    layout, lod = array.layout if isinstance(array, ak.Array) else ak.to_layout(array), []
     while True:
+        if not (layout.is_list or layout.is_numpy):
+            layout = layout.to_packed()
         if layout.is_option:
             if missing := int(np.count_nonzero(layout.mask_as_bool(valid_when=False))):
                 raise ValueError(f"from_awkward: {missing} entries are None. Drop or fill them.")
@@ -29,7 +31,8 @@ def from_awkward(array: Any, levels: int | None = None) -> LoDTensor:
             layout = layout.to_ListOffsetArray64(start_at_zero=True)
             lod.append(np.asarray(layout.offsets.data))
             layout = layout.content[: lod[-1][-1]]
-    data = ak.to_numpy(layout, allow_missing=False)
+    is_plain = layout.is_numpy and type(layout.data) is np.ndarray
+    data = layout.data if is_plain else ak.to_numpy(layout, allow_missing=False)
     return with_levels(LoDTensor(data, lod), levels, "from_awkward")
 
 

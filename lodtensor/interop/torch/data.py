@@ -175,12 +175,12 @@ def from_jagged(x: torch.Tensor) -> LoDTensor:
 def to_jagged(x: LoDTensor) -> torch.Tensor:
     """A batch with one level as a nested tensor of layout `torch.jagged` that shares its rows."""
     _require_one_level(x, "to_jagged")
-    lengths = x.lengths().tolist()
+    lengths = x.lengths()
     return torch.nested.nested_tensor_from_jagged(
         tensor_of(x.data),
         tensor_of(arrays.beside(x.data, x.lod[0])),
-        min_seqlen=min(lengths, default=0),
-        max_seqlen=max(lengths, default=0),
+        min_seqlen=int(lengths.min()) if len(lengths) else 0,
+        max_seqlen=int(lengths.max(initial=0)),
     )
 
 
