@@ -51,8 +51,8 @@ class Program:
 
     def run(self, scope: Scope) -> None:
         """Run every op, and leave all variables in the scope."""
-        for op in self.ops:
-            op.run(scope)
+        for step in self._steps:
+            step[0].run(scope)
 
     @lazy
     def _steps(self) -> list[Step]:

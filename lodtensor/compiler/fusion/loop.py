@@ -46,6 +46,10 @@ class FusedRecurrentOp(RecurrentOp):
     def outcome(self) -> Lowered | Refusal:
         return lowered_step(self.step_net, self.counts, self.totals)
 
+    @lazy
+    def single(self) -> Program:
+        return Program([self.wired((), ())])
+
     @property
     def lowered(self) -> Lowered:
         if isinstance(self.outcome, Refusal) or self.keep_scopes:
@@ -98,7 +102,7 @@ def alone(op: FusedRecurrentOp | SearchOp, inputs: Sequence[LoDTensor]) -> list[
     own = sum(op.counts)
     specs = tuple(op.general_spec(at, x) if at < own else x.spec for at, x in enumerate(inputs))
     is_parameter = tuple(x.version is not None for x in inputs)
-    results = _alone(Program([op.wired((), ())]), specs, is_parameter).attempt(inputs)
+    results = _alone(op.single, specs, is_parameter).attempt(inputs)
     return None if results is None else list(results)
 
 

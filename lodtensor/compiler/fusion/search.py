@@ -101,6 +101,10 @@ class SearchOp(Op):
         return RecurrentOp(net, *self.counts, "step", shared_boot=self.shared_boot)
 
     @lazy
+    def single(self) -> Program:
+        return Program([self.wired((), ())])
+
+    @lazy
     def parts(self) -> Hoisted:
         return hoisted(self.step.step_net, self.counts)
 
