@@ -51,7 +51,7 @@ def _prepared(
     known = {symbol.text: size for size, symbol in named.items()}
     shapes = [(tuple(sizes.evaluate(n, known) for n in y.shape), y.dtype) for y in results]
     is_small = all(recycling.is_small(shape) for shape, _ in shapes)
-    return Prepared(code, shapes, tuple(values), np.empty if is_small else recycling.empty)
+    return Prepared(code, shapes, tuple(values), np.empty if is_small else recycling.aligned)
 
 
 def run(function: Function, setting: Hashable, *arrays: Array) -> list[Array]:

@@ -5,22 +5,23 @@ from collections.abc import Callable
 
 import numpy as np
 
-from lodtensor.jit import sizes
+from lodtensor.jit import native, sizes
 from lodtensor.jit.arrays import Array
+from lodtensor.jit.cpu import recycling
 from lodtensor.jit.cpu.simd import lanes, load, spread, store
 from lodtensor.jit.kernel import Kernel
 from lodtensor.jit.math import add
 from lodtensor.jit.planned import Planned
-from lodtensor.jit.sequence import pool
 
-CODES = {"sum": pool.SUM, "max": pool.MAX, "min": pool.MIN}
 CHUNK = 1024  # a longer sum is one of partial sums, which keeps it as accurate as NumPy's
 
 
 @Kernel
-def add_columns(run: int, offsets: Array, x: Array, out: Array) -> None:
-    """Add up a run of rows four at a time. Unlike a pool's, the order is the same at any width."""
-    width, start, stop = x.shape[1], offsets[run], offsets[run + 1]
+def add_columns(run: int, terms: int, x: Array, out: Array) -> None:
+    """Add up a chunk of one of the runs of `terms` rows, in the same order at any width."""
+    width, (whole, chunk) = x.shape[1], divmod(run, (terms + CHUNK - 1) // CHUNK)
+    start = whole * terms + chunk * CHUNK
+    stop = min(start + CHUNK, (whole + 1) * terms)
     # Wide rows are read as a few streams; a narrow column's total stays in a register.
     height = 4 if width > 4 * lanes(x) else CHUNK
     for top in range(start, stop, height):
@@ -39,18 +40,26 @@ def add_columns(run: int, offsets: Array, x: Array, out: Array) -> None:
             store(out, run * width + col, n, total)
 
 
-def _in_chunks(kind: str, x: Array, count: int, terms: int, is_last: bool) -> Array:
-    """Reduce each of `count` runs of `terms` rows to one row."""
-    offsets = np.arange(0, len(x) + 1, terms)
-    if terms > CHUNK:
-        offsets = np.append(offsets[:-1, None] + np.arange(0, terms, CHUNK), len(x))
-    out = np.empty((len(offsets) - 1, x.shape[1]), x.dtype)
-    if kind == "sum" and not is_last:  # the width may count sequences
-        add_columns(len(out), offsets, x, out)
-    else:
-        kernel = pool.add_up if kind == "sum" else pool.extreme
-        kernel(len(out), offsets, x, CODES[kind], 0.0, out)
-    return out if terms <= CHUNK else _in_chunks(kind, out, count, len(out) // count, is_last)
+def _column_sums(x: Array, count: int, terms: int) -> Array:
+    """One row for each of `count` runs of `terms` rows."""
+    chunks = -(-terms // CHUNK)
+    out = recycling.empty((count * chunks, x.shape[1]), x.dtype)
+    add_columns(len(out), terms, x, out)
+    return out if chunks == 1 else _column_sums(out, count, chunks)
+
+
+def _over_axis_1(kind: str, x: Planned) -> list[Planned]:
+    return [_planned(kind, x, (1,))]
+
+
+def _in_chunks(kind: str, x: Planned) -> list[Planned]:
+    """Likewise, but threads can share the axis, and a walk down a column stays in cache."""
+    count, terms, *width = x.shape
+    size = 32 if width else 256
+    chunks = terms // size
+    partial = _planned(kind, x[:, : chunks * size].reshape(count, chunks, size, *width), (2,))
+    pieces = partial.reshape(count, chunks, *width), x[:, chunks * size :]
+    return _over_axis_1(kind, x.planner.concatenate(pieces, 1))
 
 
 def _planned(kind: str, x: Planned, axes: tuple[int, ...]) -> Planned:
@@ -82,14 +91,18 @@ def reduce(kind: str, x: Array, axes: tuple[int, ...]) -> Array:
         return _planned(kind, x, axes)
     if kind.startswith("arg"):
         return _method(x, kind)(axes[0], keepdims=True)
-    if type(x) is np.ndarray and x.dtype.char in "efd" and x.size and kind in CODES:
+    if type(x) is np.ndarray and x.dtype.char in "efd" and x.size and kind != "prod":
         if x.dtype.char == "e":
             return reduce(kind, x.astype(np.float32), axes).astype(x.dtype)
         first, last = axes[0] % x.ndim, axes[-1] % x.ndim + 1
         if last - first > len(axes):
             return reduce(kind, reduce(kind, x, axes[1:]), axes[:1])
         count, terms = math.prod(x.shape[:first]), math.prod(x.shape[first:last])
-        out = _in_chunks(kind, x.reshape(count * terms, -1), count, terms, last == x.ndim)
+        if kind == "sum" and last < x.ndim:  # the width may count sequences
+            out = _column_sums(x.reshape(count * terms, -1), count, terms)
+        else:
+            runs = x.reshape(count, terms) if last == x.ndim else x.reshape(count, terms, -1)
+            (out,) = native.run(_in_chunks if terms > 4 * CHUNK else _over_axis_1, kind, runs)
         return out.reshape(x.shape[:first] + (1,) * len(axes) + x.shape[last:])
     if kind in ("max", "min"):
         return _method(x, kind)(axes, keepdims=True)

@@ -16,7 +16,7 @@ from lodtensor.interop.loading import load_model
 from lodtensor.interop.quantization import quantize
 from lodtensor.jit.cpu.threads import get_num_threads, set_num_threads
 from lodtensor.nn.convolution import conv, conv_transpose, sequence_conv
-from lodtensor.nn.functions import layer_norm, log_softmax, rms_norm, softmax
+from lodtensor.nn.functions import layer_norm, log_softmax, logsumexp, rms_norm, softmax
 from lodtensor.nn.losses import binary_cross_entropy, cross_entropy, squared_error
 from lodtensor.ops import methods as _methods
 from lodtensor.ops.autodiff import grad, value_and_grad, vjp
@@ -68,7 +68,7 @@ from lodtensor.ops.picking import one_hot, take_along_axis, top_k
 from lodtensor.ops.recurrent import Link, Memory, RecurrentGradientOp, RecurrentOp
 from lodtensor.ops.reduce import amax as max
 from lodtensor.ops.reduce import amin as min
-from lodtensor.ops.reduce import argmax, argmin, logsumexp, mean, prod, std, sum, var
+from lodtensor.ops.reduce import argmax, argmin, mean, prod, std, sum, var
 from lodtensor.ops.reduce import every as all
 from lodtensor.ops.reduce import some as any
 from lodtensor.ops.sequence.attention import SequenceAttentionOp, sequence_attention

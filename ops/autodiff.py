@@ -1,6 +1,7 @@
 """`grad`, `value_and_grad` and `vjp`, over trees of tensors."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 
 from lodtensor.core import hidden, tree
@@ -17,6 +18,8 @@ from lodtensor.ops.levels import lod_reset
 from lodtensor.ops.values import constant, zeros_like
 
 Function = Callable[..., Tree]
+
+_key_of = operator.attrgetter("key")
 
 
 class _Differentiation:
@@ -35,14 +38,16 @@ class _Differentiation:
         self.variables: list[Watched] = []
         # A parameter is one variable wherever it appears in the trees.
         self.parameters: dict[LoDTensor, LoDTensor] = {}
-        self.primals: list[tuple[tree.Structure, list[Leaf]]] = []
-        given, known = list(arguments), list[Leaf]()
+        self.primals: list[tuple[tree.Structure, list[int | None]]] = []  # with their keys
+        given = list(arguments)
+        known: list[Leaf] = []
         with tape, explaining_numpy_calls():
             for at in places:
                 leaves, structure = tree.flatten(given[at], (float,))
                 own = list(map(self.watched, leaves))
-                self.require_differentiable(given[at], own)
-                self.primals.append((structure, own))
+                if None in (keys := list(map(tape.key_of, own))) or not keys:
+                    _require_differentiable(given[at], own, keys.count(None))
+                self.primals.append((structure, keys))
                 given[at] = tree.rebuilt(structure, given[at], own)
                 known += leaves
             for structure, _ in self.primals:
@@ -56,23 +61,12 @@ class _Differentiation:
     def watched(self, leaf: Leaf) -> Leaf:
         if (value := as_operand(leaf)) in self.parameters:
             return self.parameters[value]
-        if not is_float(value):
+        if value.dtype.kind != "f":
             return leaf
         self.variables.append(own := self.tape.watch(value))
         if value.is_parameter:
             self.parameters[value] = own
         return own
-
-    def require_differentiable(self, primal: Tree, leaves: list[Leaf]) -> None:
-        others = list(map(self.tape.key_of, leaves)).count(None)
-        # A module may hold ids or masks beside its weights; their gradient is None.
-        if others == len(leaves) or (others and not (isinstance(primal, Node) or callable(primal))):
-            dtypes = (x.dtype for x in map(as_operand, leaves) if not is_float(x))
-            found = f"holds {next(dtypes)} values" if others else f"is {primal!r}"
-            raise TypeError(
-                f"Only floating-point tensors have gradients, but an argument {found}. "
-                "Cast it, or leave it out with argnums."
-            )
 
     def released(self, leaf: Leaf) -> Leaf:
         if not isinstance(leaf, LoDTensor):
@@ -89,18 +83,25 @@ class _Differentiation:
                 f"The result depends on its arguments only through {type(tape.cut_by).__name__}, "
                 "whose whole-number results have no gradient."
             )
-        values, whole = list[LoDTensor](), list[LoDTensor]()
-        found = tape.pull_back(outputs, d_outputs, self.variables)
+        values: list[LoDTensor] = []
+        whole: list[LoDTensor] = []
+        found = tape.pull_back(outputs, d_outputs, self.variables, is_last=not self.is_deferred)
         for x, d_x in zip(self.variables, found, strict=True):
             values.append(x.value)
             whole.append(zeros_like(x.value) if d_x is None else d_x)
-        by_key = dict(
-            zip(map(tape.key_of, self.variables), handed_over(whole, values), strict=True)
+        by_key = dict(zip(map(_key_of, self.variables), handed_over(whole, values), strict=True))
+        return tuple([tree.unflatten(part, map(by_key.get, keys)) for part, keys in self.primals])
+
+
+def _require_differentiable(primal: Tree, leaves: list[Leaf], others: int) -> None:
+    """A module may hold `others`, such as ids or masks, beside its weights. They get None."""
+    if others == len(leaves) or not (isinstance(primal, Node) or callable(primal)):
+        dtypes = (x.dtype for x in map(as_operand, leaves) if not is_float(x))
+        found = f"holds {next(dtypes)} values" if others else f"is {primal!r}"
+        raise TypeError(
+            f"Only floating-point tensors have gradients, but an argument {found}. "
+            "Cast it, or leave it out with argnums."
         )
-        gradients = []
-        for structure, leaves in self.primals:
-            gradients.append(tree.unflatten(structure, map(by_key.get, map(tape.key_of, leaves))))
-        return tuple(gradients)
 
 
 def vjp(function: Function, *primals: Tree, has_aux: bool = False) -> tuple[Tree, ...]:

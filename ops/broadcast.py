@@ -35,8 +35,8 @@ class SumToOp(Op):
 
     def forward(self, x: LoDTensor, like: LoDTensor) -> LoDTensor:
         data, shape = x.data, like.data.shape
-        aligned = (1,) * (data.ndim - len(shape)) + shape
-        axes = tuple(axis for axis, size in enumerate(aligned) if size == 1 != data.shape[axis])
+        aligned, own = (1,) * (data.ndim - len(shape)) + shape, data.shape
+        axes = tuple([axis for axis, size in enumerate(aligned) if size == 1 != own[axis]])
         if axes or not shape:  # a total is a value of its own, even of one element
             data = reductions.reduce("sum", data, axes) if axes else data.copy()
         return wrap(data.reshape(shape), like.lod)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from lodtensor.core.op import common
 from lodtensor.core.shapes import broadcast_size
 from lodtensor.core.stepping import Stepping
 from lodtensor.core.tensor import LoDTensor, Shape, TensorLike, as_tensor
@@ -129,16 +128,21 @@ def _read_by_gradients(function: str, *wanted: bool) -> set[int]:
     return {at - 2 for rule in rules for at in arguments_read(rule, 2 + len(wanted))}
 
 
+@functools.cache
+def _op_of(function: str) -> ElementwiseOp:
+    return ElementwiseOp(function).frozen()
+
+
 def _apply(function: str, *operands: LoDTensor) -> LoDTensor:
     # Ragged operands broadcast row against row, so their rows need equally many axes.
     rank = None
-    for x in operands:
+    for x in operands if len(operands) > 1 else ():
         if x.levels:
             own = len(x.row_shape)
             if rank is not None and own != rank:
                 return _apply(function, *_with_equal_ranks(operands))
             rank = own
-    return common(ElementwiseOp, function)(*operands)
+    return _op_of(function)(*operands)
 
 
 def _arithmetic(function: str, doc: str = "") -> Callable[..., LoDTensor]:

@@ -8,9 +8,10 @@ import numpy as np
 from lodtensor.core.op import Op, common
 from lodtensor.core.shapes import agree, as_size, has_sizes, shapes_agree
 from lodtensor.core.tensor import LoDTensor, Shape, Spec, TensorLike, as_tensor, wrap
-from lodtensor.jit import arrays
+from lodtensor.jit import arrays, native
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.plan import Dims
+from lodtensor.jit.planned import Planned
 from lodtensor.jit.sizes import Dim, is_static, is_unknown, least, may_hold, user_line
 from lodtensor.ops.rowwise import RowWiseOp, own_axes, row_axis
 from lodtensor.ops.shape import insert_axis
@@ -19,6 +20,10 @@ from lodtensor.ops.values import promoted, zeros_like
 
 def resized(shape: Shape, axis: int, size: Dim | None) -> Shape:
     return *shape[:axis], size, *shape[len(shape) + axis + 1 :]
+
+
+def _joined(axis: int, *arrays: Planned) -> list[Planned]:
+    return [arrays[0].planner.concatenate(arrays, axis)]
 
 
 class ConcatOp(RowWiseOp):
@@ -43,6 +48,8 @@ class ConcatOp(RowWiseOp):
         return np.result_type(*[each.dtype for each in inputs])
 
     def compute(self, *arrays: Array) -> Array:
+        if all(type(each) is np.ndarray and each.dtype.char in "fd" for each in arrays):
+            return native.run(_joined, self.axis, *arrays)[0]
         return np.concatenate(arrays, self.axis)
 
     def gradients(

@@ -85,8 +85,9 @@ class CountOp(Op):
 def _total(kind: str, x: LoDTensor) -> LoDTensor:
     """The sum or mean that ends most losses, in fewer ops than a reduction over each axis."""
     total = common(SumToOp)(x, constant(0, x.dtype))
-    axes = tuple(range(x.levels - x.ndim, 0))
-    return total if kind == "sum" else total / common(CountOp, axes)(x)
+    if kind == "sum":
+        return total
+    return total / common(CountOp, tuple(range(x.levels - x.ndim, 0)))(x)
 
 
 def _axes(x: LoDTensor, axis: Axes, who: str) -> list[int]:
@@ -215,7 +216,6 @@ def log_total(shifted: LoDTensor, peak: LoDTensor, axis: Axes) -> LoDTensor:
 
 
 def logsumexp(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> LoDTensor:
-    """log(sum(exp(x))), without overflow. Its gradient is the softmax, also of infinities."""
     (x,) = as_floats(x)
     if axis is None and x.levels and not isinstance(x, PerSequence):
         x = x.rows()

@@ -178,21 +178,21 @@ def _fits(number: Dim, dtype: np.dtype) -> bool:
 
 def promoted(*values: Mixed) -> list[LoDTensor]:
     """The values as tensors of one dtype. Scalars and integers never widen a float."""
-    dtype, fractions = None, 0
+    dtype, count = None, 0
     for value in values:
-        if type(value) is float:
-            fractions += 1
+        if type(value) is float or type(value) is int:
+            count += 1
         elif not isinstance(value, LoDTensor):
             break
         elif dtype is None:
             dtype = value.dtype
         elif value.dtype is not dtype:
             break
-    else:  # tensors of one dtype, and perhaps Python's floats
-        if not fractions:
+    else:  # tensors of one dtype, and perhaps Python's numbers
+        if not count:
             return list(values)
         if dtype is not None and dtype.kind == "f":
-            return [constant(value, dtype) if type(value) is float else value for value in values]
+            return [x if isinstance(x, LoDTensor) else constant(x, dtype) for x in values]
     values = tuple(v.item() if isinstance(v, np.generic) else v for v in values)
     tensors = [None if type(v) in (bool, int, float, Size) else as_tensor(v) for v in values]
     dtypes = [tensor.dtype for tensor in tensors if tensor is not None]

@@ -286,11 +286,38 @@ def test_one_pass_gives_the_bits_of_the_separate_ops(function, rng):
     x.data[0, :3] = np.nan, -0.5, 0.7
 
     def both(x):
-        return function(x), lt.grad(lambda x: lt.sum(function(x) * x))(x)
+        return function(x), lt.grad(lambda y: lt.sum(function(y) * x))(x)
 
     for own, expected in zip(both(x), lt.compile(both)(x), strict=True):
         assert_array_equal(own.data, expected.data, strict=True)
         assert own.lod[0] is x.lod[0]
+
+
+@pytest.mark.parametrize("limits", [(), (5,), (9, 5), (1, 5)])
+def test_one_pass_has_pytorchs_first_and_second_gradients(limits, rng):
+    arrays = rng.normal(size=(9, 5)), -rng.random(limits), rng.random(limits)
+
+    def loss(m, x, low, high):
+        return (m.silu(x).clip(low, high) * m.gelu(x)).sum()
+
+    def penalty(*values):
+        return sum((each * each).sum() for each in lt.grad(loss, (1, 2, 3))(lt, *values))
+
+    tensors = [torch.tensor(each, requires_grad=True) for each in arrays]
+    first = torch.autograd.grad(loss(torch.nn.functional, *tensors), tensors, create_graph=True)
+    second = torch.autograd.grad(sum((each * each).sum() for each in first), tensors)
+    arrays = list(map(np.asarray, arrays))
+    found = *lt.grad(loss, (1, 2, 3))(lt, *arrays), *lt.grad(penalty, (0, 1, 2))(*arrays)
+    for own, expected in zip(found, (*first, *second), strict=True):
+        assert_allclose(own.data, expected.detach(), atol=1e-12, strict=True)
+
+
+@pytest.mark.parametrize("name", ["sum", "max", "min"])
+@pytest.mark.parametrize(("shape", "axis"), [((3, 4097), 1), ((8192,), 0), ((2, 4111, 19), 1)])
+def test_a_long_axis_is_reduced_to_its_end(name, shape, axis, rng):
+    x = rng.normal(size=shape)
+    x.swapaxes(0, axis)[-1] = 9
+    assert_allclose(getattr(lt, name)(x, axis).data, getattr(np, name)(x, axis), strict=True)
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (1, 1)])

@@ -7,7 +7,7 @@ registers, and operations on those registers. The frames of its tasks are runs o
 import functools
 import threading
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard
 
 import numba
 import numpy as np
@@ -144,6 +144,10 @@ _spare_arenas: list[NDArray[np.uint8]] = []
 MOST_KEPT_BYTES = 2**26
 
 
+def _is_strided(x: object) -> TypeGuard[np.ndarray]:
+    return isinstance(x, np.ndarray) and not (x.flags.c_contiguous and x.flags.aligned)
+
+
 def persist(status: int, operands: Operands, wants_threads: bool) -> bool:
     """Give a run what its first try found missing. False if one of its checks fails."""
     try:
@@ -153,10 +157,7 @@ def persist(status: int, operands: Operands, wants_threads: bool) -> bool:
     enter, is_long = entry(), False
     while status not in (DONE, CHECK_FAILED):
         if status == IS_STRIDED:
-            operands = tuple(
-                np.require(x, None, ("C", "A")) if isinstance(x, np.ndarray) else x
-                for x in operands
-            )
+            operands = tuple([recycling.copy(x) if _is_strided(x) else x for x in operands])
         elif status == IS_LONG:
             is_long = True
         elif status > len(arena):

@@ -5,6 +5,7 @@ longer than the kernel that fills them. These arrays also start on a cache line.
 """
 
 import ctypes
+import itertools
 import math
 import sys
 
@@ -26,21 +27,18 @@ def _new_block(size: int) -> Block:
     return block, -ctypes.addressof(ctypes.c_char.from_buffer(block.data)) % CACHE_LINE
 
 
-def _references(entry: Block) -> int:
+def _unused(kept: list[Block], references: int) -> Block | None:
     """Every view of a block holds it, as does a thread that is about to make one."""
-    return sys.getrefcount(entry[0])
-
-
-_UNUSED = _references(_new_block(0))
-
-
-def _block_of(size: int) -> Block:
-    size += -size % (1 << size.bit_length() - 3)  # so that batches of similar lengths share blocks
-    kept = _blocks.setdefault(size, [])
-    for entry in kept[::-1]:
-        block, start = entry
-        if _references(entry) == _UNUSED + 1:
+    for block, start in kept[::-1]:
+        if sys.getrefcount(block) == references:
             return block, start
+    return None
+
+
+_UNUSED = next(count for count in itertools.count() if _unused([_new_block(0)], count))
+
+
+def _added_block(size: int) -> Block:
     if sum(each * len(own) for each, own in list(_blocks.items())) + size > MOST_KEPT_BYTES:
         clear()
     block, start = _new_block(size)
@@ -57,8 +55,10 @@ def fresh(size: int) -> NDArray[np.uint8]:
 def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An uninitialised array that starts on a cache line."""
     size = int(math.prod(shape)) * dtype.itemsize
-    block, start = _block_of(size) if LEAST_BYTES <= size <= MOST_BYTES else _new_block(size)
-    return np.ndarray(shape, dtype, block, start)
+    if not LEAST_BYTES <= size <= MOST_BYTES:
+        return np.ndarray(shape, dtype, *_new_block(size))
+    size += -size % (1 << size.bit_length() - 3)  # so that batches of similar lengths share blocks
+    return np.ndarray(shape, dtype, *_unused(_blocks.get(size, []), _UNUSED) or _added_block(size))
 
 
 def is_small(shape: tuple[int, ...]) -> bool:
@@ -70,6 +70,13 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     if is_small(shape):
         return np.empty(shape, dtype)
     return aligned(shape, np.dtype(dtype))
+
+
+def copy(array: np.ndarray) -> np.ndarray:
+    """A C-contiguous one."""
+    out = empty(array.shape, array.dtype)
+    out[...] = array
+    return out
 
 
 def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:

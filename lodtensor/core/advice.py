@@ -1,11 +1,9 @@
 """What to tell a user who gave a traced value to NumPy."""
 
-import contextlib
 import itertools
 import linecache
 import re
 import sys
-from collections.abc import Iterator
 from types import TracebackType
 
 from lodtensor.core.tensor import LoDTensor, Opaque
@@ -45,30 +43,24 @@ def _called_name(place: TracebackType) -> str:
     return found[1] if (found := re.match(r"(?:\w+\.)*(\w+)\(", text)) else ""
 
 
-@contextlib.contextmanager
-def explaining_numpy_calls() -> Iterator[None]:
+class explaining_numpy_calls:
     """NumPy's own complaint about a tensor names neither the line nor the cure."""
-    try:
-        yield
-    except AttributeError as error:
-        if not (isinstance(error.obj, LoDTensor) and error.obj.spec == Opaque.SPEC):
-            raise
-        raise TypeError(
-            f"A generator that is an argument is traced, so it has no .{error.name}. Give it to "
-            "lt.normal, lt.uniform, lt.categorical, lt.bernoulli or lt.dropout, or draw an array "
-            "beforehand and pass that."
-        ) from error
-    except TypeError as error:
-        place = error.__traceback__
-        while (
-            place
-            and place.tb_next
-            and not place.tb_next.tb_frame.f_code.co_filename.startswith(NUMPY)
-        ):
-            place = place.tb_next
-        if place is None or "__array_ufunc__" not in str(error):
-            raise
-        raise TypeError(
-            f"{place.tb_frame.f_code.co_filename}, line {place.tb_lineno}: a NumPy ufunc cannot "
-            f"take a tensor. {instead_of(_called_name(place))}"
-        ) from error
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, place: TracebackType | None) -> None:
+        if isinstance(error, AttributeError):
+            if isinstance(error.obj, LoDTensor) and error.obj.spec == Opaque.SPEC:
+                raise TypeError(
+                    f"A generator that is an argument is traced, so it has no .{error.name}. Give "
+                    "it to lt.normal, lt.uniform, lt.categorical, lt.bernoulli or lt.dropout, or "
+                    "draw an array beforehand and pass that."
+                ) from error
+        elif isinstance(error, TypeError) and place and "__array_ufunc__" in str(error):
+            while place.tb_next and not place.tb_next.tb_frame.f_code.co_filename.startswith(NUMPY):
+                place = place.tb_next
+            raise TypeError(
+                f"{place.tb_frame.f_code.co_filename}, line {place.tb_lineno}: a NumPy ufunc "
+                f"cannot take a tensor. {instead_of(_called_name(place))}"
+            ) from error

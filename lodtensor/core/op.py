@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Container, Hashable, Sequence
+from threading import get_ident
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -175,7 +176,7 @@ class Op:
             result = moved(self.key, inputs, result)
         if open_tapes:
             for reference in tuple(open_tapes):
-                if tape := reference():
+                if (tape := reference()) and (tape.strays or tape.thread != get_ident()):
                     tape.note_strays(self.passes_gradient, inputs, result)
         return result
 

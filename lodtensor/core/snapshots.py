@@ -69,19 +69,17 @@ class Snapshots:
     def of(self, value: LoDTensor) -> LoDTensor:
         if type(value) is not LoDTensor:
             return value
-        data, lod = value.data, value.lod
+        data, lod = value._data, value._lod
         if type(data) is not np.ndarray:  # comparing would make the host wait for the GPU
             return wrap(data.copy(), lod)
-        if _is_read_only(data):
+        if not data.flags.writeable and _is_read_only(data):
             return value
         # Small arrays are too many, and too cheap to copy, to be worth finding their address.
         place = id(data) if data.nbytes <= SMALL else data.ctypes.data
         key = place, data.strides, id(lod)
         kept = self.latest.get(key)
         if kept is None or not same_bits(kept.data, data):
-            is_large = data.nbytes > SMALL and data.flags.c_contiguous
-            copy = recycling.empty(data.shape, data.dtype) if is_large else np.empty_like(data)
-            copy[...] = data
+            copy = recycling.copy(data) if data.flags.c_contiguous else data.copy("K")
             kept = self.latest[key] = wrap(copy, lod)
         if arrays.gpu_in_use:
             devices.pass_on(value, kept)

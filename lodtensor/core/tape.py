@@ -12,7 +12,7 @@ from lodtensor.core.accumulation import accumulate
 from lodtensor.core.active import Watching, watcher
 from lodtensor.core.context import within
 from lodtensor.core.op import Op
-from lodtensor.core.operands import Results, listed
+from lodtensor.core.operands import Results
 from lodtensor.core.quantized import NO_GRADIENT
 from lodtensor.core.snapshots import Snapshots
 from lodtensor.core.tensor import LoDTensor
@@ -29,9 +29,13 @@ class Record(NamedTuple):
     output_keys: Sequence[Hashable]
 
 
-def backpropagate(records: Sequence[Record], gradients: dict[Hashable, LoDTensor]) -> None:
-    """Turn the gradients of results, by key, into those of the values they came from."""
-    for op, inputs, input_keys, out, output_keys in reversed(records):
+def backpropagate(records: list[Record], gradients: dict[Hashable, LoDTensor]) -> None:
+    """Turn the gradients of results, by key, into those of the values they came from.
+
+    It empties the list, so that the memory of each value can serve the next gradient.
+    """
+    while records:
+        op, inputs, input_keys, out, output_keys = records.pop()
         if gradients.keys().isdisjoint(output_keys):
             continue
         d_out: LoDTensor | list[LoDTensor | None]
@@ -126,31 +130,44 @@ class Tape(Watching):
                 keys.append(None)
                 outside.append(at)
         if outside:
-            self.hold(op, values, outside, [key is not None for key in keys])
+            self.hold(op, values, outside, keys)
         out = self.beneath(op, values)
-        results = [Watched(self, y) if y.dtype.kind == "f" else y for y in listed(out)]
-        output_keys = list(map(self.key_of, results))
+        results: list[LoDTensor] = []
+        output_keys: list[int | None] = []
+        for y in out if isinstance(out, list) else (out,):
+            watched = Watched(self, y) if y.dtype.kind == "f" else None
+            results.append(y if watched is None else watched)
+            output_keys.append(None if watched is None else watched.key)
         if output_keys.count(None) == len(output_keys):
             self.cut_by = op
         else:
             self.records.append(Record(op, values, keys, out, output_keys))
         return results if type(out) is list else results[0]
 
-    def hold(self, op: Op, values: list[LoDTensor], outside: list[int], wanted: list[bool]) -> None:
+    def hold(
+        self, op: Op, values: list[LoDTensor], outside: list[int], keys: list[int | None]
+    ) -> None:
         """Put the values from outside in a form that is still true when the gradient is taken."""
+        wanted, kept = [key is not None for key in keys], {}
         for at in outside:
             if (version := (value := values[at]).version) is not None:
                 self.versions.setdefault(value, version)
             elif self.snapshots is not None and op.keeps(at, wanted):
-                values[at] = self.snapshots.of(value)
+                if value not in kept:
+                    kept[value] = self.snapshots.of(value)
+                values[at] = kept[value]
 
     def pull_back(
         self,
         outputs: Sequence[LoDTensor],
         d_outputs: Sequence[LoDTensor | None],
         inputs: Sequence[LoDTensor],
+        is_last: bool = False,
     ) -> list[LoDTensor | None]:
-        """The gradient of each input, or None where no output depends on it."""
+        """The gradient of each input, or None where no output depends on it.
+
+        With `is_last`, the tape gives up its values on the way.
+        """
         for value, version in self.versions.items():
             if value.version != version:
                 raise RuntimeError(
@@ -163,7 +180,7 @@ class Tape(Watching):
         for output, d_output in zip(outputs, d_outputs, strict=True):
             if d_output is not None and (key := self.key_of(output)) is not None:
                 accumulate(gradients, key, d_output)
-        backpropagate(self.records, gradients)
+        backpropagate(self.records if is_last else self.records.copy(), gradients)
         return list(map(gradients.get, map(self.key_of, inputs)))
 
 

@@ -1,6 +1,7 @@
 """Normalisations. Each is a few equations on one row, fused forward and backward."""
 
 import operator
+from collections.abc import Sequence
 
 from lodtensor.compiler.compiled import Compiled
 from lodtensor.core.tensor import LoDTensor, TensorLike, as_tensor
@@ -59,6 +60,16 @@ def softmax(x: TensorLike, axis: int = -1) -> LoDTensor:
 def log_softmax(x: TensorLike, axis: int = -1) -> LoDTensor:
     """log(softmax(x)), without underflow."""
     return _log_softmax(as_tensor(x), operator.index(axis))
+
+
+_logsumexp = Compiled(reduce.logsumexp)
+
+
+def logsumexp(x: TensorLike, axis: reduce.Axes = None, keepdims: bool = False) -> LoDTensor:
+    """log(sum(exp(x))), without overflow. Its gradient is the softmax, also of infinities."""
+    if axis is not None:
+        axis = tuple(map(operator.index, axis if isinstance(axis, Sequence) else [axis]))
+    return _logsumexp(as_tensor(x), axis, bool(keepdims))
 
 
 @Compiled

@@ -219,11 +219,15 @@ def binary_cross_entropy(
     return _binary_cross_entropy(as_tensor(logits), as_tensor(targets), reduction, *weights)
 
 
+@Compiled
+def _squared_error(predictions: LoDTensor, targets: LoDTensor, reduction: str) -> LoDTensor:
+    targets = _cut_like(targets, predictions)
+    _require_alike("squared_error", "predictions", predictions, targets)
+    return _reduced((predictions - targets) ** 2, reduction)
+
+
 def squared_error(
     predictions: TensorLike, targets: TensorLike, reduction: str = "mean"
 ) -> LoDTensor:
     """(predictions - targets) ** 2 for each element. The shapes must be equal."""
-    predictions = as_tensor(predictions)
-    targets = _cut_like(targets, predictions)
-    _require_alike("squared_error", "predictions", predictions, targets)
-    return _reduced((predictions - targets) ** 2, reduction)
+    return _squared_error(as_tensor(predictions), as_tensor(targets), reduction)
