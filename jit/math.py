@@ -115,20 +115,29 @@ def tanh(x: Lanes) -> Lanes:
     )
 
 
-@formula
-def log(x: Lanes) -> Lanes:
+def split_log(x: Lanes) -> tuple[Lanes, Lanes]:
+    """(mantissa, exponent) of a positive number, with the mantissa within sqrt(2) of 1."""
     info = x.info
     subnormal = x < float(info.tiny)
     mantissa, exponent = subnormal.select(x * 2.0**64, x).frexp()
     large = mantissa > math.sqrt(2)
-    mantissa = large.select(mantissa * 0.5, mantissa)
     exponent = exponent + large - subnormal.select(info.maxexp + 63, info.maxexp - 1)
+    return large.select(mantissa * 0.5, mantissa), exponent
+
+
+def log_or_limit(x: Lanes, finite: Lanes) -> Lanes:
+    finite = (x < math.inf).select(finite, x)
+    return (x > 0).select(finite, x.equals(0).select(-math.inf, math.nan))
+
+
+@formula
+def log(x: Lanes) -> Lanes:
+    info, (mantissa, exponent) = x.info, split_log(x)
     # log(m) = 2 atanh(s), whose series converges fast because |s| < 0.172.
     s = (mantissa - 1) / (mantissa + 1)
     series = polynomial(s * s, [2 / (2 * n + 1) for n in range(5 if info.bits == 32 else 11)])
     high, low = LN2[info.bits]
-    finite = (x < math.inf).select(exponent.fma(high, exponent.fma(low, s * series)), x)
-    return (x > 0).select(finite, x.equals(0).select(-math.inf, math.nan))
+    return log_or_limit(x, exponent.fma(high, exponent.fma(low, s * series)))
 
 
 @formula
@@ -209,11 +218,32 @@ def floor_divide(a: Lanes, b: Lanes) -> Lanes:
     return b.select(times.with_sign_of(a / b), a / b)
 
 
+def by_pairs(x: Lanes, coefficients: Sequence[float]) -> Lanes:
+    """A polynomial of odd degree, in a chain of half the length."""
+    square = x * x
+    return polynomial(square, coefficients[1::2]).fma(x, polynomial(square, coefficients[::2]))
+
+
+def narrow_power(a: Lanes, b: Lanes) -> Lanes:
+    """Of float32, in float64 and base 2, with just the terms that keep whole results exact."""
+    mantissa, exponent = split_log(a)
+    mantissa, exponent = mantissa.converted(64), log_or_limit(a, exponent).converted(64)
+    s = (mantissa - 1) / (mantissa + 1)
+    series = by_pairs(s * s, [2 / math.log(2) / (2 * n + 1) for n in range(6)])
+    t = clamp(series.fma(s, exponent) * b.converted(64), -200, 200)
+    rounder = 1.5 * 2.0**52 + 1023
+    rounded = t + rounder
+    rest = by_pairs(
+        t - (rounded - rounder), [math.log(2) ** n / math.factorial(n) for n in range(10)]
+    )
+    return (rest * rounded.low_bits_to_exponent()).converted(32)
+
+
 @formula
 def power(a: Lanes, b: Lanes) -> Lanes:
     if a.info.bits == 64:  # the logarithm needs more precision than the result
         return a.library("pow", b)
-    size = exp(log(abs(a).converted(64)) * b.converted(64)).converted(32)
+    size = narrow_power(abs(a), b)
     size = (b.equals(0) + (abs(a).equals(1) * b.equals(b)) + a.equals(1)).select(1, size)
     is_whole = rint(b).equals(b)
     signed = (is_whole * is_odd(b)).select(size.with_sign_of(a), size)

@@ -65,7 +65,7 @@ class Search:
                 empty(beams, limit, size),
             ),
             *(empty(self.parts, settings.candidates, dtype=each) for each in (FLOAT64, INT64)),
-            *(empty(beams * size, ENTRY_BYTES // WORD), self.parents, self.tokens, self.scores),
+            *(empty(beams * size + 1, ENTRY_BYTES // WORD), self.parents, self.tokens, self.scores),
             *(self.ids, self.lengths, self.likelihoods),
         )
 

@@ -3,7 +3,7 @@
 Both are tasks (see `sharing`) whose items are equal shares of the work. Their frame points to
 their views. In a scan it also points to a table with an entry for each row, which holds a word for
 every `Place`: a view's row is at `address + stride * entry[place]`. For the time loop's own
-scratch that word is an address, and the stride is 1.
+scratch that word is an address, and the stride is 1. There is room for an entry after the last.
 """
 
 from lodtensor.jit.cpu.machine import WORD

@@ -36,6 +36,12 @@ def word_at(builder: Builder, address: Value) -> Value:
     return builder.inttoptr(address, I64.as_pointer())
 
 
+def prefetch(builder: Builder, at: Value) -> None:
+    """Ask for a line to be in the first cache. Any address will do."""
+    at = builder.bitcast(at, I8.as_pointer())
+    call_llvm(builder, "llvm.prefetch.p0", VOID, at, I32(0), I32(3), I32(1))
+
+
 def is_arm(builder: Builder) -> bool:
     return bool(builder.module.triple.startswith(("aarch64", "arm64")))
 

@@ -12,8 +12,10 @@ from lodtensor.jit.cpu.tile import PANEL_BYTES
 from lodtensor.jit.kernel import Kernel
 from lodtensor.jit.sizes import Dim, least, most
 
-CHUNK = 192  # rows summed in one pass over the result
+CHUNK = 128  # rows summed in one pass over the result
 BLOCK_PANELS = product.BLOCK_BYTES // (CHUNK * PANEL_BYTES) // 2 * 2
+STRIP_PANELS = 4  # at least
+PAGE = 4096  # bytes; down rows this far apart, a column would crowd a few sets of the cache
 WORK_PER_THREAD = 1 << 20  # multiply-adds
 
 
@@ -40,18 +42,20 @@ def sum_part(
     left = across * strip // strips * panel_width
     right = min(across * (strip + 1) // strips * panel_width, width)
     job_at, views = reserve(8), reserve(16)
-    fill_frame(job_at, views, out.shape[1], 1, rows.strides[1])
+    is_copied = len(jumps) > 0 or run * size >= PAGE
+    fill_frame(job_at, views, out.shape[1], 1, rows.strides[1] if is_copied else run * size)
     start, stop = len(d) * band // bands, len(d) * (band + 1) // bands
     for first in range(start, max(stop, start + 1), CHUNK):  # no rows add up to zeros
         depth = min(CHUNK, stop - first)
-        for row in range(depth):
+        for row in range(depth if is_copied else 0):
             own = address_of(rows[part, row])
             if not len(jumps):
                 copy_bytes(own, address_of(x[first + row]), run * size)
             for at in range(len(jumps)):
                 source = address_of(x) + (starts[first + row] + jumps[at]) * size
                 copy_bytes(own + at * run * size, source, run * size)
-        describe(views, product.X, address_of(rows[part]), size, depth)
+        top = address_of(rows[part]) if is_copied else address_of(x) + first * run * size
+        describe(views, product.X, top, size, depth)
         describe(views, product.WEIGHTS, address_of(panels[part]), 0, 0)
         for column in range(left, right, BLOCK_PANELS * panel_width):
             count = min(BLOCK_PANELS * panel_width, right - column)
@@ -79,7 +83,7 @@ def outer(x: Array, d: Array, windows: tuple[Array, Array, Dim] | None = None) -
     work = count * depth * width
     parts = most(1, least(arrays.thread_count(x), work // WORK_PER_THREAD))
     # Each band costs a result of its own, and each strip a copy of x. These flags are 1 or 0.
-    has_blocks = least(width * size // (BLOCK_PANELS * PANEL_BYTES) // parts, 1)
+    has_blocks = least(width * size // (STRIP_PANELS * PANEL_BYTES) // parts, 1)
     is_wide = least(most(2 * width - count, 0), 1)
     strips = most(1, parts * has_blocks * is_wide)
     bands = most(1, least(parts // strips, count // 64))

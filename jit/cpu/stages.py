@@ -8,7 +8,7 @@ from numba.core import cgutils
 from lodtensor.jit import cache
 from lodtensor.jit.cpu import forms, frame
 from lodtensor.jit.cpu.forms import Access, Length, NestForm, StageForm, Word
-from lodtensor.jit.cpu.machine import I64
+from lodtensor.jit.cpu.machine import I8, I64, WORD, prefetch
 from lodtensor.jit.cpu.nests import Function, Loops, Value
 from lodtensor.jit.plan import Place
 
@@ -53,6 +53,7 @@ class _RowLoops(Loops):
     def __init__(self, task: _Task, form: NestForm, first: Value, last: Value) -> None:
         super().__init__(task, form)
         self.rows = first, last
+        self.ahead: dict[Access, Value] = {}  # the bytes from this row of a view to the next
 
     def enter_row(self) -> None:
         builder, task = self.builder, self.task
@@ -68,6 +69,18 @@ class _RowLoops(Loops):
                     row = task.read(entry, int(view.place))
                 step = builder.mul(row, task.word(view.strides[0]))
                 self.bases[view] = builder.add(task.word(view.start), step)
+                if view.place is Place.ROW:
+                    following = task.read(entry, frame.ENTRY_BYTES // WORD + int(Place.ROW))
+                    self.ahead[view] = builder.mul(
+                        builder.sub(following, row), task.word(view.strides[0])
+                    )
+
+    def pointer(self, view: Access, offset: Value) -> Value:
+        """A step's rows lie far apart, so the processor cannot guess the next one."""
+        builder, at = self.builder, super().pointer(view, offset)
+        if view in self.ahead and not isinstance(at.type, ir.VectorType):
+            prefetch(builder, builder.gep(builder.bitcast(at, I8.as_pointer()), [self.ahead[view]]))
+        return at
 
     def bounds(self, axis: int) -> tuple[Value, Value]:
         builder, task, extent = self.builder, self.task, self.form.extents[axis]
