@@ -50,7 +50,7 @@ class ReduceOp(RowWiseOp):
 
     def gradient(self, index: int, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> LoDTensor:
         if self.kind == "sum":
-            return broadcast(d_out, x)
+            return broadcast(d_out, x, shares=True)
         if self.kind == "prod":  # the product of the others, also where x is 0
             is_zero = x == 0
             factors, zeros = where(is_zero, 1.0, x), ReduceOp("sum", self.axes)(is_zero)

@@ -15,7 +15,7 @@ from lodtensor.core.parameter import Parameter, is_concrete
 from lodtensor.core.sparse import LinearRows, SparseRows
 from lodtensor.core.stepping import Stepping
 from lodtensor.core.tensor import LoDTensor, Spec, as_tensor, wrap
-from lodtensor.jit.arrays import memory_of
+from lodtensor.jit.arrays import filled, memory_of
 
 _trace_of = operator.attrgetter("trace")
 
@@ -53,9 +53,10 @@ class HandOverOp(_SameValuesOp):
             ids, data = (
                 gradient.parts() if isinstance(gradient, SparseRows) else (None, gradient._data)
             )
-            if memory_of(data) in taken or not getattr(data.flags, "writeable", True):
-                data = data.copy()
-            taken.add(memory_of(data))
+            if (memory := memory_of(data)) in taken or not getattr(data.flags, "writeable", True):
+                data = filled(data, data.shape)
+            else:
+                taken.add(memory)
             own = wrap(data, gradient._lod) if ids is None else SparseRows(ids, data, len(gradient))
             if is_concrete(variable):
                 own.gradient_of = variable
