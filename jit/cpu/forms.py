@@ -17,10 +17,12 @@ from lodtensor.jit.plan import (
     Compute,
     DType,
     Fold,
+    Load,
     Nest,
     Place,
     Stage,
     StatementOn,
+    Store,
     View,
     views_of,
 )
@@ -169,10 +171,14 @@ class StageSplitter:
         if self.is_in_scan and len(nest.shape) == 1:
             return 1
         lanes = vector_lanes(nest)
+        last, loads = nest.shape[-1], (x for x in nest.statements if isinstance(x, Load))
+        is_gather = any(x.index is not None and x.view.strides[-1] == 0 for x in loads)
+        only_moves = all(isinstance(x, Load | Store) for x in nest.statements)
+        if is_gather and only_moves and isinstance(last, int) and 4 * last <= lanes:
+            return 1  # a vector's gather takes as long however few of its lanes count
         folds = sum(isinstance(each, Fold) for each in nest.statements)
         if folds and len(nest.shape) - 1 not in nest.reduced and len(nest.statements) < 24:
             # Each column is one chain of additions, so it takes several vectors to fill the time.
-            last = nest.shape[-1]
             wider = [n * lanes for n in (4, 2) if n * folds <= target.VECTOR_REGISTERS // 4]
             return next((n for n in wider if isinstance(last, int) and last % n == 0), lanes)
         return lanes

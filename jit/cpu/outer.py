@@ -93,7 +93,7 @@ def outer(x: Array, d: Array, windows: tuple[Array, Array, Dim] | None = None) -
     rows = arrays.aligned(
         x, (parts, least(CHUNK, count), ((depth + line - 1) // line // 2 * 2 + 1) * line)
     )
-    panels = arrays.aligned(x, (parts, BLOCK_PANELS * CHUNK * PANEL_BYTES // size))
+    panels = arrays.aligned(x, (parts, BLOCK_PANELS * least(CHUNK, count) * PANEL_BYTES // size))
     out = arrays.aligned(x, (bands, depth, width))
     task = product.product_address(x.dtype)
     sum_part(parts, task, x, *windows, d, rows, panels, out, work=work // 32)

@@ -148,22 +148,23 @@ class Op:
         # A later recorder captures the parameter itself, and hands it to an op afterwards.
         if (tape := watcher.get()) is not None and (trace is None or trace.depth < tape.depth):
             inputs = tuple(map(tape.aliases.get, inputs, inputs))
-        outlines: tuple[Hashable, ...] = ()
+        passed, outlines = self.passed, []
         for value in inputs:
             if value.is_quantized and (other := self.for_quantized(*inputs)) is not self:
                 return other(*inputs)
             if (own := value.trace) is None:
-                outlines += (value.outline,)
+                if passed is not None:
+                    outlines.append(value.outline)
             elif trace is None or own.depth > trace.depth:
                 trace = own
         if trace is None:
-            if (passed := self.passed) is None:
+            if passed is None:
                 self.infer(*inputs)
-            elif outlines not in passed:
+            elif (key := tuple(outlines)) not in passed:
                 self.infer(*inputs)
                 if len(passed) >= MOST_OUTLINES:
                     passed.clear()
-                passed.add(outlines)
+                passed.add(key)
             result = devices.forward(self, inputs) if arrays.gpu_in_use else self.forward(*inputs)
         elif trace.is_open:
             result = trace.process(self, inputs)
