@@ -84,7 +84,7 @@ def repeated(x: Array, shape: tuple[int, ...]) -> Array:
         return filled(x, shape)
     steps = [step if size > 1 else 0 for size, step in zip(x.shape, x.strides, strict=True)]
     view = np.ndarray(shape, x.dtype, x, 0, [0] * (len(shape) - x.ndim) + steps)
-    view.setflags(False)
+    view.setflags(write=False)
     return view
 
 

@@ -16,11 +16,13 @@ def load_model(path: PathLike) -> Model:
     `model.run(feeds)` returns the outputs in order, and `fetch=[names]` picks other variables.
     """
     # These readers are imported only here, to keep them out of every script's start-up.
-    from lodtensor.interop import onnx, paddle
-
     path = Path(path)
     if path.suffix.lower() == ".onnx":
+        from lodtensor.interop import onnx
+
         return onnx.load(path)
+    from lodtensor.interop import paddle
+
     if paddle.is_model(path):
         return paddle.load(path)
     if not path.is_file():
