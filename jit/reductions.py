@@ -1,5 +1,6 @@
 """Sums and extremes of dense arrays. No result's bits depend on the sizes of the other axes."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -12,6 +13,8 @@ from lodtensor.jit.cpu.simd import lanes, load, spread, store
 from lodtensor.jit.kernel import Kernel
 from lodtensor.jit.math import add
 from lodtensor.jit.planned import Planned
+
+Shape = tuple[int, ...]
 
 CHUNK = 1024  # a longer sum is one of partial sums, which keeps it as accurate as NumPy's
 
@@ -85,25 +88,35 @@ def _method(x: Array, name: str) -> Callable[..., Array]:
     return method
 
 
+@functools.lru_cache(maxsize=1024)
+def _runs(shape: Shape, axes: Shape) -> tuple[Shape, Shape] | None:
+    """(count, terms), then the width if other axes follow, and the result's shape.
+
+    None unless the axes are neighbours.
+    """
+    first, last = axes[0] % len(shape), axes[-1] % len(shape) + 1
+    if last - first > len(axes):
+        return None
+    runs = tuple(map(math.prod, (shape[:first], shape[first:last], shape[last:])))
+    return runs[: 2 + (last < len(shape))], shape[:first] + (1,) * len(axes) + shape[last:]
+
+
 def reduce(kind: str, x: Array, axes: tuple[int, ...]) -> Array:
     """Reduce over some axes, given in order, which stay with size 1."""
     if type(x) is Planned:
         return _planned(kind, x, axes)
-    if kind.startswith("arg"):
+    if kind in ("argmax", "argmin"):
         return _method(x, kind)(axes[0], keepdims=True)
     if type(x) is np.ndarray and x.dtype.char in "efd" and x.size and kind != "prod":
         if x.dtype.char == "e":
             return reduce(kind, x.astype(np.float32), axes).astype(x.dtype)
-        first, last = axes[0] % x.ndim, axes[-1] % x.ndim + 1
-        if last - first > len(axes):
+        if (found := _runs(x.shape, axes)) is None:
             return reduce(kind, reduce(kind, x, axes[1:]), axes[:1])
-        count, terms = math.prod(x.shape[:first]), math.prod(x.shape[first:last])
-        if kind == "sum" and last < x.ndim:  # the width may count sequences
-            out = _column_sums(x.reshape(count * terms, -1), count, terms)
-        else:
-            runs = x.reshape(count, terms) if last == x.ndim else x.reshape(count, terms, -1)
-            (out,) = native.run(_in_chunks if terms > 4 * CHUNK else _over_axis_1, kind, runs)
-        return out.reshape(x.shape[:first] + (1,) * len(axes) + x.shape[last:])
+        runs, shape = found
+        if kind == "sum" and len(runs) == 3:  # the width may count sequences
+            return _column_sums(x.reshape(-1, runs[2]), *runs[:2]).reshape(shape)
+        plan = _in_chunks if runs[1] > 4 * CHUNK else _over_axis_1
+        return native.run(plan, kind, x.reshape(runs))[0].reshape(shape)
     if kind in ("max", "min"):
         return _method(x, kind)(axes, keepdims=True)
     # CuPy's order of summation follows the layout, so fix that.

@@ -83,11 +83,13 @@ def _are_alike(inputs: Sequence[LoDTensor], dtype: np.dtype) -> bool:
         each = each.value if type(each) is Watched else each
         if each.trace or type(data := each._data) is not np.ndarray or data.dtype != dtype:
             return False
-        first = each if first is None else first
-        shape = first._data.shape
-        is_row = not each._lod and data.shape == shape[max(len(shape) - data.ndim, 1) :]
-        if not (is_row or (each._lod is first._lod and data.shape == shape)):
-            return False
+        if first is None:
+            first = each
+        elif data.ndim:
+            shape = first._data.shape
+            is_cut_alike = each._lod is first._lod and data.shape == shape
+            if not is_cut_alike and (each._lod or data.shape != shape[1:][-data.ndim :]):
+                return False
     return True
 
 
