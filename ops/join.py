@@ -17,9 +17,15 @@ from lodtensor.ops.rowwise import RowWiseOp, own_axes, row_axis
 from lodtensor.ops.shape import insert_axis
 from lodtensor.ops.values import promoted, zeros_like
 
+MOST_PLANNED = 4  # pieces of an eager join, since each number of them needs a plan of its own
+
 
 def resized(shape: Shape, axis: int, size: Dim | None) -> Shape:
     return *shape[:axis], size, *shape[len(shape) + axis + 1 :]
+
+
+def _is_plain(x: Array) -> bool:
+    return type(x) is np.ndarray and x.dtype.char in "fd" and x.flags.c_contiguous
 
 
 def _joined(axis: int, *arrays: Planned) -> list[Planned]:
@@ -48,7 +54,7 @@ class ConcatOp(RowWiseOp):
         return np.result_type(*[each.dtype for each in inputs])
 
     def compute(self, *arrays: Array) -> Array:
-        if all(type(each) is np.ndarray and each.dtype.char in "fd" for each in arrays):
+        if len(arrays) <= MOST_PLANNED and all(map(_is_plain, arrays)):
             return native.run(_joined, self.axis, *arrays)[0]
         return np.concatenate(arrays, self.axis)
 

@@ -80,7 +80,7 @@ def product_address(dtype: np.dtype) -> int:
             group = most - most % MOST_ROWS if most > MOST_ROWS else most
         panels = (width + panel_width - 1) // panel_width
         first, last = panels * start // job[SHARES], panels * stop // job[SHARES]
-        least = 4 if count <= 3 else 2  # the panels of the widest tile
+        least = 4 if count <= MOST_ROWS else 2  # so that no tile is narrower than it could be
         block = max(least, BLOCK_BYTES // (4 * PANEL_BYTES * max(depth, 1)) * 4)
         if count <= 2 and 0 < 2 * PANEL_BYTES * depth <= NEAREST_BYTES:
             block = NEAREST_BYTES // (2 * PANEL_BYTES * depth) * 2

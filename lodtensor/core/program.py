@@ -51,8 +51,9 @@ class Program:
 
     def run(self, scope: Scope) -> None:
         """Run every op, and leave all variables in the scope."""
-        for step in self._steps:
-            step[0].run(scope)
+        # Ops that were wired by hand are their owner's to change, so they are checked every time.
+        for op in [step[0] for step in self._steps] if self.specs else self.ops:
+            op.run(scope)
 
     @lazy
     def _steps(self) -> list[Step]:
