@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Container, Hashable, Sequence
+from threading import get_ident
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -147,22 +148,23 @@ class Op:
         # A later recorder captures the parameter itself, and hands it to an op afterwards.
         if (tape := watcher.get()) is not None and (trace is None or trace.depth < tape.depth):
             inputs = tuple(map(tape.aliases.get, inputs, inputs))
-        outlines: tuple[Hashable, ...] = ()
+        passed, outlines = self.passed, []
         for value in inputs:
             if value.is_quantized and (other := self.for_quantized(*inputs)) is not self:
                 return other(*inputs)
             if (own := value.trace) is None:
-                outlines += (value.outline,)
+                if passed is not None:
+                    outlines.append(value.outline)
             elif trace is None or own.depth > trace.depth:
                 trace = own
         if trace is None:
-            if (passed := self.passed) is None:
+            if passed is None:
                 self.infer(*inputs)
-            elif outlines not in passed:
+            elif (key := tuple(outlines)) not in passed:
                 self.infer(*inputs)
                 if len(passed) >= MOST_OUTLINES:
                     passed.clear()
-                passed.add(outlines)
+                passed.add(key)
             result = devices.forward(self, inputs) if arrays.gpu_in_use else self.forward(*inputs)
         elif trace.is_open:
             result = trace.process(self, inputs)
@@ -175,7 +177,7 @@ class Op:
             result = moved(self.key, inputs, result)
         if open_tapes:
             for reference in tuple(open_tapes):
-                if tape := reference():
+                if (tape := reference()) and (tape.strays or tape.thread != get_ident()):
                     tape.note_strays(self.passes_gradient, inputs, result)
         return result
 
