@@ -64,7 +64,10 @@ def _planned(
 
 @functools.lru_cache(maxsize=4096)
 def _prepared(
-    function: Function, setting: Hashable, device: str, *kinds: tuple[tuple[int, ...], DType, tuple[int, ...]]
+    function: Function,
+    setting: Hashable,
+    device: str,
+    *kinds: tuple[tuple[int, ...], DType, tuple[int, ...]],
 ) -> Prepared:
     """Sizes that are equal share a symbol, so one plan serves all shapes that broadcast alike."""
     values = dict.fromkeys(size for kind in kinds for size in kind[0] if size != 1)

@@ -18,7 +18,10 @@ from lodtensor.jit.sizes import Dim, Size
 WORD = np.dtype(np.uint64)
 LONE_SLOTS, MOST_SLOTS = 4, 64
 import os
-REGISTER_BYTES = 0 if "n" in os.environ.get("X", "") else 512  # of weights in each thread, which is half of all that it may have
+
+REGISTER_BYTES = (
+    0 if "n" in os.environ.get("X", "") else 512
+)  # of weights in each thread, which is half of all that it may have
 CLUSTERS = 2, 4, 8  # larger ones do not run on all cards that have clusters
 
 

@@ -133,6 +133,10 @@ class ScanOp(Op):
     def infer(self, *inputs: LoDTensor) -> list[Spec]:
         return self.loop.result_specs(self.loop.step_net, inputs[0])
 
+    @lazy
+    def single(self) -> Program:
+        return Program([self.wired((), ())])
+
     @property
     def counts(self) -> tuple[int, int, int]:
         return self.loop.counts

@@ -16,7 +16,6 @@ from lodtensor.core.quantized import Quantized
 from lodtensor.core.tensor import LoDTensor, TensorLike, as_array, as_tensor
 from lodtensor.interop.extras import require
 from lodtensor.jit.arrays import Array
-from lodtensor.jit.checksum import crc32
 
 VERSION = 2
 READERS = {"tree": "lt.load", "model": "lt.load_model"}
@@ -48,7 +47,7 @@ def _checksum(metadata: dict[str, str], arrays: dict[str, Array]) -> str:
     outlines = [(key, arrays[key].dtype.name, arrays[key].shape) for key in sorted(arrays)]
     total = zlib.crc32(json.dumps([texts, outlines]).encode())
     for key in sorted(arrays):
-        total = crc32(arrays[key], total)
+        total = zlib.crc32(np.ascontiguousarray(arrays[key]).data, total)
     return f"{total:08x}"
 
 
