@@ -58,7 +58,7 @@ def _over_axis_1(kind: str, x: Planned) -> list[Planned]:
 def _in_chunks(kind: str, x: Planned) -> list[Planned]:
     """Likewise, but threads can share the axis, and a walk down a column stays in cache."""
     count, terms, *width = x.shape
-    size = 32 if width else 256
+    size = 32 if width else 128
     chunks = terms // size
     partial = _planned(kind, x[:, : chunks * size].reshape(count, chunks, size, *width), (2,))
     pieces = partial.reshape(count, chunks, *width), x[:, chunks * size :]
