@@ -8,10 +8,10 @@ demo: $(VENV)/.base
 	$(BIN)/python -m lodtensor demo
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 test-cuda: $(VENV)/.test
-	$(BIN)/python -m pytest tests/cuda
+	$(BIN)/python -m pytest -n 2 -m "" tests/cuda
 
 # These two run only tests that need no PyTorch. TESTS="..." picks others.
 PORT_PACKAGES = hypothesis pytest pytest-xdist safetensors
@@ -24,7 +24,7 @@ NEWEST_PYTHON ?= $(or $(shell command -v python$(NEWEST)),$(VENV)/conda-$(NEWEST
 
 test-newest: TESTS = $(CORE_TESTS:%=tests/test_%.py)
 test-newest: $(VENV)/$(NEWEST)/.ready
-	$(VENV)/$(NEWEST)/bin/python -m pytest -n 2 $(TESTS)
+	$(VENV)/$(NEWEST)/bin/python -m pytest -n 2 --dist worksteal $(TESTS)
 
 $(VENV)/conda-$(NEWEST)/bin/python:
 	micromamba create -y -q -p $(abspath $(VENV))/conda-$(NEWEST) -c conda-forge python=$(NEWEST)
@@ -72,7 +72,7 @@ gpu-check:
 	$(MAKE) --no-print-directory --keep-going -j1 $(GPU_STAGES)
 
 gpu-tests:
-	timeout 260 $(ON_CARD) tests/cuda
+	timeout 260 $(ON_CARD) -n auto --dist worksteal -m "" tests/cuda
 
 gpu-memcheck:
 	compute-sanitizer --version

@@ -16,6 +16,8 @@ SELECTION = [
     "(states and True-float32) or (test_gradients and LSTM) or any_size or (dot and fused)",
 ]
 
+only_on_avx512 = pytest.mark.skipif("avx512f" not in target.FEATURES, reason="as in all tests")
+
 
 def run_tests(arguments, root=ROOT, **environment):
     command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *arguments]
@@ -23,7 +25,11 @@ def run_tests(arguments, root=ROOT, **environment):
 
 
 @pytest.mark.parametrize(
-    ("name", "features"), [("haswell", "+avx,+avx2,+fma"), ("x86-64-v2", "+sse4.2")]
+    ("name", "features"),
+    [
+        pytest.param("haswell", "+avx,+avx2,+fma", marks=only_on_avx512),
+        pytest.param("x86-64-v2", "+sse4.2", marks=pytest.mark.thorough),
+    ],
 )
 def test_narrower_processors(name, features):
     if not set(features.replace("+", "").split(",")) <= target.FEATURES:

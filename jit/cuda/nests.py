@@ -41,7 +41,7 @@ class NestFunction:
     def loop(
         self, axes: Sequence[int], first: str, step: str, body: Iterator[str]
     ) -> Iterator[str]:
-        """One loop over several axes. What is left of its counter ends up as the index of the first."""
+        """One loop over several axes. What is left of its counter is the index of the first."""
         extents = [sizes.text(self.nest.shape[axis]) for axis in axes]
         own = f"i{axes[0] if axes else 0}"
         count = sizes.text(sizes.product(self.nest.shape[axis] for axis in axes))

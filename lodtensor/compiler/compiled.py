@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from lodtensor.compiler.dispatch import Dispatcher
+from lodtensor.compiler.dispatch import Dispatcher, Found
 from lodtensor.compiler.executable import Executable, FoldedOp
 from lodtensor.compiler.fusion.hoist import report
 from lodtensor.compiler.lowering import Run
@@ -43,7 +43,7 @@ class Compiled(tree.Wrapper, Generic[R]):
 
     def traced(self, *args: object, **kwargs: object) -> Specialisation:
         """The trace that serves these arguments."""
-        return _traced(self.dispatcher, self._plain, args, kwargs)
+        return _found(self.dispatcher, self._plain, args, kwargs).traced
 
     def program(self, *args: object, **kwargs: object) -> Program:
         """The optimised Program for these arguments."""
@@ -61,21 +61,19 @@ class Compiled(tree.Wrapper, Generic[R]):
         return reduced(self, Compiled, self.function)
 
 
-def _traced(
-    dispatcher: Dispatcher, function: Callable[..., object], *arguments: object
-) -> Specialisation:
+def _found(dispatcher: Dispatcher, function: Callable[..., object], *arguments: object) -> Found:
     if (found := dispatcher.find(function, arguments)) is None:
         raise TypeError("With these arguments, the function is not compiled on its own.")
-    return found.traced
+    return found
 
 
 def explain(dispatcher: Dispatcher, function: Callable[..., object], *arguments: object) -> str:
     dispatcher.traces.warnings = []
-    traced = _traced(dispatcher, function, *arguments)
+    traced, _, inputs, _ = _found(dispatcher, function, *arguments)
     program, fired, cells, executable = traced.op.optimised
     rewrites = ", ".join(f"{name} x{count}" for name, count in Counter(fired).items())
     lines = ["Before:", str(traced.program), "", "After:", str(program), ""]
-    lines += [f"Rewrites: {rewrites or 'none'}", f"Runs as: {_outline(executable)}"]
+    lines += [f"Rewrites: {rewrites or 'none'}", f"Runs as: {_outline(executable.beside(inputs))}"]
     lines += [f"{op} {'; '.join(report(op, backward=False))}" for op in cells]
     return "\n".join(lines + dispatcher.traces.warnings)
 

@@ -3,6 +3,7 @@
 import copy
 
 import numpy as np
+import pytest
 
 import lodtensor as lt
 from lodtensor.core import tree
@@ -13,6 +14,10 @@ from tests.helpers import assert_trees_close
 
 def moved(values, device):
     return tree.map_leaves(lambda leaf: as_tensor(leaf).to(device), values)
+
+
+def thorough(case):
+    return pytest.param(case, marks=pytest.mark.thorough)
 
 
 def is_float(leaf):

@@ -5,7 +5,7 @@ import pytest
 
 import lodtensor as lt
 from lodtensor import nn
-from tests.cuda.compare import assert_same_on_gpu, moved
+from tests.cuda.compare import assert_same_on_gpu, moved, thorough
 from tests.helpers import assert_trees_close, ragged
 from tests.test_generated_steps import MATRIX_MOVES, MOVES, matrix_case
 
@@ -42,7 +42,10 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("name", LAYERS)
+QUICK = "RNN", "LSTM", "LSTM, projected", "GRU", "LayerNormGRU", "MinGRU"
+
+
+@pytest.mark.parametrize("name", [name if name in QUICK else thorough(name) for name in LAYERS])
 def test_a_layer_takes_one_loop_each_way(name, rng, loops):
     assert_same_on_gpu(call, LAYERS[name](), floats(rng, LENGTHS, 3))
     assert len(loops()) == 2
@@ -68,6 +71,7 @@ def test_inference(rng):
     assert_same_on_gpu(call, layer, dense(rng, 2, 1, 3), dense(rng, 4, 1, 4), gradients=False)
 
 
+@pytest.mark.thorough
 def test_float64(rng):
     layer = nn.GRU(3, 4, dtype=np.float64, rng=0)
     assert_same_on_gpu(call, layer, ragged(rng, LENGTHS, 3), tolerance=1e-12)
@@ -101,7 +105,7 @@ def attending(p, x, h, context):
     return h, h
 
 
-@pytest.mark.parametrize("fuse", [True, False])
+@pytest.mark.parametrize("fuse", [True, thorough(False)])
 def test_contexts_and_resets(fuse, rng, loops):
     cell = lt.cell(attending, fuse=fuse)
 
@@ -126,6 +130,7 @@ def test_steps_over_sub_sequences(lengths, rng):
     assert_same_on_gpu(run, LAYERS["RNN"](), floats(rng, lengths, 3), dense(rng, 4))
 
 
+@pytest.mark.thorough
 def test_the_gradient_sees_the_masks_that_were_drawn(rng):
     layer = nn.RNN(3, 4, 2, dropout=0.3, recurrent_dropout=0.3, zoneout=0.3, rng=0).to("cuda")
     x, direction = (floats(rng, [3, 2], 3).to("cuda") for _ in range(2))
@@ -174,6 +179,7 @@ def test_a_nan_stays_in_its_sequence(rng):
     assert_trees_close(moved(layer.to("cuda")(x.to("cuda")), "cpu"), expected, 1e-5)
 
 
+@pytest.mark.thorough
 def test_a_step_that_mixes_every_kind_of_instruction(rng, loops):
     @lt.cell
     def cell(p, x, h, context):
@@ -191,7 +197,7 @@ def test_a_step_that_mixes_every_kind_of_instruction(rng, loops):
     assert len(loops()) == 2
 
 
-@pytest.mark.parametrize("first", range(0, len(MATRIX_MOVES), 5))
+@pytest.mark.parametrize("first", [0, *map(thorough, range(5, len(MATRIX_MOVES), 5))])
 def test_generated_steps_on_matrices(first):
     moves = [(name, at, at + 1) for at, name in enumerate(MATRIX_MOVES)][first : first + 5]
     step, arguments = matrix_case(moves, (0, 1), (2, 3), [2, 0, 1])

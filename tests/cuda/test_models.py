@@ -6,7 +6,7 @@ from onnx import helper
 
 import lodtensor as lt
 from lodtensor.interop.onnx import load
-from tests.cuda.compare import assert_same_on_gpu, moved
+from tests.cuda.compare import assert_same_on_gpu, moved, thorough
 from tests.helpers import assert_trees_close
 from tests.onnx_models import Tagger, export, model_of, words_and_lengths
 from tests.onnx_text import opened
@@ -38,7 +38,7 @@ def test_a_gather_with_indices_of_any_rank(at, rng):
     assert_same_on_gpu(model.run, feeds)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [NAMES[0], *map(thorough, NAMES[1:])])
 def test_a_paddle_program(name):
     assert_runs_on_gpu(MODELS / name, recorded(name, "in."))
 

@@ -59,6 +59,7 @@ def test_what_is_made_of_numbers_and_offsets_stays_on_the_host(rng, simulated):
     y, counts = fast(x)
     assert (y.device, counts.device, simulated.writes) == ("cuda", "cpu", [])
     assert_array_equal(counts, [5, 1, 7])
+    assert "in Python" in fast.explain(x).partition("Runs as:")[2]
 
 
 def test_host_values_join_the_rows(rng):
