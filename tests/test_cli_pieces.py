@@ -197,3 +197,92 @@ def test_from_onnx_is_recommended_only_if_it_works(options, ending):
     onnx.save(model, "model.onnx")
     with pytest.raises(ValueError, match=f"{ending}$"):
         lt.load_model("model.onnx")
+
+
+def pooled(x):
+    return lt.sequence_pool(x, "sum")
+
+
+def scored_in_pairs(function, rows):
+    x = lt.LoDTensor.from_sequences(rows)
+    lt.export("model", lambda x: {"y": function(x)}, x=x)
+    pq.write_table(pa.table({"x": x.to_arrow()}), "in.parquet")
+    if run("model in.parquet -o out.parquet --batch-size 2"):
+        return None
+    return pq.read_table("out.parquet")["y"].to_pylist()
+
+
+# Each is a function of a batch, and NumPy's for one sequence.
+ENTRYWISE = {
+    "slice": (
+        lambda x: lt.sequence_slice(x, 0, lt.sequence_lengths(x) // 2),
+        lambda rows: rows[: len(rows) // 2],
+    ),
+    "scatter": (
+        lambda x: lt.sequence_scatter(pooled(x), lt.argmax(x), x[..., 0]),
+        lambda rows: rows.sum(0) + np.bincount(rows.argmax(1), rows[:, 0], 3),
+    ),
+    "unpad": (
+        lambda x: lt.sequence_unpad(pooled(x), lt.sequence_lengths(x) // 2),
+        lambda rows: rows.sum(0)[: len(rows) // 2],
+    ),
+    "mask": (
+        lambda x: lt.sequence_mask(lt.sequence_lengths(x), 4, "float32"),
+        lambda rows: np.arange(4) < len(rows),
+    ),
+    "top_k": (lambda x: lt.top_k(pooled(x), 2)[0], lambda rows: np.sort(rows.sum(0))[:0:-1]),
+    "labels": (
+        lambda x: lt.cross_entropy(pooled(x), lt.sequence_lengths(x) % 3, "none"),
+        lambda rows: np.logaddexp.reduce(rows.sum(0)) - rows.sum(0)[len(rows) % 3],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ENTRYWISE)
+def test_ops_with_a_dense_row_for_each_sequence_run_in_batches(name, rng, batches):
+    function, reference = ENTRYWISE[name]
+    rows = [rng.normal(size=(n, 3)).astype("f") for n in (4, 0, 1, 5, 2)]
+    found = scored_in_pairs(function, rows)
+    assert batches() == [2, 2, 1]
+    for y, x in zip(found, rows, strict=True):
+        assert_allclose(np.ravel(y), np.ravel(reference(x)), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: lt.take_along_axis(pooled(x), lt.argmax(pooled(x), keepdims=True) * 0, 0),
+        lambda x: lt.top_k(pooled(x).T, 2)[1],
+        lambda x: lt.sequence_unpad(pooled(x).T, np.array([2, 2, 2])),
+        lambda x: lt.sequence_mask(lt.sequence_lengths(x)),
+    ],
+)
+def test_such_ops_across_the_batch_do_not(function, capsys):
+    assert scored_in_pairs(function, [np.ones((n, 3), "f") for n in (4, 0, 1, 5, 2)]) is None
+    assert "cannot run with --batch-size 2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("beam", [False, True])
+def test_a_decoder_runs_in_batches(beam, rng, batches):
+    table = rng.normal(size=(3, 3)).astype("f")
+
+    @lt.cell
+    def decoder(table, last, h):
+        return h * table[last], h - table[last]
+
+    def decoded(x):
+        options = {"start": 0, "end": None, "max_length": 4}
+        if beam:
+            return decoder.beam_search(table, pooled(x), beam_size=1, **options)[0]
+        return decoder.generate(table, pooled(x), **options)
+
+    rows = [rng.normal(size=(n, 3)).astype("f") for n in (4, 0, 1, 5, 2)]
+    found = scored_in_pairs(decoded, rows)
+    assert batches() == [2, 2, 1]
+    for ids, x in zip(found, rows, strict=True):
+        h, expected = x.sum(0), [0]
+        for _ in range(4):
+            row = table[expected[-1]]
+            expected.append((h * row).argmax())
+            h = h - row
+        assert np.ravel(ids).tolist() == expected[1:]

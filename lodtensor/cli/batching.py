@@ -1,12 +1,14 @@
 """Whether a model gives the same answers on pieces of its input as on the whole."""
 
 from lodtensor.cli.columns import declared
+from lodtensor.compiler.fusion.search import SearchOp
 from lodtensor.core.graph import Recorder
 from lodtensor.core.op import Op
 from lodtensor.core.tensor import LoDTensor, Spec
 from lodtensor.interop.model import Model
 from lodtensor.interop.onnx.network import OnnxNetwork
 from lodtensor.jit.sizes import Size, is_static, product
+from lodtensor.nn.losses import LabelsOp
 from lodtensor.ops.broadcast import BroadcastOp, RepeatOp
 from lodtensor.ops.convolution import ConvOp
 from lodtensor.ops.cumulative import CumsumOp
@@ -16,19 +18,22 @@ from lodtensor.ops.join import ConcatOp, SplitOp
 from lodtensor.ops.levels import AddLevelsOp
 from lodtensor.ops.margins import MarginOp
 from lodtensor.ops.matmul import BatchedMatMulOp, MatMulOp
+from lodtensor.ops.picking import TakeAlongOp, TopIndicesOp
 from lodtensor.ops.recurrent import RecurrentOp
 from lodtensor.ops.reduce import ReduceOp
 from lodtensor.ops.select import SelectOp
-from lodtensor.ops.sequence.lookup import EmbeddingOp
+from lodtensor.ops.sequence.lookup import EmbeddingOp, SequenceScatterOp
+from lodtensor.ops.sequence.pad import SequenceMaskOp, SequenceUnpadOp
 from lodtensor.ops.sequence.pool import SequenceExpandAsOp
+from lodtensor.ops.sequence.rearrange import SequenceSliceOp
 from lodtensor.ops.shape import ReshapeOp, TransposeOp
 from lodtensor.ops.values import CastOp, ConstantOp, StopGradientOp, ZerosLikeOp
 
 # These treat each entry of the batch on its own, provided that its axis remains, and only once.
 ENTRYWISE = (
     AddLevelsOp | BatchedMatMulOp | BroadcastOp | CastOp | ConcatOp | ElementwiseOp | EmbeddingOp
-    | MarginOp | MatMulOp | ReduceOp | RepeatOp | SequenceExpandAsOp | SplitOp | StopGradientOp
-    | TransposeOp | ZerosLikeOp
+    | LabelsOp | MarginOp | MatMulOp | ReduceOp | RepeatOp | SequenceExpandAsOp | SequenceMaskOp
+    | SplitOp | StopGradientOp | TopIndicesOp | TransposeOp | ZerosLikeOp
 )  # fmt: skip
 
 
@@ -59,10 +64,14 @@ def _keeps_entries_apart(op: Op, inputs: dict[int, Spec], out: Spec, batch: Size
         case IndexOp():
             key = [EVERYTHING] * len(x.shape) + [each for each in op.index if each is not None]
             return key[axis - len(x.shape)] in (EVERYTHING, (0, None, None), (0, None, 1))
-        case ConcatOp() | SplitOp() | CumsumOp() | TakeOp():
+        case ConcatOp() | SplitOp() | CumsumOp() | TakeOp() | TakeAlongOp():
             return op.axis != axis - len(x.shape)
         case ConvOp():
             return axis == 0
+        case SearchOp() if isinstance(op.max_length, Size):
+            return False
+        case SearchOp() | SequenceScatterOp() | SequenceSliceOp() | SequenceUnpadOp():
+            return all(_batch_axis(each, batch) == 0 for each in inputs.values())
     return isinstance(op, ENTRYWISE)
 
 

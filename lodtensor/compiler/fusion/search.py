@@ -138,6 +138,10 @@ class SearchOp(Op):
             return [Spec((batch, None), INT64, 1)]
         return [Spec((batch, None, None), INT64, 2), Spec((batch, None), self.logits.dtype, 1)]
 
+    def is_weight(self, index: int) -> bool:
+        is_draws = index > len(self.step_net.inputs)
+        return self.step.is_weight(index) and not is_draws
+
     def for_quantized(self, *inputs: LoDTensor) -> Op:
         shared = range(sum(self.counts), len(self.step_net.inputs))
         net = with_int8(self.step_net, tuple(at for at in shared if inputs[at].is_quantized))
