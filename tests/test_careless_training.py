@@ -1,5 +1,7 @@
 """Things that users do to weights and optimizers, which must work or raise."""
 
+import operator
+
 import numpy as np
 import pytest
 
@@ -109,3 +111,29 @@ def test_the_logsumexp_pool_keeps_what_lies_far_below_its_peak(width):
     pooled = lt.sequence_pool(lt.LoDTensor.from_lengths(rows, [[3] * 5]), "logsumexp")
     expected = np.logaddexp.reduce(rows.astype(float).reshape(5, 3, width), 1)
     np.testing.assert_allclose(pooled.data, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("update", [operator.iadd, operator.isub, operator.imul, operator.itruediv])
+def test_an_update_that_would_miss_the_parameter_raises(update):
+    with pytest.raises(TypeError, match="cannot change a parameter.*assign"):
+        update(lt.parameter([1.0]), 0.5)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_gradient_is_scaled_through_its_data(sparse):
+    table = lt.parameter(np.zeros((3, 1)))
+    gradient = lt.grad(lambda w: lt.sum(lt.embedding([2, 0, 2], w, sparse=sparse)))(table)
+    gradient.data *= 3
+    lt.nn.SGD(table, 1.0).step(gradient)
+    assert table.data.tolist() == [[-3], [0], [-6]]
+
+
+def test_other_edits_of_a_tensor_name_the_way():
+    x, w = lt.LoDTensor(np.ones(2)), lt.parameter(np.ones(2))
+    with pytest.raises(AttributeError, match=r"x.data\[...\] = value"):
+        x.data = np.zeros(2)
+    with pytest.raises(AttributeError, match="assign"):
+        w.data = np.zeros(2)
+    with pytest.raises(TypeError, match=r"x.data\[index\] = value"):
+        x[0] = 0
+    assert x.data.tolist() == w.data.tolist() == [1, 1]

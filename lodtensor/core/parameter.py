@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeGuard, TypeVar, cast
+from typing import NoReturn, TypeGuard, TypeVar, cast
 
 import numpy as np
 
@@ -59,6 +59,19 @@ class Parameter(LoDTensor, metaclass=_WithStandIns):
         if trace := recorder.get():
             trace.saw_values = True
         return self._data
+
+    @data.setter
+    def data(self, value: Array) -> None:
+        raise AttributeError("A parameter's .data cannot be replaced. Use w.assign(value).")
+
+    def _refuse_update(self, other: TensorLike) -> NoReturn:
+        """Python would bind the name to a plain tensor, and the weight would stay as it was."""
+        raise TypeError(
+            f"{user_line()}: +=, -=, *= and /= cannot change a parameter. Update it with "
+            "w.assign(w - step) or an optimizer. For a new tensor, write y = w - step."
+        )
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = _refuse_update
 
     @property
     def device(self) -> str:

@@ -83,7 +83,17 @@ def as_array(data: TensorLike) -> Array:
 def _shared(data: TensorLike) -> Array:
     if isinstance(data, LoDTensor) and not data.levels:
         return data.data
-    return arrays.gpu().share(data) if arrays.on_gpu(data) else np.asarray(data)
+    if arrays.on_gpu(data):
+        return arrays.gpu().share(data)
+    try:
+        return np.asarray(data)
+    except ValueError as error:
+        if "inhomogeneous" not in str(error):
+            raise
+        raise ValueError(
+            f"{sizes.user_line()}: the items of this {type(data).__name__} differ in shape, so "
+            "they make no array. For sequences of unequal lengths, use LoDTensor.from_sequences."
+        ) from error
 
 
 class LoDTensor:
@@ -168,6 +178,14 @@ class LoDTensor:
         """The rows of all sequences, end to end."""
         return self._data
 
+    @data.setter
+    def data(self, value: Array) -> None:
+        if value is not self._data:  # `x.data *= 2` ends by assigning the array that it changed
+            raise AttributeError(
+                "A tensor's .data cannot be replaced. Write into it with x.data[...] = value, or "
+                "make a new LoDTensor."
+            )
+
     @property
     def lod(self) -> LoD:
         """Read-only relative offsets, outermost level first; `()` for a dense tensor."""
@@ -249,6 +267,12 @@ class LoDTensor:
         if not self.shape:
             raise TypeError("len() of a tensor with no axes.")
         return self.shape[0]  # type: ignore[return-value]
+
+    def __setitem__(self, index: object, value: object) -> None:
+        raise TypeError(
+            "A tensor cannot be assigned into. Make a new one with lt.where, edit its array with "
+            "x.data[index] = value, or for a parameter use assign."
+        )
 
     def __iter__(self) -> Iterator[LoDTensor]:
         return (self[index] for index in range(len(self)))

@@ -33,6 +33,10 @@ class Tracer(LoDTensor):
             "cuts a gradient on purpose."
         )
 
+    @data.setter
+    def data(self, value: Array) -> None:
+        self[...] = value  # which raises, and tells what to do instead
+
     @property
     def lod(self) -> LoD:
         if self.levels:
