@@ -122,3 +122,10 @@ def reduce(kind: str, x: Array, axes: tuple[int, ...]) -> Array:
     # CuPy's order of summation follows the layout, so fix that.
     x = x.astype(x.dtype, order="C", copy=False)
     return _method(x, kind)(axes, None if x.dtype.kind == "f" else np.int64, keepdims=True)
+
+
+def peak(x: Array, axes: tuple[int, ...]) -> Array:
+    """The largest float over some axes, which is -inf where they are empty."""
+    if type(x) is Planned:
+        return x.planner.reduce("maximum", x, axes)
+    return reduce("max", x, axes) if x.size else reduce("sum", x, axes) - math.inf

@@ -364,7 +364,7 @@ GRADIENTS: dict[str, list[Callable[..., LoDTensor] | None]] = {
     "floor_divide": [lambda d, y, a, b: d * 0.0, lambda d, y, a, b: d * 0.0],
     "remainder": [lambda d, y, a, b: d, lambda d, y, a, b: -d * floor_divide(a, b)],
     "power": [
-        lambda d, y, a, b: d * b * power(a, where(b == 0, 1.0, b - 1)),
+        lambda d, y, a, b: d * b * power(a, where(b == 0, 0.0, b - 1)),
         lambda d, y, a, b: d * y * log(where(a == 0, 1.0, a)),
     ],
     "maximum": [lambda d, y, a, b: _if_greater(d, a, b), lambda d, y, a, b: _if_greater(d, b, a)],

@@ -39,10 +39,10 @@ class ConcatOp(RowWiseOp):
 
     def shape(self, *inputs: LoDTensor) -> Shape:
         first = inputs[0]
+        self.require_axes(first, -self.axis)
         for each in inputs:
-            self.require_axes(each, -self.axis)
             others = resized(each.shape, self.axis, 0), resized(first.shape, self.axis, 0)
-            if each.levels != first.levels or not shapes_agree(*others):
+            if (each.levels, each.ndim) != (first.levels, first.ndim) or not shapes_agree(*others):
                 raise ValueError(
                     f"{user_line()}: concat: shapes {first.shape} and {each.shape} must agree "
                     f"except on axis {self.axis}, and ragged operands must have the same LoD."

@@ -29,6 +29,7 @@ class ReduceOp(RowWiseOp):
 
     kind: str
     axes: tuple[int, ...]
+    allows_empty: bool = False  # then the max of no floats is -inf
 
     is_cheap = False
 
@@ -37,16 +38,23 @@ class ReduceOp(RowWiseOp):
         if self.kind not in KINDS:
             raise ValueError(f"There is no reduction {self.kind!r}; choose from {KINDS}.")
         spanned = [size for axis in self.axes if (size := x.shape[axis]) is not None]
-        if self.kind not in TOTALS and not all(sizes.may_hold(n - 1, ">=") for n in spanned):
+        needs_one = not (self.kind in TOTALS or self._is_peak(x.dtype))
+        if needs_one and not all(sizes.may_hold(n - 1, ">=") for n in spanned):
             raise ValueError(f"{self.kind} of nothing: shape {x.shape} has an empty axis.")
         return tuple(1 if at - x.ndim in self.axes else size for at, size in enumerate(x.shape))
+
+    def _is_peak(self, dtype: np.dtype) -> bool:
+        return self.allows_empty and self.kind == "max" and dtype.kind == "f"
 
     def dtype(self, x: LoDTensor) -> np.dtype:
         counts = self.kind.startswith("arg") or (self.kind in TOTALS and x.dtype.kind != "f")
         return np.dtype(np.int64) if counts else x.dtype
 
     def compute(self, x: Array) -> Array:
-        return reductions.reduce(self.kind, x, tuple(sorted(self.axes)))
+        axes = tuple(sorted(self.axes))
+        if self._is_peak(x.dtype):
+            return reductions.peak(x, axes)
+        return reductions.reduce(self.kind, x, axes)
 
     def gradient(self, index: int, d_out: LoDTensor, out: LoDTensor, x: LoDTensor) -> LoDTensor:
         if self.kind == "sum":
@@ -98,7 +106,9 @@ def _axes(x: LoDTensor, axis: Axes, who: str) -> list[int]:
     return sorted({from_end(x, each, who) for each in chosen})
 
 
-def _reduce(kind: str, x: TensorLike, axis: Axes, keepdims: bool) -> LoDTensor:
+def _reduce(
+    kind: str, x: TensorLike, axis: Axes, keepdims: bool, allows_empty: bool = False
+) -> LoDTensor:
     x = as_tensor(x)
     is_total = axis is None and not keepdims and kind in ("sum", "mean")
     if is_total and x.dtype.kind == "f" and not isinstance(x, PerSequence):
@@ -112,7 +122,7 @@ def _reduce(kind: str, x: TensorLike, axis: Axes, keepdims: bool) -> LoDTensor:
         row_axis(x, own[0], kind, "sequence_pool")
     result: LoDTensor = x
     if own:
-        result = common(ReduceOp, "sum" if kind == "mean" else kind, own)(x)
+        result = common(ReduceOp, "sum" if kind == "mean" else kind, own, allows_empty)(x)
     if own and kind == "mean":
         spanned = [size_of(x, each) for each in own]
         result /= sizes.product(spanned) if sizes.is_static(spanned) else common(CountOp, own)(x)
@@ -196,12 +206,17 @@ def every(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> LoDTensor
     return ~some(~cast(x, bool), axis, keepdims)
 
 
+def peak_of(x: LoDTensor, axis: Axes) -> LoDTensor:
+    """The largest of some scores, or -inf if there are none. No gradient passes through it."""
+    return _reduce("max", stop_gradient(x), axis, keepdims=True, allows_empty=True)
+
+
 def below_peak(x: LoDTensor, axis: Axes) -> tuple[LoDTensor, LoDTensor]:
     """x less its largest element, and that element, through which no gradient passes.
 
     Scores of +inf become 0, so that they share a softmax's weight, and -inf always stays -inf.
     """
-    peak = amax(stop_gradient(x), axis, keepdims=True)
+    peak = peak_of(x, axis)
     return lowered_by(x, peak), peak
 
 

@@ -14,6 +14,12 @@ from lodtensor.jit.arrays import Array
 from lodtensor.jit.planner import Planner
 from lodtensor.jit.sizes import Dim, unknown, user_line
 
+FOR_TWO_TENSORS = {
+    "concat": " Pass the tensors in one list.",
+    "max": " To compare two tensors, use lt.maximum.",
+    "min": " To compare two tensors, use lt.minimum.",
+}
+
 
 class RowWiseOp(Op):
     """Subclasses see only shapes and arrays. Their attributes count axes from the end."""
@@ -89,6 +95,12 @@ def size_of(x: LoDTensor, axis: int) -> Dim:
 
 def from_end(x: LoDTensor, axis: int, who: str) -> int:
     """An axis of `x.shape` as a negative number."""
+    if not hasattr(axis, "__index__"):
+        advice = FOR_TWO_TENSORS.get(who, "") if isinstance(axis, LoDTensor) else ""
+        raise TypeError(
+            f"{user_line()}: {who}: axis must be an integer, but is a {type(axis).__name__}."
+            f"{advice}"
+        )
     if not -x.ndim <= operator.index(axis) < x.ndim:
         raise ValueError(f"{who}: there is no axis {axis} in shape {x.shape}.")
     return int(axis) % x.ndim - x.ndim

@@ -326,3 +326,49 @@ def test_the_sum_of_one_element_is_no_view_of_it(shape):
     total = lt.sum(x)
     x[...] = 5
     assert total.item() == 1
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, lt.compile], ids=["eager", "compiled"])
+@pytest.mark.parametrize("name", ["logsumexp", "softmax", "log_softmax"])
+@pytest.mark.parametrize(("shape", "axis"), [((0, 3), 0), ((0, 3), 1), ((3, 0), 1), ((0,), 0)])
+def test_scores_along_an_empty_axis(transform, name, shape, axis):
+    x, function = np.zeros(shape), transform(lambda x: getattr(lt, name)(x, axis))
+    function(np.ones([size or 5 for size in shape]))
+    assert_array_equal(
+        function(x), getattr(torch, name)(torch.tensor(x), axis).numpy(), strict=True
+    )
+    assert transform(lt.grad(lambda x: lt.sum(function(x))))(x).shape == shape
+
+
+def test_the_logsumexp_of_empty_sequences_is_minus_infinity(tmp_path):
+    full, empty = (lt.LoDTensor.from_lengths(np.zeros((n, 2)), [n, 0]) for n in (3, 0))
+    lt.export(tmp_path / "model", lambda x: lt.logsumexp(x), x=full)
+    model = lt.load_model(tmp_path / "model")
+    for function in lt.logsumexp, lt.compile(lt.logsumexp), lambda x: model.run({"x": x})[0]:
+        assert float(function(full)) == pytest.approx(math.log(6))
+        assert float(function(empty)) == -math.inf
+    with pytest.raises(ValueError, match="max of nothing"):
+        lt.max(empty)
+
+
+def test_the_zeroth_power_is_flat_everywhere():
+    x = np.array([0, 2, -2, np.inf, -np.inf, np.nan])
+    assert_array_equal(lt.grad(lambda x: lt.sum(x**0))(x), np.zeros(6))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda x: lt.max(x, x), "axis must be an integer.*lt.maximum"),
+        (lambda x: lt.sum(x, 2.0), "sum: axis must be an integer, but is a float"),
+        (lambda x: lt.concat(x, x), "in one list"),
+        (lambda x: lt.sequence_concat(x, x), "in one list"),
+        (lambda x: lt.concat([x, x[..., 0]]), r"concat: shapes \(2, None, 4\) and \(2, None\)"),
+        (lambda x: lt.ctc_loss(x, [[1], [2, 3]]), "differ in shape.*from_sequences"),
+        (lambda x: lt.squared_error(x, 0), "zeros_like"),
+        (lambda x: lt.save(x, "file"), "the path comes first"),
+    ],
+)
+def test_a_slip_in_the_arguments_is_named(mistake, message, rng):
+    with pytest.raises((TypeError, ValueError), match=message):
+        mistake(ragged(rng, [2, 3], 4))

@@ -14,7 +14,7 @@ from lodtensor.ops.rowwise import (
     row_axis,
 )
 from lodtensor.ops.sequence.softmax import sequence_softmax
-from lodtensor.ops.values import as_floats, stop_gradient
+from lodtensor.ops.values import as_floats
 
 
 def _feature_axis(x: LoDTensor, axis: int, who: str) -> int:
@@ -32,7 +32,7 @@ def _softmax(x: LoDTensor, axis: int) -> LoDTensor:
     if is_position_axis(x, from_end(x, axis, "softmax")):
         return sequence_softmax(x)
     axis = _feature_axis(x, axis, "softmax")
-    peak = reduce.amax(stop_gradient(x), axis, keepdims=True)
+    peak = reduce.peak_of(x, axis)
     return shares(x, peak, lambda weights: reduce.sum(weights, axis, keepdims=True))
 
 

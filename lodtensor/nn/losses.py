@@ -120,9 +120,13 @@ def _weighted(x: LoDTensor, weight: LoDTensor | None) -> LoDTensor:
 
 def _require_alike(who: str, name: str, x: LoDTensor, targets: LoDTensor) -> None:
     if not shapes_agree(x.shape, targets.shape):
-        raise ValueError(
-            f"{who}: {name} have shape {x.shape}, but targets have {targets.shape}. "
+        advice = (
             "Broadcasting them would compare every row with every other."
+            if targets.ndim
+            else f"For one target everywhere, pass lt.zeros_like({name}) + target."
+        )
+        raise ValueError(
+            f"{who}: {name} have shape {x.shape}, but targets have {targets.shape}. {advice}"
         )
 
 
@@ -142,7 +146,7 @@ def _reduced(losses: LoDTensor, reduction: str) -> LoDTensor:
 def _cut_like(targets: TensorLike, x: LoDTensor) -> LoDTensor:
     """Targets for a ragged x may also come as plain rows."""
     targets = as_tensor(targets)
-    return lod_reset(targets, x) if x.levels and not targets.levels else targets
+    return lod_reset(targets, x) if x.levels and targets.ndim and not targets.levels else targets
 
 
 def cross_entropy(

@@ -159,6 +159,8 @@ def sequence_concat(xs: Iterable[TensorLike], axis: int = 0, level: int = 0) -> 
     >>> sequence_concat([a, b]).to_sequences()
     [array([1, 2]), array([3])]
     """
+    if isinstance(axis, LoDTensor):
+        raise TypeError("sequence_concat takes its tensors in one list: sequence_concat([a, b]).")
     parts = list(map(as_tensor, xs))
     for x in parts[1:]:
         if x.dtype != parts[0].dtype or (axis == 0 and x.row_shape != parts[0].row_shape):

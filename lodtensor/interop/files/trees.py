@@ -1,5 +1,6 @@
 """`save` and `load`: trees of tensors, layers and optimizers."""
 
+import os
 from collections import OrderedDict
 from collections.abc import Hashable
 from types import FunctionType, SimpleNamespace
@@ -29,6 +30,11 @@ ABSENT = {"type": "absent"}
 
 def save(path: PathLike, values: Tree) -> None:
     """Write a tree of tensors, layers, optimizers, generators, numbers and strings, atomically."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(
+            f"save: the path comes first, but got a {type(path).__name__}. "
+            "Write lt.save(path, values)."
+        )
     leaves, structure = tree.flatten(values)
     hidden.require_none(structure, leaves, "save")
     writer = Writer()
