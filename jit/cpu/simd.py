@@ -258,10 +258,10 @@ def permuted(builder: Builder, value: Value, places: Value) -> Value:
     return result
 
 
-def rearranging(source: Callable[[int, int, int], int]) -> Native:
-    """An intrinsic of a vector and an n from 0 to its size. Each lane gets another's value.
+def rearranging(source: Callable[[int, int, int], int], takes_bits: bool = False) -> Native:
+    """An intrinsic of a vector and an n from 0 to its size, or with a bit for each lane.
 
-    That is the one of `source(lane, n, size)`.
+    Each lane gets the value of the lane `source(lane, n, size)`.
     """
 
     def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
@@ -271,10 +271,10 @@ def rearranging(source: Callable[[int, int, int], int]) -> Native:
         every = [divmod(place, halves) for place in range(row.count)]
         rows = [
             row([source(lane, n, size) % size * halves + half for lane, half in every])
-            for n in range(size + 1)
+            for n in range(2**size if takes_bits else size + 1)
         ]
         name = builder.module.get_unique_name("places")
-        table = cgutils.global_constant(builder, name, ir.ArrayType(row, size + 1)(rows))
+        table = cgutils.global_constant(builder, name, ir.ArrayType(row, len(rows))(rows))
         places = builder.load(builder.gep(table, [I64(0), values[1]]))
         result = permuted(builder, builder.bitcast(values[0], row), places)
         return builder.bitcast(result, values[0].type)
@@ -286,6 +286,9 @@ rotated = rearranging(lambda lane, n, size: lane + n)
 tiled = rearranging(lambda lane, n, size: lane % max(n, 1))  # the first n, over and over
 flipped = rearranging(lambda lane, n, size: n - 1 - lane)  # the first n, last first
 windows = rearranging(lambda lane, n, size: sum(divmod(lane, max(n, 1))))  # n from each lane on
+chosen = rearranging(  # first those whose bits are set
+    lambda lane, n, size: sorted(range(size), key=lambda at: ~n >> at & 1)[lane], takes_bits=True
+)
 
 
 @intrinsic
@@ -312,18 +315,8 @@ def differing(typing: Typing, a: NumbaType, b: NumbaType) -> Overload:
 
 
 @intrinsic
-def chosen(typing: Typing, value: NumbaType, bits: NumbaType) -> Overload:
-    """A vector that begins with the lanes whose bits are set, and how many those are."""
-    result = types.Tuple([value, types.int64])
-
-    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
-        vector, bits = values[0].type, builder.trunc(values[1], ir.IntType(value.count))
-        mask = builder.bitcast(bits, ir.VectorType(ir.IntType(1), value.count))
-        name = f"llvm.experimental.vector.compress.{mangled(vector)}"
-        packed = call_llvm(builder, name, vector, values[0], mask, values[0])
-        return context.make_tuple(builder, result, [packed, builder.ctpop(builder.zext(bits, I64))])
-
-    return result(value, types.int64), lower
+def count_bits(typing: Typing, bits: NumbaType) -> Overload:
+    return types.int64(types.int64), lambda _, builder, __, values: builder.ctpop(values[0])
 
 
 @intrinsic

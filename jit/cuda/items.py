@@ -23,7 +23,8 @@ from lodtensor.jit.sizes import Dim
 
 _SHARED_NAMES = (
     "lanes load load_where store store_all spread keep fold_add fold_maximum fold_minimum "
-    "lane_numbers leading_zeros rotated tiled flipped windows differing chosen prefetch span"
+    "lane_numbers leading_zeros rotated tiled flipped windows differing chosen prefetch span "
+    "count_bits"
 )
 TWINS = {id(getattr(simd, name)): getattr(vectors, name) for name in _SHARED_NAMES.split()}
 TWINS |= {id(simd): vectors, id(move.copy_each): vectors.copy_each}

@@ -73,7 +73,7 @@ def rotated(value: Number, n: int) -> Number:
     return value
 
 
-tiled = flipped = windows = rotated
+chosen = tiled = flipped = windows = rotated
 
 
 @helper
@@ -82,8 +82,8 @@ def differing(a: Number, b: Number) -> int:
 
 
 @helper
-def chosen(value: Number, bits: int) -> tuple[Number, int]:
-    return value, bits & 1
+def count_bits(bits: int) -> int:
+    return bits & 1
 
 
 @helper

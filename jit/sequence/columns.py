@@ -34,7 +34,7 @@ Vectors = tuple[Number, Number]
 # Rows are folded a block at a time, which keeps a long sum accurate.
 BLOCK = 512
 # Each wide row of a block is a stream of its own through the cache.
-WIDE_BLOCK = 8
+WIDE, WIDE_BLOCK = 64, 8
 # From this many vectors on, a fold has four chains, which fill the pipeline.
 CHAINED = 32
 
@@ -174,7 +174,7 @@ def fold_wide(
     """Fold a range of rows, two vectors across at a time, into the row at index `at` of out."""
     size, block = lanes(out), start
     is_short = stop - start <= BLOCK * width
-    height = WIDE_BLOCK if width > 4 * size and is_short else BLOCK
+    height = WIDE_BLOCK if width > WIDE and is_short else BLOCK
     ahead = ahead_of(out, width)
     while True:
         end, col = min(block + height * width, stop), 0
@@ -260,7 +260,7 @@ def map_rows(
     width, size = out.shape[1], lanes(out)
     step, limit = size - size % max(width, 1) if width < size else width, offsets.flat[stop] * width
     ahead, last_col = ahead_of(out, width), (width - 1) // size * size
-    height = WIDE_BLOCK if width > 4 * size else BLOCK * (size // max(width, 1) or 1)
+    height = WIDE_BLOCK if width > WIDE else BLOCK * (size // max(width, 1) or 1)
     for seq in range(first, stop):
         block, after = offsets.flat[seq] * width, offsets.flat[seq + 1] * width
         while block < after:

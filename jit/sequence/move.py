@@ -128,16 +128,19 @@ def fill_words(out: Array, at: int, count: int, word: Number) -> None:
 
 
 @helper
-def repeat(x: Array, start: int, count: int, times: int, out: Array, at: int) -> None:
-    """Put copies of a range end to end, in as few stores as the cache has lines for them."""
+def repeat(x: Array, start: int, count: int, times: int, out: Array, at: int, limit: int) -> None:
+    """Put copies of a range end to end, in as few stores as the cache has lines for them.
+
+    A partial store is slow, so it may write on as far as `limit`.
+    """
     size, stop = lanes(x), at + times * count
     if count == 1:
         fill_words(out, at, times, x.flat[start])
-    elif at < stop and count < size:
+    elif at < stop and count <= size:
         words, step = tiled(load(x, start, count), count), size - size % count
         while at < stop:
             prefetch(out, at + AHEAD * size)
-            store(out, at, stop - at, words)
+            store(out, at, limit - at, words)
             at += step
     elif at < stop:
         head, tail = load(x, start, size), load(x, start + count - size, size)
@@ -161,7 +164,7 @@ def fill(filler: Array, start: int, stop: int, out: Array) -> None:
     """Fill a range of rows with one row, or with one word."""
     width = out.shape[1]
     times = (stop - start) * (width if filler.size == 1 else 1)
-    repeat(filler, 0, filler.size, times, out, start * width)
+    repeat(filler, 0, filler.size, times, out, start * width, stop * width)
 
 
 @helper
@@ -260,8 +263,8 @@ def repeat_rows(seqs: Span, offsets: Array, x: Array, out: Array) -> None:
     """Fill each sequence of out with its row of x."""
     (first, stop), width = past_single_rows(seqs, offsets, x, POOLED, out, RAGGED), x.shape[1]
     for seq in range(first, stop):
-        start = offsets.flat[seq]
-        repeat(x, seq * width, width, offsets.flat[seq + 1] - start, out, start * width)
+        start, limit = offsets.flat[seq], offsets.flat[stop] * width
+        repeat(x, seq * width, width, offsets.flat[seq + 1] - start, out, start * width, limit)
 
 
 @columnwise("out")

@@ -10,6 +10,7 @@ from lodtensor.jit.kernel import Kernel, columnwise
 from lodtensor.jit.lanes import formula
 from lodtensor.jit.sequence.columns import (
     BLOCK,
+    WIDE,
     WIDE_BLOCK,
     ahead_of,
     fold_wide,
@@ -118,7 +119,7 @@ def extreme_gradient(
     """
     first, last = past_single_rows(seqs, offsets, d_out, POOLED, d_x, RAGGED)
     width, size = x.shape[1], lanes(x)
-    height = WIDE_BLOCK if width > 4 * size else BLOCK
+    height = WIDE_BLOCK if width > WIDE else BLOCK
     ahead, limit = ahead_of(x, width), offsets.flat[last] * width
     for seq in range(first, last):
         start, stop = offsets.flat[seq] * width, offsets.flat[seq + 1] * width

@@ -5,7 +5,17 @@ A filter packs what it keeps at the start of the sequence's own place in `kept`,
 
 from lodtensor.jit.arrays import Array
 from lodtensor.jit.cache import helper
-from lodtensor.jit.cpu.simd import chosen, differing, keep, lanes, load, rotated, spread, store
+from lodtensor.jit.cpu.simd import (
+    chosen,
+    count_bits,
+    differing,
+    keep,
+    lanes,
+    load,
+    rotated,
+    spread,
+    store,
+)
 from lodtensor.jit.foreign import Number
 from lodtensor.jit.kernel import Kernel
 
@@ -26,9 +36,9 @@ def contains(ordered: Array, token: int) -> bool:
 @helper
 def append(tokens: Number, bits: int, left: int, kept: Array, at: int) -> int:
     """Store those of the `left` tokens whose bits are set, and return where they end."""
-    tokens, count = chosen(tokens, bits & (1 << min(left, lanes(kept))) - 1)
-    store(kept, at, left, tokens)
-    end: int = at + count
+    bits &= (1 << min(left, lanes(kept))) - 1
+    store(kept, at, left, chosen(tokens, bits))
+    end: int = at + count_bits(bits)
     return end
 
 
