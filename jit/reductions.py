@@ -13,9 +13,11 @@ from lodtensor.jit.cpu.simd import lanes, load, spread, store
 from lodtensor.jit.kernel import Kernel
 from lodtensor.jit.math import add
 from lodtensor.jit.planned import Planned
+from lodtensor.jit.planner import StepPlanner
 
 Shape = tuple[int, ...]
 
+NO_PLACE = 2**31 - 1
 CHUNK = 1024  # a longer sum is one of partial sums, which keeps it as accurate as NumPy's
 
 
@@ -78,9 +80,12 @@ def _planned(kind: str, x: Planned, axes: tuple[int, ...]) -> Planned:
     if not kind.startswith("arg"):
         return extreme
     count, after = x.shape[axes[0]], x.ndim - 1 - axes[0] % x.ndim
-    places = planner.arange(count).reshape(count, *[1] * after)
-    found = planner.array(np.where((x == extreme) | (x != x), places, 2**62))
-    return planner.reduce("minimum", found, axes)
+    # Positions of 32 bits fill the same lanes as the values. In a step they always suffice.
+    if not isinstance(planner, StepPlanner):
+        planner.check(NO_PLACE - count, at_least=True)
+    places = planner.arange(count).reshape(count, *[1] * after).broadcast(x.shape).astype(np.int32)
+    found = planner.array(np.where((x == extreme) | (x != x), places, NO_PLACE))
+    return planner.reduce("minimum", found, axes).astype(np.int64)
 
 
 def _method(x: Array, name: str) -> Callable[..., Array]:
