@@ -3,7 +3,6 @@
 import abc
 import dataclasses
 import functools
-import gc
 import logging
 import random
 import sys
@@ -217,13 +216,3 @@ def test_a_method_that_only_the_library_calls_is_watched():
     fast(layer, X)
     scale = 2.0
     assert np.allclose(fast(layer, X), layer(X)[0])
-
-
-@pytest.mark.parametrize("was_enabled", [False, True])
-def test_compiling_leaves_the_collector_as_it_was(was_enabled):
-    (gc.enable if was_enabled else gc.disable)()
-    try:
-        lt.compile(lambda x: lt.tanh(x) * 3 + was_enabled)(np.ones(2))
-        assert gc.isenabled() == was_enabled
-    finally:
-        gc.enable()

@@ -8,7 +8,6 @@ from typing import Generic, NamedTuple, TypeAlias, TypeGuard, TypeVar, cast
 
 from lodtensor.compiler.patterns import Pattern, matches, spelt
 from lodtensor.core.context import isolated
-from lodtensor.core.garbage import uncollected
 from lodtensor.core.graph import Call, Recorder, Variable, ancestry, between
 from lodtensor.core.op import Op
 from lodtensor.core.operands import Results, listed
@@ -94,25 +93,21 @@ def rewrite(spelling: Callable[..., Pattern]) -> Callable[[Callable[..., Replace
     return lambda replacement: Rule(spelt(spelling), replacement)
 
 
+@isolated
 def apply_rules(
     program: Program, rules: Sequence[Rule], kinds: Sequence[int] = (), log: list[str] | None = None
 ) -> Program:
     """Rewrite until nothing changes, earlier rules first. Repeated and dead ops go too."""
-    has_fired = True
-    while has_fired:
-        program, has_fired = _apply_first(program, rules, kinds, log)
-    return program
-
-
-@uncollected
-@isolated
-def _apply_first(
-    program: Program, rules: Sequence[Rule], kinds: Sequence[int], log: list[str] | None
-) -> tuple[Program, bool]:
-    with Recorder() as trace:
-        graph = Graph.of(program, trace, kinds)
-        replaced = next(filter(None, (_sweep(graph, rule, log) for rule in rules)), {})
-        return between(graph.inputs, graph.outputs, graph.draws, replaced), bool(replaced)
+    while True:
+        with Recorder() as trace:
+            graph = Graph.of(program, trace, kinds)
+            replaced: dict[Variable, Variable] = {}
+            for rule in rules:
+                if replaced := _sweep(graph, rule, log):
+                    break
+            program = between(graph.inputs, graph.outputs, graph.draws, replaced)
+        if not replaced:
+            return program
 
 
 def _sweep(graph: Graph, rule: Rule, log: list[str] | None) -> dict[Variable, Variable]:

@@ -9,7 +9,6 @@ from typing import Self
 
 from lodtensor.core.active import Recording, recorder, watcher
 from lodtensor.core.context import isolated
-from lodtensor.core.garbage import uncollected
 from lodtensor.core.op import Op
 from lodtensor.core.operands import Results, listed
 from lodtensor.core.parameter import latest
@@ -197,7 +196,6 @@ def between(
     return Program(ops, input_names, [names[resolve(each)] for each in outputs], specs)
 
 
-@uncollected
 @isolated
 def record(
     function: Callable[..., Sequence[LoDTensor]],

@@ -3,7 +3,6 @@
 from lodtensor.compiler.executable import FoldedOp
 from lodtensor.compiler.rewriting import Graph, recorded
 from lodtensor.core.context import isolated
-from lodtensor.core.garbage import uncollected
 from lodtensor.core.graph import Recorder, Variable, between, crossing, dependants
 from lodtensor.core.program import Program
 from lodtensor.jit.sizes import is_static
@@ -23,7 +22,6 @@ def _by_parameters(constants: list[Variable]) -> dict[frozenset[Variable], list[
     return groups
 
 
-@uncollected
 @isolated
 def fold_constants(program: Program, kinds: list[int]) -> Program:
     """`kinds` is zero for the inputs that are parameters."""
