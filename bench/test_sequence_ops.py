@@ -30,6 +30,7 @@ EXTREMES = {
     "a million of one row x 1": (np.ones(10**6, np.int64), 1),
     "one of a million rows x 1": (np.array([10**6]), 1),
 }
+NARROW = {"20,000 ragged x 5": (ragged_lengths(20000), 5)}
 TINY = np.array([3, 1, 4, 2])
 TAPS = 3
 
@@ -369,6 +370,7 @@ SHAPES = {**BATCHES, **EXTREMES, **{f"64 ragged x {k}": (ragged_lengths(64), k) 
 CASES = [
     *[(op, shape) for op in ON_ROWS for shape in BATCHES],
     *[(op, shape) for op in STREAMING for shape in EXTREMES],
+    *[(op, shape) for op in ("sum", "concat") for shape in NARROW],
     *[(op, "2048 ragged x 1") for op in ON_IDS],
     *[(op, shape) for op in ON_SCORES for shape in ("64 ragged x 5", "64 ragged x 57")],
 ]

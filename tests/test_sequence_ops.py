@@ -5,7 +5,6 @@ import itertools
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
@@ -411,27 +410,34 @@ WIDTHS = [1, 2, 3, 5, 8, 9, 16, 17, 20, 33, 65, 130]
 @pytest.mark.parametrize("width", WIDTHS)
 def test_folds_and_their_gradients_at_every_width(width, dtype, rng):
     x = ragged(rng, LENGTHS, width, dtype=dtype)
-    seqs = [torch.from_numpy(seq).double().requires_grad_() for seq in x.to_sequences()]
+    seqs = [seq.astype(float) for seq in x.to_sequences() if len(seq)]
+    is_full, tolerance = x.lengths() > 0, 1e-4 if dtype is np.float32 else 1e-12
+
+    def shares(t):
+        return np.exp(t) / np.exp(t).sum(0)
+
+    # Each kind's value, and its derivative by each row.
     references = {
-        "sum": lambda t: t.sum(0, keepdim=True),
-        "mean": lambda t: t.mean(0, keepdim=True),
-        "max": lambda t: t.amax(0, keepdim=True),
-        "min": lambda t: t.amin(0, keepdim=True),
-        "last": lambda t: t[-1:],
-        "logsumexp": lambda t: t.logsumexp(0, keepdim=True),
+        "sum": (lambda t: t.sum(0), np.ones_like),
+        "mean": (lambda t: t.mean(0), lambda t: np.ones_like(t) / len(t)),
+        "max": (lambda t: t.max(0), lambda t: t == t.max(0)),
+        "min": (lambda t: t.min(0), lambda t: t == t.min(0)),
+        "last": (lambda t: t[-1], lambda t: np.eye(len(t))[:, -1:]),
+        "logsumexp": (lambda t: np.logaddexp.reduce(t), shares),
     }
-    cases = [(functools.partial(lt.sequence_pool, kind=k), f, 1) for k, f in references.items()]
-    for ours, theirs, empty_rows in [*cases, (lt.sequence_softmax, lambda t: t.softmax(0), 0)]:
-        out, pullback = lt.vjp(ours, x)
-        expected = torch.cat(
-            [theirs(t) if len(t) else t.new_zeros(empty_rows, width) for t in seqs]
-        )
-        d_out = rng.normal(size=expected.shape).astype(dtype)
-        d_x = torch.autograd.grad(expected, [t for t in seqs if len(t)], torch.from_numpy(d_out))
-        tolerance = 1e-4 if dtype is np.float32 else 1e-12
-        assert_allclose(out.data, expected.detach(), tolerance, tolerance)
-        found = pullback(lt.LoDTensor(d_out, out.lod))[0].data
-        assert_allclose(found, torch.cat(d_x), tolerance, tolerance)
+    d_out = rng.normal(size=(len(x), width)).astype(dtype)
+    for kind, (value, slope) in references.items():
+        out, pullback = lt.vjp(functools.partial(lt.sequence_pool, kind=kind), x)
+        assert_allclose(out.data[is_full], list(map(value, seqs)), tolerance, tolerance)
+        assert not out.data[~is_full].any()
+        d_x = np.concatenate([slope(t) * d for t, d in zip(seqs, d_out[is_full], strict=True)])
+        assert_allclose(pullback(d_out)[0].data, d_x, tolerance, tolerance)
+
+    (y, pullback), d_y = lt.vjp(lt.sequence_softmax, x), ragged(rng, LENGTHS, width, dtype=dtype)
+    pairs = list(zip(map(shares, seqs), filter(len, d_y.to_sequences()), strict=True))
+    d_x = np.concatenate([p * (d - (p * d).sum(0)) for p, d in pairs])
+    assert_allclose(y.data, np.concatenate([p for p, _ in pairs]), tolerance, tolerance)
+    assert_allclose(pullback(d_y)[0].data, d_x, tolerance, tolerance)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.int64])
