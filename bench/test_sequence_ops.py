@@ -366,7 +366,11 @@ ON_IDS = {
 ON_SCORES = {f.__name__: f for f in (crf_loss, crf_decode, ctc_loss)}
 COMPUTE_BOUND = [*ON_SCORES, "conv", "edit_distance"]
 OPS = ON_ROWS | ON_IDS | ON_SCORES
-SHAPES = NARROW | {**BATCHES, **EXTREMES, **{f"64 ragged x {k}": (ragged_lengths(64), k) for k in (5, 57)}}
+SHAPES = NARROW | {
+    **BATCHES,
+    **EXTREMES,
+    **{f"64 ragged x {k}": (ragged_lengths(64), k) for k in (5, 57)},
+}
 CASES = [
     *[(op, shape) for op in ON_ROWS for shape in BATCHES],
     *[(op, shape) for op in STREAMING for shape in EXTREMES],

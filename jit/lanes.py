@@ -114,16 +114,6 @@ class Lanes:
     def __truediv__(self, other: Lanes | float) -> Lanes:
         return self._wrap(self.builder.fdiv(self.value, self.of(other).value))
 
-    def over(self, other: Lanes) -> Lanes:
-        """A quotient that may be off by two units. A GPU's exact one branches, and takes longer."""
-        own = self.value.type
-        if not (self.builder.module.triple.startswith("nvptx") and self.info.bits == 32):
-            return self / other
-        kind, values = ir.FunctionType(own, [own, own]), [self.value, other.value]
-        return self._wrap(
-            self.builder.asm(kind, "div.full.f32 $0, $1, $2;", "=f,f,f", values, False)
-        )
-
     def __neg__(self) -> Lanes:
         return self.of(-0.0) - self
 

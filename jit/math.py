@@ -106,7 +106,7 @@ def expm1(x: Lanes) -> Lanes:
 def sigmoid(x: Lanes) -> Lanes:
     # At the upper limit the scale is infinite, which gives an exact zero.
     scale, rest = split_exp(clamp(-x, -80, x.info.maxexp * math.log(2)))
-    return x.of(1).over(scale.fma(rest + 1, 1))
+    return x.of(1) / scale.fma(rest + 1, 1)
 
 
 @formula
@@ -118,7 +118,7 @@ def tanh(x: Lanes) -> Lanes:
     x = clamp(x, -9, 9)
     square = x * x
     above, below = polynomial(square, TANH_NUMERATOR), polynomial(square, TANH_DENOMINATOR)
-    return clamp((x * above).over(below), -1, 1)
+    return clamp(x * above / below, -1, 1)
 
 
 def split_log(x: Lanes) -> tuple[Lanes, Lanes]:

@@ -96,7 +96,7 @@ def test_a_cache_that_others_can_write_is_not_trusted(filled, tmp_path):
 def test_an_upgrade_that_changes_a_kernel_takes_effect(filled, expected, tmp_path):
     shutil.copytree(ROOT / "lodtensor", tmp_path / "lodtensor")
     source = tmp_path / "lodtensor/jit/math.py"
-    source.write_text(source.read_text().replace("x.of(1).over(", "x.of(0).over("))
+    source.write_text(source.read_text().replace("x.of(1) / scale", "x.of(0) / scale"))
     shutil.copytree(filled, tmp_path / "cache")
     assert run("print(result())", root=tmp_path, LODTENSOR_CACHE_DIR=tmp_path / "cache") == ["0.0"]
 

@@ -99,13 +99,12 @@ class _Assembler:
                 if last[each] == at:
                     self.arena.release(each)
         if last:
-            self.before.append(
-                f"arena = (block := memory.reserve({sizes.text(self.arena.end)})).ptr"
-            )
+            end = sizes.text(self.arena.end)
+            self.before.append(f"arena = (held := memory.reserve({end})).ptr")
         flag = "memory.address(flag := memory.zeros((), 'int64'))" if self.requires else "0"
-        end = "not memory.download(flag)" if self.requires else "True"
+        holds = "not memory.download(flag)" if self.requires else "True"
         parameters = [*(f"x{at}" for at in range(len(self.plan.ranks))), *self.plan.symbols]
-        lines = [*self.before, f"failed = {flag}", *self.lines, f"return {end}"]
+        lines = [*self.before, f"failed = {flag}", *self.lines, f"return {holds}"]
         return define(function_source(parameters, lines), self.names)
 
     def short(self, size: Dim) -> Dim:

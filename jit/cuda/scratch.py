@@ -11,17 +11,12 @@ import numpy as np
 from lodtensor.jit import sizes
 from lodtensor.jit.cuda import memory, slots
 from lodtensor.jit.cuda.product import Tiling
-from lodtensor.jit.cuda.threads import THREADS, WARP, WIDE
+from lodtensor.jit.cuda.threads import THREADS, WIDE
 from lodtensor.jit.plan import Buffer, Carry, DType, Product, Stage, View, views_of
 from lodtensor.jit.sizes import Dim, Size
 
 WORD = np.dtype(np.uint64)
-LONE_SLOTS, MOST_SLOTS = 4, 64
-import os
-
-REGISTER_BYTES = (
-    0 if "n" in os.environ.get("X", "") else 512
-)  # of weights in each thread, which is half of all that it may have
+SLOTS_PER_MEMBER, MOST_SLOTS = 4, 32
 CLUSTERS = 2, 4, 8  # larger ones do not run on all cards that have clusters
 
 
@@ -36,16 +31,16 @@ def words(count: Dim, dtype: DType) -> Dim:
 
 
 class Share(NamedTuple):
-    """Each member of a team has `columns` of a matrix, in registers and shared memory."""
+    """Each member of a team has `columns` of a matrix, from a word of its shared memory on."""
 
-    start: int | None  # the word of shared memory, or None if they stay in global memory
+    start: int | None  # None if they stay in global memory
     columns: int
     width: int
     tiling: Tiling
 
 
 class Scratch:
-    """The weights and the buffers of a fixed size lie on the chip if all of them fit in one block.
+    """The weights and the buffers of a fixed size lie in shared memory if all of them fit.
 
     Otherwise the weights are split over enough blocks to hold them, the `members` of a team, which
     has its buffers in global memory. Weights too large even for the whole card stay there too.
@@ -71,15 +66,13 @@ class Scratch:
         choices += [(n, False, True) for n in teams if self.products]
         choices += [(card.processors, False, False)]
         for self.members, self.is_shared, self.is_resident in choices:
-            self.is_cluster = self.members in clusters
-            self.is_cooperative = self.members > 1 and not self.is_cluster
             self.lay_out()
             if self.shared_bytes <= card.shared_bytes:
                 break
+        self.is_cluster = self.members in clusters
 
     def lay_out(self) -> None:
-        warps = self.members * THREADS // WARP  # each slot needs one
-        self.slots = min(warps, MOST_SLOTS) if self.members > 1 else LONE_SLOTS
+        self.slots = min(self.members * SLOTS_PER_MEMBER, MOST_SLOTS)
         self.starts: dict[Buffer, Dim] = {}
         self.ragged_size = self.place(x for x in self.temporaries if isinstance(x.size, Size))
         end = self.place(each for each in self.temporaries if each not in self.starts)
@@ -91,21 +84,19 @@ class Scratch:
         # Shared memory has the table, these buffers, the products' two spaces, and the weights.
         self.first = int(words(slots.COLUMNS * self.slots, WORD))
         self.shares: dict[View, Share] = {}
-        # The grid's barrier is a real call, which would spill them.
-        room = REGISTER_BYTES if self.is_resident and not self.is_cooperative else 0
-        for weights, product in {each.weights: each for each in self.products}.items():
+        for product in self.products:
             depth, width = int(product.x.shape[1]), int(product.out.shape[1])
-            columns, term = -(-width // (4 * self.members)) * 4, 4 * weights.dtype.itemsize
-            tiling = Tiling.of(depth, columns, THREADS, room // term)
-            self.shares[weights] = Share(None, columns, width, tiling)
-            room -= tiling.kept // tiling.parts * term
+            columns = -(-width // (4 * self.members)) * 4
+            self.shares[product.weights] = Share(
+                None, columns, width, Tiling.of(depth, columns, THREADS)
+            )
         tilings = [(share.tiling, view.dtype) for view, share in self.shares.items()]
         self.staged = self.first + self.size * self.is_shared
         self.sums = self.staged + max((int(words(x.rows_size, t)) for x, t in tilings), default=0)
         end = self.sums + max((int(words(x.sums_size, t)) for x, t in tilings), default=0)
         for view, share in self.shares.items() if self.is_resident else ():
             self.shares[view] = share._replace(start=end)
-            end += int(words((share.tiling.depth - share.tiling.kept) * share.columns, view.dtype))
+            end += int(words(share.tiling.depth * share.columns, view.dtype))
         self.shared_bytes = end * WORD.itemsize
 
     def place(self, buffers: Iterable[Buffer]) -> Dim:

@@ -77,18 +77,6 @@ def store_four(typing: Typing, memory: NumbaType, index: NumbaType, four: NumbaT
 
 
 @intrinsic
-def prefetch(typing: Typing, memory: NumbaType, index: NumbaType) -> Overload:
-    def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> Value:
-        place = builder.ptrtoint(element_at(context, builder, memory, *values), ir.IntType(64))
-        code = "prefetch.L1 [$0];"
-        builder.asm(
-            ir.FunctionType(ir.VoidType(), [place.type]), code, "l", [place], side_effect=True
-        )
-
-    return types.void(memory, types.int64), lower
-
-
-@intrinsic
 def sync_cluster(typing: Typing) -> Overload:
     """CUDA's barrier for the blocks of a cluster, which also makes their writes visible."""
 

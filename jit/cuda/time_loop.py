@@ -18,7 +18,6 @@ from lodtensor.jit.arrays import Array
 from lodtensor.jit.cuda import memory, product, scalars, slots, threads
 from lodtensor.jit.cuda.launch import GpuKernel, pointer_to
 from lodtensor.jit.cuda.nests import NestFunction
-from lodtensor.jit.cuda.product import adder_of_kept
 from lodtensor.jit.cuda.scalars import INT64, literal, stored
 from lodtensor.jit.cuda.scratch import WORD, Scratch, longest
 from lodtensor.jit.cuda.slots import COLUMNS, FIRST, LENGTH, NUMBER
@@ -50,7 +49,7 @@ class TimeLoop:
         self.operands = {each.operand: each.dtype for each in used if each.operand is not None}
         self.operands |= {at: c.previous.dtype for c in carries for at in (c.boot, c.final)}
         self.scratch = Scratch(instructions, carries, lengths)
-        self.is_cooperative = self.scratch.is_cooperative
+        self.is_cooperative = self.scratch.members > 1 and not self.scratch.is_cluster
         self.barrier = "sync_cluster()" if self.scratch.is_cluster else "cuda.syncthreads()"
         self.barrier = "grid.sync()" if self.is_cooperative else self.barrier
         self.functions: dict[str, Callable[..., None]] = {}
@@ -88,16 +87,13 @@ class TimeLoop:
             matrix = f"pointer({matrix}, {columns}[0])"
         else:
             matrix, pitch = f"recast(shared, {share.start}, {dtype})", share.columns
-        adder = adder_of_kept(share.tiling.kept // share.tiling.parts)
-        self.functions[adder.__name__] = adder
-        kept = f"{adder.__name__}, kept{list(scratch.shares).index(product.weights)}"
         views = product.out, product.x, product.start or product.out
         out, x, start = map(self.for_product, views)
-        arguments = [f"({out}, {start}, {product.start is not None})"]
-        arguments += [f"({x}, {product.x.strides[1]})", f"({kept}, {matrix}, {pitch})", columns]
+        arguments = ["table, live", f"({out}, {start}, {product.start is not None})"]
+        arguments += [f"({x}, {product.x.strides[1]})", f"({matrix}, {pitch}, {columns})"]
         spaces = (f"recast(shared, {at}, {dtype})" for at in (scratch.staged, scratch.sums))
         arguments += [str(tuple(share.tiling)), f"({', '.join(spaces)})", literal(0, dtype)]
-        yield f"multiply(table, live, ({', '.join(arguments)}))"
+        yield f"multiply({', '.join(arguments)})"
 
     def matrix(self, weights: View) -> tuple[str, int]:
         """A packed matrix in global memory, and its pitch."""
@@ -141,26 +137,9 @@ class TimeLoop:
         yield from indented(self.step())
         yield "    t, row = t + 1, row + stride"
 
-    def fetch_ahead(self) -> Iterator[str]:
-        """Ask for the rows that the next step reads, which would otherwise hold it up."""
-        import os
-
-        X = os.environ.get("X", "")
-        if "p" not in X and "t" not in X:
-            return
-        written = {view.buffer for each in self.instructions for view in each.writes}
-        read = dict.fromkeys(view.buffer for each in self.instructions for view in each.reads)
-        for each in read:
-            if each.place is Place.ROW and each not in written:
-                base, stride = self.rows_of(each)
-                row = f"pointer({base}, {stride} * (row + stride))"
-                yield f"if slot < live and t + 1 < until and lane * 8 < {each.size}:"
-                yield f"    prefetch({row}, lane * 8)"
-
     def step(self) -> Iterator[str]:
         # Keeping every view's address across steps would take more registers than there are.
         yield "slot, lane, parity = afresh(slot), afresh(lane), t & 1"
-        yield from self.fetch_ahead()
         read: set[Buffer] = set()  # since the last barrier
         written: set[Buffer] = set()
         for each in self.instructions:
@@ -197,18 +176,6 @@ class TimeLoop:
         yield from self.link(is_boot=False)
         yield self.barrier
 
-    def load_weights(self) -> Iterator[str]:
-        for at, (view, (start, share, width, tiling)) in enumerate(self.scratch.shares.items()):
-            (source, pitch), columns = self.matrix(view), f"own_columns({width}, {share}, member)"
-            layout = f"{tiling.groups}, {tiling.parts}"
-            yield f"first{at} = first_kept({source}, {pitch}, {columns}, {layout})"
-            rows = range(0, tiling.kept, tiling.parts)
-            yield f"kept{at} = ({''.join(f'load_four(first{at}, {k * pitch}), ' for k in rows)})"
-            if start is not None:
-                rest = f"pointer({source}, {tiling.kept * pitch}), {pitch}"
-                target = f"recast(shared, {start}, {view.dtype}), {share}"
-                yield f"copy_matrix({tiling.depth - tiling.kept}, {columns}, {rest}, {target})"
-
     def body(self) -> Iterator[str]:
         scratch = self.scratch
         members = scratch.members
@@ -221,7 +188,12 @@ class TimeLoop:
         region = f"shared, {scratch.first}" if scratch.is_shared else f"spill, own * {scratch.size}"
         yield f"scratch = pointer({region})"
         yield f"ragged = pointer(ragged_spill, own * ({sizes.text(scratch.ragged_size)}))"
-        yield from self.load_weights()
+        for view, (start, share, width, tiling) in scratch.shares.items():
+            if start is not None:
+                source, pitch = self.matrix(view)
+                columns = f"own_columns({width}, {share}, member)"
+                target = f"recast(shared, {start}, {view.dtype}), {share}"
+                yield f"copy_matrix({tiling.depth}, {columns}, {source}, {pitch}, {target})"
         yield "walk = steps, spacing, stride, schedule"
         yield "for done in range(0, batch, teams * slots):"
         yield from indented(self.round())

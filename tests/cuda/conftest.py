@@ -42,7 +42,6 @@ def gpu(is_simulated, request):
             simulator.launch(kernel, *configuration)
 
         patch.setattr("lodtensor.jit.cuda.scratch.THREADS", simulator.SMALL[0])
-        patch.setattr("lodtensor.jit.cuda.scratch.WARP", simulator.SMALL[1])
         patch.setattr(GpuKernel, "__call__", launch)
         patch.setattr(GpuKernel, "widest_grid", property(simulator.widest_grid))
         yield

@@ -15,7 +15,7 @@ from tests.cuda.compare import assert_same_on_gpu
 from tests.cuda.test_cells import attending, call, dense, floats
 
 
-def card_with(processors, shared_bytes, has_clusters=False, registers=16):
+def card_with(processors, shared_bytes, has_clusters=False):
     """Loops are laid out once, so each use needs sizes of its own."""
     memory = arrays.gpu()
     card = memory.card()._replace(processors=processors, shared_bytes=shared_bytes)
@@ -26,7 +26,6 @@ def card_with(processors, shared_bytes, has_clusters=False, registers=16):
     patches = contextlib.ExitStack()
     patches.enter_context(mock.patch.object(memory, "card", return_value=card))
     patches.enter_context(mock.patch.object(memory.Card, "has_clusters", has_clusters))
-    patches.enter_context(mock.patch("lodtensor.jit.cuda.scratch.REGISTER_BYTES", registers))
     return patches
 
 
@@ -65,7 +64,7 @@ def test_a_split_step_reads_a_ragged_context(rng, loops):
 
 
 @pytest.mark.parametrize(
-    ("hidden", "room", "layout"), [(6, 2100, (1, False, True)), (7, 64, (2, False, False))]
+    ("hidden", "room", "layout"), [(6, 2200, (1, False, True)), (7, 64, (2, False, False))]
 )
 def test_what_does_not_fit_stays_in_global_memory(hidden, room, layout, rng, loops):
     with card_with(2, room):
@@ -82,14 +81,14 @@ def test_a_product_that_takes_several_passes_each_way(rng, loops, monkeypatch):
     assert forward.groups * 4 * forward.passes >= 148 == backward.depth > backward.terms
 
 
-@pytest.mark.parametrize(("hidden", "team"), [(256, (4, False)), (1024, (None, True))])
+@pytest.mark.parametrize(("hidden", "team"), [(256, (8, False)), (1024, (None, True))])
 def test_large_sizes_assemble_with_wide_loads(hidden, team, rng, loops, simulated, monkeypatch):
     from tests.cuda import assembly, simulator
 
     monkeypatch.setattr(simulator, "launch", lambda *_: None)
     monkeypatch.setattr("lodtensor.jit.cuda.scratch.THREADS", simulator.FULL[0])
     layer, x = nn.LSTM(3, hidden, rng=0).to("cuda"), floats(rng, [2, 1], 3).to("cuda")
-    with card_with(132, 227 * 1024, True, 512), np.errstate(all="ignore"):  # an H100
+    with card_with(132, 227 * 1024, True), np.errstate(all="ignore"):  # an H100
         lt.grad(lambda layer: lt.sum(layer(x)[0]))(layer)
     assert len(loops()) == 2
     for loop in loops():
