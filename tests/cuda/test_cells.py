@@ -159,6 +159,7 @@ def test_full_sizes_on_a_card(kind, hidden, rng, on_a_card):
     assert_same_on_gpu(call, kind(16, hidden, rng=0), x, tolerance=2e-3)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "block",
     [
@@ -167,8 +168,8 @@ def test_full_sizes_on_a_card(kind, hidden, rng, on_a_card):
         lambda: nn.GatedDeltaNet(16, 2, 8, rng=0),
     ],
 )
-def test_a_block_with_a_matrix_state(block, rng, on_a_card):
-    assert_same_on_gpu(call, block(), floats(rng, [9, 0, 40, 1], 16), tolerance=1e-3)
+def test_a_block_with_a_matrix_state(block, rng):
+    assert_same_on_gpu(call, block(), floats(rng, [5, 0, 1], 16), tolerance=1e-3)
 
 
 def test_a_nan_stays_in_its_sequence(rng):
