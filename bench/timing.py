@@ -4,11 +4,21 @@ import time
 
 TURN_SECONDS = 0.04
 SETTLE_SECONDS = 0.03  # for the previous contender's threads to stop spinning
+MOST_SETTLES = 100
+
+
+def settle():
+    """Sleep until no thread of this process is busy. ONNX Runtime's spin for longer than most."""
+    for _ in range(MOST_SETTLES):
+        before = time.process_time()
+        time.sleep(SETTLE_SECONDS)
+        if time.process_time() - before < SETTLE_SECONDS / 5:
+            return
 
 
 def turn(function):
     """The times of as many calls as fit into one turn, after one that warms the caches."""
-    time.sleep(SETTLE_SECONDS)
+    settle()
     function()
     times, end = [], time.perf_counter() + TURN_SECONDS
     while not times or time.perf_counter() < end:
