@@ -16,13 +16,17 @@ def settle():
             return
 
 
-def turn(function):
-    """The times of as many calls as fit into one turn, after one that warms the caches."""
-    settle()
-    function()
-    times, end = [], time.perf_counter() + TURN_SECONDS
+def _times(function, seconds):
+    times, end = [], time.perf_counter() + seconds
     while not times or time.perf_counter() < end:
         start = time.perf_counter()
         function()
         times.append(time.perf_counter() - start)
     return times
+
+
+def turn(function):
+    """The times of as many calls as fit into one turn, after some that warm caches and cores."""
+    settle()
+    _times(function, SETTLE_SECONDS)
+    return _times(function, TURN_SECONDS)
