@@ -14,7 +14,7 @@ from numba.extending import lower_builtin, type_callable
 
 from lodtensor.jit import lanes as ir_lanes
 from lodtensor.jit import math, typed
-from lodtensor.jit.cpu import target
+from lodtensor.jit.cpu import machine, target
 from lodtensor.jit.cpu.machine import I8, I32, I64, VOID, intrinsic
 from lodtensor.jit.foreign import (
     Builder,
@@ -160,8 +160,7 @@ def prefetch(typing: Typing, memory: NumbaType, index: NumbaType) -> Overload:
     """Ask for an element's cache line. The index may be out of range."""
 
     def lower(context: Context, builder: Builder, signature: Signature, values: Values) -> None:
-        at = builder.bitcast(element_at(context, builder, memory, *values), I8.as_pointer())
-        call_llvm(builder, "llvm.prefetch.p0", VOID, at, I32(0), I32(3), I32(1))
+        machine.prefetch(builder, element_at(context, builder, memory, *values))
 
     return types.void(memory, types.int64), lower
 

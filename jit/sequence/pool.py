@@ -58,9 +58,6 @@ def smallest(seqs: Span, offsets: Array, x: Array, pad: float, out: Array) -> No
     pad_empty(first, stop, offsets, pad, out)
 
 
-FOLDS = {"sum": add_up, "max": largest, "min": smallest}
-
-
 @Kernel
 def pool_integers(seq: int, offsets: Array, x: Array, kind: int, pad: Number, out: Array) -> None:
     start, stop = offsets[seq], offsets[seq + 1]

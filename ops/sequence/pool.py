@@ -20,7 +20,8 @@ LINEAR_KINDS = ("sum", "mean", "sqrt", "first", "last")
 KINDS = (*LINEAR_KINDS, "max", "min", "logsumexp")
 FLOAT_KINDS = ("mean", "sqrt", "logsumexp")
 CODES = {"sum": pool.SUM, "max": pool.MAX, "min": pool.MIN}
-FOLDS = pool.FOLDS | {"mean": pool.add_up, "sqrt": pool.add_up}
+FOLDS = dict.fromkeys(("sum", "mean", "sqrt"), pool.add_up)
+FOLDS |= {"max": pool.largest, "min": pool.smallest}
 
 COMBINE = {"sum": "add", "mean": "add", "sqrt": "add", "max": "maximum", "min": "minimum"}
 

@@ -38,20 +38,22 @@ def lowered_step(net: Program, counts: tuple[int, int, int], totals: int) -> Low
         return lower(op, Graph.of(net, trace, input_kinds(op)), totals)
 
 
+def single(op: Op) -> Program:
+    """A program of just this op, which each kind of `Loop` keeps for `alone`."""
+    return Program([op.wired((), ())])
+
+
 class FusedRecurrentOp(RecurrentOp):
     """A recurrence as one loop. Its last `totals` out-links are summed over each sequence."""
 
     totals: int = 0
 
     is_fused = True
+    single = lazy(single)
 
     @lazy
     def outcome(self) -> Lowered | Refusal:
         return lowered_step(self.step_net, self.counts, self.totals)
-
-    @lazy
-    def single(self) -> Program:
-        return Program([self.wired((), ())])
 
     @property
     def lowered(self) -> Lowered:
@@ -110,9 +112,9 @@ def alone(op: Loop, inputs: Sequence[LoDTensor]) -> list[LoDTensor] | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _alone(single: Program, specs: tuple[Spec, ...], is_parameter: tuple[bool, ...]) -> Executable:
+def _alone(program: Program, specs: tuple[Spec, ...], is_parameter: tuple[bool, ...]) -> Executable:
     """The op comes in a Program, since those compare by what they compute."""
-    op = cast(Loop, single.ops[0])
+    op = cast(Loop, program.ops[0])
     kinds = [int(at < sum(op.counts) or not each) for at, each in enumerate(is_parameter)]
     return Executable(fold_constants(record(op.as_scan, specs), kinds), is_parameter)
 
@@ -129,13 +131,10 @@ class ScanOp(Op):
     loop: FusedRecurrentOp
 
     is_fused = True
+    single = lazy(single)
 
     def infer(self, *inputs: LoDTensor) -> list[Spec]:
         return self.loop.result_specs(self.loop.step_net, inputs[0])
-
-    @lazy
-    def single(self) -> Program:
-        return Program([self.wired((), ())])
 
     @property
     def counts(self) -> tuple[int, int, int]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from lodtensor.compiler.fusion.hoist import Hoisted, hoisted
-from lodtensor.compiler.fusion.loop import FusedRecurrentOp, ScanOp, alone
+from lodtensor.compiler.fusion.loop import FusedRecurrentOp, ScanOp, alone, single
 from lodtensor.compiler.fusion.lower import Refusal
 from lodtensor.compiler.passes.kinds import SEQUENCE, input_kinds
 from lodtensor.compiler.passes.tables import project_table
@@ -85,6 +85,8 @@ class SearchOp(Op):
     def vocabulary(self) -> int:
         return int(self.logits.shape[1] or 0)
 
+    single = lazy(single)
+
     @lazy
     def step(self) -> RecurrentOp:
         """One step, whose output is the logits less their peak, or for a beam their log-softmax."""
@@ -99,10 +101,6 @@ class SearchOp(Op):
 
         net = record(scored, self.step_net.input_specs)
         return RecurrentOp(net, *self.counts, "step", shared_boot=self.shared_boot)
-
-    @lazy
-    def single(self) -> Program:
-        return Program([self.wired((), ())])
 
     @lazy
     def parts(self) -> Hoisted:
