@@ -22,6 +22,7 @@ from bench.peers import (
     torch_inputs,
     twins,
 )
+from lodtensor.jit.cpu import target
 
 pytestmark = pytest.mark.usefixtures("short_turns")
 each_kind = pytest.mark.parametrize("kind", ["LSTM", "GRU"])
@@ -40,9 +41,12 @@ def int8_peers(theirs, x, expected, threads):
         for name, parts in batchings(x).items():
             feeds = [{"x": a, "lengths": lengths.astype(np.int32)} for a, lengths in parts]
             peers[f"ONNX Runtime int8, {name}"] = lambda f=feeds: [session.run(None, e) for e in f]
-    # On AVX2, ONNX Runtime's answers are off by up to 0.16.
-    for run in [run for name, run in peers.items() if name.endswith("padded")]:
-        assert_allclose(np.squeeze(run()[0][0][: len(expected), ..., 0, :]), expected, atol=0.25)
+    has_vnni = any("vnni" in each for each in target.FEATURES)
+    for name in [name for name in peers if name.endswith("padded")]:
+        # Without VNNI, ONNX Runtime's answers are off by up to 0.16.
+        tolerance = 0.25 if name.startswith("ONNX") and not has_vnni else 0.1
+        found = np.squeeze(peers[name]()[0][0][: len(expected), ..., 0, :])
+        assert_allclose(found, expected, atol=tolerance)
     return peers
 
 

@@ -150,6 +150,7 @@ def test_a_real_size_is_persistent(rng, loops, monkeypatch):
     monkeypatch.setattr("lodtensor.jit.cuda.scratch.THREADS", simulator.FULL[0])
     assert_same_on_gpu(call, nn.LSTM(3, 64, rng=0), floats(rng, [2, 0, 1], 3))
     assert all(x.scratch.is_shared and x.scratch.is_resident for x in loops())
+    assert all(x.scratch.shared_bytes > 64 * 1024 for x in loops())
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.LayerNormGRU])
